@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.18)
+project(fastmove LANGUAGES CXX)
+
+option(FASTMOVE_WERROR "Treat warnings as errors" OFF)
+option(FASTMOVE_EXTENSION "Build the Python extension" ON)
+option(FASTMOVE_TESTS "Build the native tests in tests/native" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra $<$<BOOL:${FASTMOVE_WERROR}>:-Werror>)
+
+find_package(Threads REQUIRED)
+
+add_library(engine STATIC
+  csrc/cuda/copies.cpp
+  csrc/cuda/driver.cpp
+  csrc/cuda/handles.cpp
+  csrc/lanes.cpp
+  csrc/medium.cpp
+  csrc/pages.cpp
+  csrc/pipeline.cpp
+  csrc/plan.cpp
+  csrc/pool.cpp
+  csrc/ring.cpp
+  csrc/uploader.cpp)
+target_include_directories(engine PUBLIC csrc)
+target_compile_options(engine PRIVATE -Wconversion -Wshadow)
+target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(engine PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
+if(FASTMOVE_EXTENSION)
+  # fastmove/transfer/extension.py computes the same hash, to notice a stale build in a checkout.
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp csrc/*.h)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
+  foreach(source IN LISTS sources)
+    file(SHA256 ${source} digest)
+    list(APPEND digests ${digest})
+  endforeach()
+  list(SORT digests)
+  string(SHA256 source_hash "${digests}")
+
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  Python_add_library(_core MODULE WITH_SOABI csrc/bindings.cpp)
+  target_include_directories(_core SYSTEM PRIVATE ${PYBIND11_INCLUDE_DIR})
+  target_compile_definitions(_core PRIVATE FASTMOVE_SOURCE_HASH="${source_hash}")
+  target_link_libraries(_core PRIVATE engine)
+  set_target_properties(_core PROPERTIES CXX_VISIBILITY_PRESET hidden)
+endif()
+
+if(FASTMOVE_TESTS)
+  add_subdirectory(tests/native)
+endif()

@@ -1,0 +1,231 @@
+// The Python face of the engine. Arguments are raw addresses: fastmove.transfer, the only
+// importer, keeps the memory behind them alive.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <system_error>
+
+#include "cuda/copies.h"
+#include "pages.h"
+#include "pipeline.h"
+#include "pool.h"
+#include "uploader.h"
+
+namespace py = pybind11;
+using namespace fastmove;
+
+namespace {
+
+// Releases the GIL for a scope, and lets the same thread take it back for a moment.
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  ~WithoutGil() { retake(); }
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+  template <class Call>
+  void with_gil(Call call) {
+    struct Release {
+      PyThreadState*& state;
+      ~Release() { state = PyEval_SaveThread(); }
+    };
+    retake();
+    Release release{state_};
+    or_sleep(call);
+  }
+
+ private:
+  void retake() {
+    or_sleep([&] { PyEval_RestoreThread(state_); });
+  }
+
+  // At exit Python ends a daemon thread that asks for the GIL by unwinding its stack, which would
+  // abort the process in a destructor. Sleep instead, as Python 3.14 does.
+  template <class Call>
+  static void or_sleep(Call call) {
+    try {
+      call();
+    } catch (const std::exception&) {
+      throw;
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+
+  PyThreadState* state_;
+};
+
+char* as_address(uintptr_t address) { return reinterpret_cast<char*>(address); }
+uintptr_t as_integer(const void* address) { return reinterpret_cast<uintptr_t>(address); }
+
+// call(offset, address, size) writes all the bytes, or reads and returns how many there were.
+class PythonStream final : public Medium {
+ public:
+  PythonStream(py::handle call, WithoutGil& gil) : call_(call), gil_(gil) {}
+  bool is_sequential() const override { return true; }
+
+  void write(uint64_t offset, const char* data, size_t size) override {
+    gil_.with_gil([&] { call_(offset, as_integer(data), size); });
+  }
+  void read(uint64_t offset, char* data, size_t size) override {
+    size_t count = 0;
+    gil_.with_gil([&] { count = call_(offset, as_integer(data), size).cast<size_t>(); });
+    if (count < size) throw EndOfData(offset + count);
+  }
+
+ private:
+  py::handle call_;
+  WithoutGil& gil_;
+};
+
+using Streams = std::map<int, uintptr_t>;
+
+cuda::CallerStreams to_handles(const Streams& streams) {
+  cuda::CallerStreams handles;
+  for (auto [device, stream] : streams) {
+    handles[device] = reinterpret_cast<cuda::StreamHandle>(stream);
+  }
+  return handles;
+}
+
+std::vector<Piece> to_pieces(const std::vector<uintptr_t>& addresses,
+                             const std::vector<size_t>& sizes, const std::vector<int>& devices,
+                             const std::vector<uint64_t>& offsets, uint64_t base) {
+  size_t count = addresses.size();
+  if (sizes.size() != count || devices.size() != count || offsets.size() != count) {
+    throw std::invalid_argument("the columns of the pieces differ in length");
+  }
+  std::vector<Piece> pieces(count);
+  for (size_t i = 0; i < count; i++) {
+    pieces[i] = {as_address(addresses[i]), sizes[i], devices[i], base + offsets[i]};
+  }
+  return pieces;
+}
+
+// `medium` is None for memory, a file descriptor, or a callable for a Python stream. Offsets count
+// from `base`. With a `length`, all of [0, length) is moved.
+std::vector<uint32_t> move(bool writing, const std::vector<uintptr_t>& addresses,
+                           const std::vector<size_t>& sizes, const std::vector<int>& devices,
+                           const std::vector<uint64_t>& offsets, const Streams& streams,
+                           py::handle medium, uint64_t base, std::optional<uint64_t> length,
+                           uintptr_t gap_contents, int seal_distance, std::optional<Crc32> crc,
+                           const Options& options, py::handle progress) {
+  constexpr auto kPollInterval = std::chrono::milliseconds(50);
+  constexpr uint64_t kReadThroughBytes = 8192;
+  int descriptor = py::isinstance<py::int_>(medium) ? medium.cast<int>() : -1;
+  Job job;
+  job.pieces = to_pieces(addresses, sizes, devices, offsets, base);
+  job.gaps = {length.has_value(),        base,
+              base + length.value_or(0), descriptor >= 0 ? kReadThroughBytes : 0,
+              as_address(gap_contents),  seal_distance};
+  job.streams = to_handles(streams);
+  job.crc = crc.value_or(Crc32{});
+  job.options = options;
+
+  WithoutGil gil;
+  // Not after every chunk: taking the GIL from a busy thread costs a whole switch interval.
+  job.poll = [&, polled = std::chrono::steady_clock::now()](uint64_t done_bytes) mutable {
+    if (std::chrono::steady_clock::now() - polled < kPollInterval) return;
+    gil.with_gil([&] {
+      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+      if (!progress.is_none()) progress(done_bytes);
+    });
+    polled = std::chrono::steady_clock::now();
+  };
+  auto run = [&](Medium&& other) {
+    return writing ? write_pieces(job, other) : read_pieces(job, other);
+  };
+  if (medium.is_none()) return run(Memory());
+  return descriptor >= 0 ? run(File(descriptor)) : run(PythonStream(medium, gil));
+}
+
+py::tuple new_bytes(size_t size, const Options& options) {
+  auto bytes = py::reinterpret_steal<py::object>(
+      PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size)));
+  if (!bytes) throw py::error_already_set();
+  char* data = PyBytes_AS_STRING(bytes.ptr());
+  if (options.huge_pages) advise_huge_pages(data, size);
+  return py::make_tuple(bytes, as_integer(data));
+}
+
+uintptr_t address_of(py::handle buffer) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(buffer.ptr(), &view, PyBUF_ANY_CONTIGUOUS) != 0) {
+    throw py::error_already_set();
+  }
+  uintptr_t address = as_integer(view.buf);
+  PyBuffer_Release(&view);
+  return address;
+}
+
+// Exports memory as a buffer, and keeps its owner alive.
+struct Span {
+  uintptr_t address;
+  size_t size;
+  py::object owner;
+};
+
+void translate_errors(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const EndOfData& end) {
+    py::set_error(PyExc_EOFError, py::int_(end.offset));
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+  }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_core, module) {
+  module.attr("SOURCE_HASH") = FASTMOVE_SOURCE_HASH;
+  py::register_local_exception_translator(translate_errors);
+
+  py::class_<Options>(module, "Options").def(py::init<size_t, size_t, bool, bool>());
+  py::class_<Crc32>(module, "Crc32").def(py::init([](uintptr_t update, uintptr_t combine) {
+    return Crc32{reinterpret_cast<decltype(Crc32::update)>(update),
+                 reinterpret_cast<decltype(Crc32::combine)>(combine)};
+  }));
+  py::class_<Span>(module, "Span", py::buffer_protocol())
+      .def(py::init<uintptr_t, size_t, py::object>())
+      .def_readonly("owner", &Span::owner)
+      .def_buffer([](Span& span) {
+        return py::buffer_info(reinterpret_cast<uint8_t*>(span.address),
+                               static_cast<py::ssize_t>(span.size));
+      });
+  py::class_<Lease>(module, "Lease")
+      .def(py::init(&lease_pageable))
+      .def_property_readonly("address", [](Lease& lease) { return as_integer(lease.data()); });
+  py::class_<Uploader>(module, "Uploader")
+      .def(py::init<Options>())
+      .def("push",
+           [](Uploader& uploader, int device, uintptr_t stream, uintptr_t to, uintptr_t from,
+              size_t size) {
+             WithoutGil gil;
+             uploader.push(device, reinterpret_cast<cuda::StreamHandle>(stream), as_address(to),
+                           as_address(from), size);
+           })
+      .def("finish", &Uploader::finish, py::call_guard<WithoutGil>());
+
+  module.def("move", &move);
+  module.def("new_bytes", &new_bytes);
+  module.def("address_of", &address_of);
+  module.def("any_pinned", [](const std::vector<uintptr_t>& addresses) {
+    return std::any_of(addresses.begin(), addresses.end(), [](uintptr_t address) {
+      return address && cuda::may_be_pinned(as_address(address));
+    });
+  });
+  module.def("driver_info", [] {
+    const cuda::Driver& driver = cuda::probe_driver();
+    return py::make_tuple(driver.problem, driver.version, cuda::has_batch_call());
+  });
+  module.def("empty_pool", &empty_pool, py::call_guard<WithoutGil>());
+  module.def("pool_usage", [] {
+    PoolUsage usage = pool_usage();
+    return py::make_tuple(usage.pinned_bytes, usage.pinned_peak_bytes, usage.pageable_bytes);
+  });
+}

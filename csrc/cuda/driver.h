@@ -1,0 +1,92 @@
+// The part of the CUDA driver API that the engine uses. It is declared here and resolved from
+// libcuda.so.1 on first use, so building needs no toolkit and importing needs no GPU.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace fastmove::cuda {
+
+using Result = int;
+using ContextHandle = struct OpaqueContext*;
+using StreamHandle = struct OpaqueStream*;
+using EventHandle = struct OpaqueEvent*;
+using Pointer = unsigned long long;
+
+constexpr Result kSuccess = 0;
+constexpr Result kInvalidValue = 1;
+constexpr Result kNotSupported = 801;
+
+constexpr unsigned kStreamNonBlocking = 1;
+constexpr unsigned kEventDisableTiming = 2;
+constexpr unsigned kHostPortable = 1;
+constexpr int kCaptureModeRelaxed = 2;
+constexpr int kAttributeMemoryType = 2;
+constexpr int kSourceOrderStream = 1;
+
+struct CopyAttributes {
+  int source_order;
+  int source_hint[2];
+  int target_hint[2];
+  unsigned flags;
+};
+
+// Name, the CUDA version that introduced this signature, parameters. Asking for any other version
+// may return a function with other parameters.
+#define FASTMOVE_DRIVER_FUNCTIONS(X)                                     \
+  X(cuInit, 2000, unsigned)                                              \
+  X(cuDriverGetVersion, 2020, int*)                                      \
+  X(cuGetErrorName, 6000, Result, const char**)                          \
+  X(cuDeviceGet, 2000, int*, int)                                        \
+  X(cuDevicePrimaryCtxRetain, 7000, ContextHandle*, int)                 \
+  X(cuCtxPushCurrent, 4000, ContextHandle)                               \
+  X(cuCtxPopCurrent, 4000, ContextHandle*)                               \
+  X(cuThreadExchangeStreamCaptureMode, 10010, int*)                      \
+  X(cuMemHostAlloc, 2020, void**, size_t, unsigned)                      \
+  X(cuMemFreeHost, 2000, void*)                                          \
+  X(cuMemHostRegister, 6050, void*, size_t, unsigned)                    \
+  X(cuMemHostUnregister, 4000, void*)                                    \
+  X(cuPointerGetAttributes, 7000, unsigned, int*, void**, Pointer)       \
+  X(cuMemcpyDtoHAsync, 3020, void*, Pointer, size_t, StreamHandle)       \
+  X(cuMemcpyHtoDAsync, 3020, Pointer, const void*, size_t, StreamHandle) \
+  X(cuStreamCreate, 2000, StreamHandle*, unsigned)                       \
+  X(cuStreamDestroy, 4000, StreamHandle)                                 \
+  X(cuStreamSynchronize, 2000, StreamHandle)                             \
+  X(cuStreamWaitEvent, 3020, StreamHandle, EventHandle, unsigned)        \
+  X(cuStreamIsCapturing, 10000, StreamHandle, int*)                      \
+  X(cuEventCreate, 2000, EventHandle*, unsigned)                         \
+  X(cuEventDestroy, 4000, EventHandle)                                   \
+  X(cuEventRecord, 2000, EventHandle, StreamHandle)                      \
+  X(cuEventSynchronize, 2000, EventHandle)
+
+struct Driver {
+#define X(name, version, ...) Result (*name)(__VA_ARGS__) = nullptr;
+  FASTMOVE_DRIVER_FUNCTIONS(X)
+#undef X
+  // cuMemcpyBatchAsync has two signatures. At most one is set, and neither before CUDA 12.8.
+  Result (*batch_12080)(Pointer*, Pointer*, size_t*, size_t, CopyAttributes*, size_t*, size_t,
+                        size_t*, StreamHandle) = nullptr;
+  Result (*batch_13000)(Pointer*, Pointer*, size_t*, size_t, CopyAttributes*, size_t*, size_t,
+                        StreamHandle) = nullptr;
+  int version = 0;
+  std::string problem;  // why the table cannot be used; empty if it can
+};
+
+class Error : public std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Loads the driver once. Never throws; see Driver::problem.
+const Driver& probe_driver();
+// The usable table. Throws if there is none, or in a child forked after it was loaded.
+const Driver& driver();
+bool forked_after_use();
+
+void check(Result result, const char* function);
+
+#define FASTMOVE_CUDA(function, ...) \
+  ::fastmove::cuda::check(::fastmove::cuda::driver().function(__VA_ARGS__), #function)
+
+}  // namespace fastmove::cuda

@@ -1,0 +1,53 @@
+#include "pages.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace fastmove {
+namespace {
+
+constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack
+
+uintptr_t page_bytes() {
+  static const auto size = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
+  return size;
+}
+
+void advise(uintptr_t begin, uintptr_t end, int advice) {
+  begin -= begin % page_bytes();
+  madvise(reinterpret_cast<void*>(begin), end - begin, advice);
+}
+
+}  // namespace
+
+void advise_huge_pages(char* address, size_t size) {
+  auto begin = reinterpret_cast<uintptr_t>(address);
+  if (size >= kHugePageBytes) advise(begin, begin + size, MADV_HUGEPAGE);
+}
+
+void advise_huge_pages(const std::vector<Piece>& pieces) {
+  std::vector<std::pair<char*, char*>> ranges;
+  for (const Piece& piece : pieces) {
+    if (piece.device == kHost && piece.size >= 16 * page_bytes()) {
+      ranges.emplace_back(piece.address, piece.address + piece.size);
+    }
+  }
+  std::sort(ranges.begin(), ranges.end());
+  for (size_t i = 0; i < ranges.size();) {
+    auto [begin, end] = ranges[i++];
+    while (i < ranges.size() && ranges[i].first <= end + 16 * page_bytes()) {
+      end = std::max(end, ranges[i++].second);
+    }
+    advise_huge_pages(begin, static_cast<size_t>(end - begin));
+  }
+}
+
+void prefault(char* address, size_t size) {
+  auto begin = reinterpret_cast<uintptr_t>(address);
+  advise(begin, begin + size, kPopulateWrite);
+}
+
+}  // namespace fastmove

@@ -1,0 +1,23 @@
+// Page faults, not copying, bound a transfer into fresh memory. These are hints to the kernel;
+// a failure changes nothing but speed.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "plan.h"
+
+namespace fastmove {
+
+constexpr size_t kHugePageBytes = size_t{2} << 20;
+
+void advise_huge_pages(char* address, size_t size);
+
+// The same for the host pieces that are about to be filled. Neighbours count as one range, so
+// small storages gain too.
+void advise_huge_pages(const std::vector<Piece>& pieces);
+
+// Faults a range in with one system call instead of one trap per page.
+void prefault(char* address, size_t size);
+
+}  // namespace fastmove
