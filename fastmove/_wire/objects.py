@@ -1,0 +1,65 @@
+"""Restoring any object's state, and the repairs that modules need afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch.nn.utils import parametrizations, parametrize
+from torch.utils.hooks import RemovableHandle
+
+T = TypeVar("T")
+
+
+def same(value: T) -> T:
+    return value
+
+
+def blank(cls: type[T]) -> T:
+    return cls.__new__(cls)
+
+
+def run(obj: object, steps: Iterable[tuple[Any, ...]]) -> None:
+    """A state setter: each step is a function of the object, then its other arguments."""
+    for function, *arguments in steps:
+        function(obj, *arguments)
+
+
+def set_state(obj: Any, state: Any) -> None:
+    """What an unpickler does with a state."""
+    if hasattr(type(obj), "__setstate__"):
+        obj.__setstate__(state)
+        return
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    if attributes:
+        set_attributes(obj, attributes)
+    for name, value in (slots or {}).items():
+        setattr(obj, name, value)
+
+
+def set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    obj.__dict__.update(attributes)
+
+
+def reserve_hook_ids(owner: object, highest: int) -> None:
+    """Hook ids count from zero in each process, and a new hook replaces one with its id."""
+    RemovableHandle.next_id = max(RemovableHandle.next_id, highest + 1)
+
+
+def reparametrize(module: torch.nn.Module, names: Iterable[str]) -> None:
+    parametrize._inject_new_class(module)
+    for name in names:
+        parametrize._inject_property(module, name)
+
+
+def weight_norm_hook(name: str) -> Callable[..., None]:
+    """The local function that weight_norm registers, taken from a throwaway module."""
+    module = torch.nn.Module()
+    module.register_parameter(name, torch.nn.Parameter(torch.ones(1, 1, device="cpu")))
+    (hook,) = parametrizations.weight_norm(module, name)._load_state_dict_pre_hooks.values()
+    return hook
+
+
+def construct(cls: Callable[..., T], keywords: dict[str, Any]) -> T:
+    return cls(**keywords)

@@ -1,0 +1,54 @@
+"""What the storages and devices in one pickle share while any unpickler loads it."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+
+from ..errors import damaged
+from ..transfer import buffers
+from ..transfer.placement import META, Placement, active_placement, placement_for
+
+T = TypeVar("T")
+
+
+class Session:
+    """Made once per pickle, through the pickler's memo."""
+
+    def __init__(self) -> None:
+        self.uploads = buffers.Uploads()
+        # The second argument of a stock torch.load that is running, if there is one.
+        self._placement = placement_for(
+            None if active_placement() else torch.serialization._serialization_tls.map_location
+        )
+
+    @property
+    def placement(self) -> Placement:
+        return active_placement() or self._placement
+
+
+def storage(
+    session: Session, location: str, size: int, data: Any, crc: int | None
+) -> torch.UntypedStorage:
+    device, finish = session.placement.route(location)
+    if device == META:
+        return torch.UntypedStorage(size, device=META)
+    view = buffers.as_bytes_view(data)
+    if view.nbytes != size:
+        raise damaged("the pickle", f"a storage of {size:,} bytes came with {view.nbytes:,}")
+    result = torch.UntypedStorage(size, device=device)
+    check = crc is not None and not buffers.is_live(view)
+    if session.uploads.fill(result, view, check) != crc and check:
+        raise damaged("the pickle", f"a storage of {size:,} bytes does not match its checksum")
+    return finish(result) if finish else result
+
+
+def device(session: Session, name: str, always: bool) -> torch.device:
+    return session.placement.follow(torch.device(name), always)
+
+
+def finish(session: Session, value: T, *ignored: object) -> T:
+    """Passes a value through once the uploads queued so far are complete."""
+    session.uploads.finish()
+    return value

@@ -1,0 +1,44 @@
+"""The package's exceptions and warnings."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import warnings
+from types import FrameType
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class CorruptDataError(pickle.UnpicklingError):
+    """The data is cut short, damaged, or not what it should be."""
+
+    __module__ = "fastmove"
+
+
+class DeviceFallbackWarning(UserWarning):
+    """Something was loaded onto another device, because its own does not exist here."""
+
+    __module__ = "fastmove"
+
+
+def cut_short(name: str, part: str, needed: int, remaining: int) -> CorruptDataError:
+    return CorruptDataError(
+        f"{name} is cut short: {part} needs {needed:,} bytes and {max(remaining, 0):,} remain. "
+        "Check that it was written and copied completely."
+    )
+
+
+def damaged(name: str, cause: str) -> CorruptDataError:
+    return CorruptDataError(f"{name} is damaged: {cause}. Restore it from another copy.")
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warns at the nearest line outside this package."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, category, stacklevel=level)

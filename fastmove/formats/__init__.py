@@ -1,0 +1,1 @@
+"""Bytes on the wire. docs/formats.md describes each format."""

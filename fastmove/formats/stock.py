@@ -1,0 +1,106 @@
+"""Pickles that others wrote, opened with fastmove's placement."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .._wire import session
+from .._wire.tensors import typed_storage
+from ..errors import cut_short
+from ..transfer.placement import Placement, placement_for
+
+
+class Substitutes:
+    """What replaces a few globals during one load, in which uploads are batched."""
+
+    def __init__(self, placement: Placement, mentions: Callable[[bytes], bool]) -> None:
+        """`mentions` tells whether the pickle may contain a word."""
+        self._placement = placement
+        self._mentions = mentions
+        self._session = session.Session()
+
+    def swap(self, found: Any) -> Any:
+        if found is torch.storage._load_from_bytes:
+            return self._storage
+        if found is torch.device and any(map(self._mentions, (b"cuda", b"mps", b"xpu"))):
+            return _FollowingDevice
+        return found
+
+    def _storage(self, data: bytes) -> Any:
+        """A storage as stock pickle writes it: a whole legacy torch file."""
+        file = io.BytesIO(data)
+        for _ in ("magic", "version", "system"):
+            _IdReader(file).load()
+        _, kind, _, location, count, *_ = _IdReader(file).load()
+        _IdReader(file).load()  # the keys
+        dtype = storage_dtype(kind)
+        contents = memoryview(data)[file.tell() + 8 :]
+        size = count * torch._utils._element_size(dtype)
+        if location != "meta" and len(contents) < size:
+            raise cut_short("the pickle", "a storage", size, len(contents))
+        storage = session.storage(self._session, location, size, contents[:size], None)
+        return typed_storage(storage, dtype)
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        with self._placement, placing_wrappers(self._placement):
+            yield
+        self._session.uploads.finish()
+
+
+class _LikeDevice(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch.device)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is torch.device
+
+    def __hash__(cls) -> int:
+        return hash(torch.device)
+
+
+class _FollowingDevice(metaclass=_LikeDevice):
+    """Builds devices that exist here. It also passes for the class, should a pickle hold that."""
+
+    def __new__(cls, *args: Any) -> Any:
+        return placement_for().follow(torch.device(*args), always=False)
+
+
+class _IdReader(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> str:
+        return name
+
+    def persistent_load(self, pid: Any) -> Any:
+        return pid
+
+
+def storage_dtype(kind: str) -> torch.dtype:
+    """The dtype behind the name of a storage class."""
+    if kind == "UntypedStorage":
+        return torch.uint8
+    return torch.storage._storage_type_to_dtype_map()[kind]
+
+
+@contextlib.contextmanager
+def placing_wrappers(placement: Placement) -> Iterator[None]:
+    """Places the tensors that have no storage, for which torch asks its own `map_location`."""
+    state = torch.serialization._serialization_tls
+    previous, state.map_location = state.map_location, _DeviceMap(placement)
+    try:
+        yield
+    finally:
+        state.map_location = previous
+
+
+class _DeviceMap(dict[Any, Any]):
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+
+    def get(self, key: Any, default: Any = None) -> torch.device:
+        return self._placement.device(str(key))

@@ -1,0 +1,21 @@
+"""Values that are tied to a device without being tensors."""
+
+from __future__ import annotations
+
+import torch
+
+from ..._wire import session, tensors
+from ..context import SESSION, Context, Reduced
+
+
+def reduce_device(device: torch.device, context: Context) -> Reduced:
+    # A plain container in a checkpoint has to open where fastmove is not installed.
+    if device.type in ("cpu", "meta") or (context.for_torch and not context.depth):
+        return context.usual(device)
+    return session.device, (SESSION, str(device), context.depth > 0)
+
+
+def reduce_generator(generator: torch.Generator, context: Context) -> Reduced:
+    # As bytes, because the state belongs on the CPU wherever the tensors go.
+    state = bytes(generator.get_state().tolist())
+    return tensors.generator, (SESSION, str(generator.device), generator.initial_seed(), state)

@@ -1,0 +1,108 @@
+"""Modules: hooks, parametrizations, quantization and compilation."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from ..._wire import marks
+from ..._wire import objects as wire
+from ..context import Context, Reduced
+from .objects import Step, amend, reserving_ids, state_of
+
+_BASE_ATTRIBUTES = tuple(vars(Module()))
+_HOOK_TABLES = tuple(name for name in _BASE_ATTRIBUTES if "_hooks" in name)
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+_DYNAMO = "torch._dynamo.eval_frame"
+
+
+def reduce_module(module: Module, context: Context) -> Any:
+    attributes = module.__dict__
+    after = reserving_ids(map(attributes.get, _HOOK_TABLES))
+    before: list[Step] = []
+    if _is_parametrized(module):
+        reduced = _reduce_unparametrized(module, context)
+        after.append((wire.reparametrize, list(attributes["_modules"]["parametrizations"])))
+    else:
+        reduced = context.usual(module)
+    if isinstance(reduced, str):
+        return reduced
+    state = state_of(reduced)
+    names = marks.marked(module)
+    if type(state) is not dict:
+        if _is_defined_in(module, "__getstate__", "torch.ao."):
+            # Quantized convolutions save their own fields and forget that they are modules.
+            rest = {k: v for k, v in attributes.items() if not isinstance(v, torch.ScriptObject)}
+            before.append((wire.set_attributes, _blank_out(rest, names)))
+        elif after and _is_defined_in(module, "__reduce__", _DYNAMO):
+            # A compiled module is rebuilt around its original, without its own hooks.
+            hooks = (*_HOOK_TABLES, "_is_full_backward_hook")
+            before.append((wire.set_attributes, {name: attributes[name] for name in hooks}))
+    if not (names or before or after):
+        return reduced
+    return amend(reduced, _blank_out(state, names), after, before)
+
+
+def _blank_out(state: Any, names: tuple[str, ...]) -> Any:
+    state = marks.blank_out(state, names)
+    attributes = state[0] if type(state) is tuple and state else state
+    if names and isinstance(attributes, dict):
+        for table in MEMBER_TABLES:
+            if table in attributes:
+                attributes[table] = marks.blank_out(attributes[table], names)
+    return state
+
+
+def _is_defined_in(module: Module, method: str, package: str) -> bool:
+    return getattr(getattr(type(module), method), "__module__", "").startswith(package)
+
+
+def _is_parametrized(module: Module) -> bool:
+    return "parametrizations" in module.__dict__.get("_modules", ()) and _is_defined_in(
+        module, "__getstate__", "torch.nn.utils.parametrize"
+    )
+
+
+def _reduce_unparametrized(module: Module, context: Context) -> Reduced:
+    """Reduces a twin of the original class, which torch has replaced with one that refuses.
+
+    On the twin nothing can evaluate a parametrization, which for spectral_norm changes it.
+    """
+    cls = type(module).__bases__[0]
+    twin: Any = object.__new__(cls)
+    twin.__dict__.update(module.__dict__)
+    for base in cls.__mro__:
+        for name, slot in vars(base).items():
+            if inspect.ismemberdescriptor(slot) and hasattr(module, name):
+                slot.__set__(twin, getattr(module, name))
+    function, arguments, *rest = context.usual(twin)
+    if function.__name__ == "__newobj__":  # a pickler insists that this gets the object's class
+        function, arguments = wire.blank, (cls,)
+    return function, arguments, *rest
+
+
+def reduce_wrapped_hook(wrapped: Any, context: Context) -> Reduced:
+    hook = wrapped.hook
+    if getattr(hook, "__qualname__", "") != "weight_norm.<locals>._weight_norm_compat_hook":
+        return context.usual(wrapped)
+    return wire.weight_norm_hook, (inspect.getclosurevars(hook).nonlocals["name"],)
+
+
+def is_compile_context(cls: type) -> bool:
+    """By name, because importing torch._dynamo takes seconds."""
+    return cls.__name__ == "OptimizeContext" and cls.__module__ == _DYNAMO
+
+
+def reduce_compile_context(options: Any, context: Context) -> Reduced:
+    """torch's own reduce value loses `fullgraph`, `dynamic` and the compiler's settings."""
+    attributes = vars(options)
+    keywords = {
+        name: attributes[stored]
+        for name in inspect.signature(type(options)).parameters
+        for stored in (f"_{name}", name)
+        if stored in attributes and context.can_pickle(attributes[stored], options)
+    }
+    return wire.construct, (type(options), keywords)

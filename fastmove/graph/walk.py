@@ -1,0 +1,84 @@
+"""Looking through an object without running any of its code."""
+
+from __future__ import annotations
+
+import collections
+import copyreg
+import gc
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._wire.marks import MARKS, marked
+
+ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, bytearray))
+_BY_NAME = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+_NOT_FOLLOWED = (*_BY_NAME, types.FrameType, types.GeneratorType, types.TracebackType)
+_SEQUENCES = frozenset((list, tuple, set, frozenset, collections.deque))
+_MAPPINGS = frozenset((dict, collections.OrderedDict))
+
+
+def walk(root: object, seen: dict[int, object]) -> Iterator[Any]:
+    """Every object other than plain data that a pickler may reach, in about the order it would.
+
+    `seen` keeps what was visited alive, so that an id is not taken for a later object's.
+    """
+    stack = [root]
+    while stack:
+        obj: Any = stack.pop()
+        cls = type(obj)
+        if cls in ATOMS or id(obj) in seen:
+            continue
+        if cls in _MAPPINGS:
+            if not obj or (ATOMS.issuperset(map(type, obj.values())) and _only_atoms(obj)):
+                continue
+            children = _items(obj)
+        elif cls in _SEQUENCES:
+            if _only_atoms(obj):
+                continue
+            children = list(obj)
+        elif issubclass(cls, _NOT_FOLLOWED):
+            continue
+        else:
+            yield obj
+            children = _attributes(obj)
+        seen[id(obj)] = obj
+        stack += reversed(children)
+
+
+def _only_atoms(items: Any) -> bool:
+    return ATOMS.issuperset(map(type, items))
+
+
+def _items(mapping: dict[Any, Any]) -> list[Any]:
+    if _only_atoms(mapping):
+        return list(mapping.values())
+    return [part for pair in list(mapping.items()) for part in pair]
+
+
+def _attributes(obj: Any) -> list[Any]:
+    cls = type(obj)
+    try:
+        attributes = object.__getattribute__(obj, "__dict__")
+    except AttributeError:
+        return gc.get_referents(obj)
+    if MARKS in attributes or hasattr(cls, MARKS):
+        names = marked(obj)
+        children = [value for name, value in attributes.items() if name not in names]
+    else:
+        children = list(attributes.values())
+    if cls is torch.Tensor or cls is torch.nn.Parameter:
+        return children
+    if issubclass(cls, torch.Tensor):  # its referents would include its gradient
+        slots = copyreg._slotnames(cls)  # type: ignore[attr-defined]
+        return children + [getattr(obj, name, None) for name in slots]
+    # Slots, and the items of a container's subclass.
+    return children + [other for other in gc.get_referents(obj) if other is not attributes]
+
+
+def may_lead_back(state: object, tensor: torch.Tensor) -> bool:
+    """Whether a tensor's attributes reach it again. Anything that owns tensors is taken to."""
+    owners = (torch.nn.Module, torch.optim.Optimizer)
+    return any(obj is tensor or isinstance(obj, owners) for obj in walk(state, {}))

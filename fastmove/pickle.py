@@ -1,0 +1,215 @@
+"""A drop-in for the standard `pickle` module: `from fastmove import pickle`.
+
+As with the standard module, loading runs code from the data. Load only what you trust.
+"""
+
+from __future__ import annotations
+
+import io
+import operator
+import pickle as _stock
+from collections.abc import Callable, Iterable
+from pickle import DEFAULT_PROTOCOL, HIGHEST_PROTOCOL, PickleBuffer, UnpicklingError
+from typing import TYPE_CHECKING, Any
+
+from . import _record
+from ._wire import session
+from .errors import CorruptDataError
+from .formats import envelope, pickles, stock
+from .graph.pickler import subclass
+from .graph.rules.objects import overrides
+from .graph.stream import StreamContext, dump_inline
+from .transfer.media import MemorySource, Sink
+from .transfer.placement import MapLocation, placement_for
+
+if not TYPE_CHECKING:  # the constants and exceptions; the rest is redefined below
+    from pickle import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any: ...
+
+
+__all__ = list(_stock.__all__)  # type: ignore[attr-defined]
+
+_BufferCallback = Callable[[PickleBuffer], Any] | None
+
+
+def _protocol(protocol: int | None, buffer_callback: _BufferCallback) -> int:
+    protocol = DEFAULT_PROTOCOL if protocol is None else operator.index(protocol)
+    if protocol > HIGHEST_PROTOCOL:
+        raise ValueError(f"pickle protocol must be <= {HIGHEST_PROTOCOL}")
+    if 0 <= protocol < 5 and buffer_callback is not None:
+        raise ValueError("buffer_callback needs protocol >= 5")
+    return HIGHEST_PROTOCOL if protocol < 0 else protocol
+
+
+def _module(pickle_module: Any) -> Any:
+    if pickle_module is None or getattr(pickle_module, "Pickler", None) is Pickler:
+        return _stock
+    if not hasattr(pickle_module, "Pickler"):
+        raise TypeError(
+            "pickle_module must be a module with a Pickler, such as cloudpickle or dill"
+        )
+    return pickle_module
+
+
+def dumps(
+    obj: Any,
+    protocol: int | None = None,
+    *,
+    fix_imports: bool = True,
+    buffer_callback: _BufferCallback = None,
+    pickle_module: Any = None,
+    checksum: bool = True,
+) -> bytes:
+    """Like `pickle.dumps`. Plain `pickle.loads` opens the result wherever fastmove is installed.
+
+    `pickle_module` may be cloudpickle or dill, to save lambdas and local classes by value.
+    """
+    protocol = _protocol(protocol, buffer_callback)
+    if protocol >= 4:
+        return envelope.dumps(
+            obj, protocol, _module(pickle_module), bool(checksum), buffer_callback
+        )
+    file = io.BytesIO()
+    dump(
+        obj, file, protocol, fix_imports=fix_imports, pickle_module=pickle_module, checksum=checksum
+    )
+    return file.getvalue()
+
+
+def dump(
+    obj: Any,
+    file: Any,
+    protocol: int | None = None,
+    *,
+    fix_imports: bool = True,
+    buffer_callback: _BufferCallback = None,
+    pickle_module: Any = None,
+    checksum: bool = True,
+) -> None:
+    """Like `pickle.dump`. The tensors are streamed, so memory does not grow with the object."""
+    protocol, module = _protocol(protocol, buffer_callback), _module(pickle_module)
+    if protocol >= 4:
+        envelope.dump(obj, Sink(file), protocol, module, bool(checksum), buffer_callback)
+    else:
+        pickler = subclass(module.Pickler)(file, protocol, fix_imports=fix_imports)
+        dump_inline(pickler, pickler.dump, obj, StreamContext(protocol, module, checksum, set()))
+
+
+def loads(
+    data: Any,
+    /,
+    *,
+    fix_imports: bool = True,
+    encoding: str = "ASCII",
+    errors: str = "strict",
+    buffers: Iterable[Any] | None = None,
+    map_location: MapLocation = None,
+) -> Any:
+    """Like `pickle.loads`, for fastmove's pickles and ordinary ones, on any machine.
+
+    `map_location` means what it means to `torch.load`.
+    """
+    keywords = {"fix_imports": fix_imports, "encoding": encoding, "errors": errors}
+    return pickles.loads(data, envelope.ReadOptions(map_location, buffers, keywords))
+
+
+def load(
+    file: Any,
+    *,
+    fix_imports: bool = True,
+    encoding: str = "ASCII",
+    errors: str = "strict",
+    buffers: Iterable[Any] | None = None,
+    map_location: MapLocation = None,
+) -> Any:
+    """Like `pickle.load`. It consumes exactly one pickle from a file, a pipe or a socket."""
+    keywords = {"fix_imports": fix_imports, "encoding": encoding, "errors": errors}
+    return pickles.load(file, envelope.ReadOptions(map_location, buffers, keywords))
+
+
+class Pickler(_stock.Pickler):
+    """Like `pickle.Pickler`, with its memo and its hooks for subclasses.
+
+    It writes an ordinary pickle with the storages inline, so `dump` is the faster of the two.
+    """
+
+    def __init__(
+        self,
+        file: Any,
+        protocol: int | None = None,
+        fix_imports: bool = True,
+        buffer_callback: _BufferCallback = None,
+        *,
+        pickle_module: Any = None,
+        checksum: bool = True,
+    ) -> None:
+        keywords = {"fix_imports": fix_imports, "buffer_callback": buffer_callback}
+        super().__init__(file, protocol, **keywords)  # type: ignore[arg-type]
+        self.__settings = _protocol(protocol, buffer_callback), _module(pickle_module), checksum
+        self.__other = None
+        if self.__settings[1] is not _stock:
+            self.__other = subclass(self.__settings[1].Pickler)(file, protocol, **keywords)
+
+    def dump(self, obj: Any, /) -> None:
+        context = StreamContext(*self.__settings, set())
+        if self.__other is None:
+            dump_inline(self, super().dump, obj, context)
+            return
+        if overrides(type(self), _stock.Pickler, "persistent_id"):
+            self.__other.persistent_id = self.persistent_id
+        dump_inline(self.__other, self.__other.dump, obj, context)
+
+    def clear_memo(self) -> None:
+        super().clear_memo()
+        if self.__other is not None:
+            self.__other.clear_memo()
+
+
+class Unpickler(_stock.Unpickler):
+    """Like `pickle.Unpickler`. A subclass's `find_class` also governs what a record contains.
+
+    It holds a whole record in memory, so `load` is the leaner of the two.
+    """
+
+    def __init__(
+        self,
+        file: Any,
+        *,
+        fix_imports: bool = True,
+        encoding: str = "ASCII",
+        errors: str = "strict",
+        buffers: Iterable[Any] | None = None,
+        map_location: MapLocation = None,
+    ) -> None:
+        self.__keywords: Any = {"fix_imports": fix_imports, "encoding": encoding, "errors": errors}
+        self.__map_location = map_location
+        super().__init__(file, buffers=buffers, **self.__keywords)
+
+    def load(self) -> Any:
+        substitutes = stock.Substitutes(placement_for(self.__map_location), lambda word: True)
+        own = self.find_class
+        options = envelope.ReadOptions(keywords=self.__keywords)
+
+        def find_class(module: str, name: str) -> Any:
+            if (module, name) == (_record.__name__, "unpack"):
+                return lambda header, body, *rest: envelope.unpack(header, body, rest, options)
+            if (module, name) == (_record.__name__, "loads"):
+                return lambda record: envelope.read(MemorySource(record, "the pickle"), options)
+            if module == session.__name__ and name in ("Session", "finish"):
+                return getattr(session, name)  # they only frame what the Pickler class writes
+            return substitutes.swap(own(module, name))
+
+        if type(self).find_class is not _stock.Unpickler.find_class:
+            options.find_class = find_class
+        vars(self)["find_class"] = find_class
+        try:
+            with substitutes.loading():
+                return super().load()
+        except UnpicklingError as error:
+            if type(error) is UnpicklingError and "truncated" in str(error):
+                raise CorruptDataError(f"the pickle is cut short: {error}") from None
+            raise
+        finally:
+            del vars(self)["find_class"]

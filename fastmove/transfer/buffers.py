@@ -1,0 +1,117 @@
+"""Storages to and from Python buffers, one each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from . import engine, settings
+from .checksum import crc32
+from .engine import HOST, Pieces
+from .extension import core
+
+_SMALL_BYTES = 256 << 10  # copied faster than the engine starts
+
+
+def new_bytes(size: int) -> tuple[bytes, int]:
+    """An unfilled `bytes` and its address. Fill all of it before anyone else sees it."""
+    return core.new_bytes(size, settings.current.options)
+
+
+def view_of(address: int, size: int, owner: object = None) -> memoryview:
+    return memoryview(core.Span(address, size, owner))
+
+
+def as_bytes_view(buffer: Any) -> memoryview:
+    view = memoryview(buffer)
+    if not view.c_contiguous:
+        view = memoryview(view.tobytes())
+    return view.cast("B") if view.nbytes else memoryview(b"")
+
+
+def to_bytes(storages: Sequence[torch.UntypedStorage], checksum: bool) -> list[tuple[bytes, int]]:
+    """Copies the storages in one batch. Returns the contents and CRC of each."""
+    first = storages[0]
+    if len(storages) == 1 and first.device == engine.CPU and 0 < first.nbytes() <= _SMALL_BYTES:
+        engine.await_pinned(storages)
+        data = view_of(first.data_ptr(), first.nbytes()).tobytes()
+        return [(data, crc32(data) if checksum else 0)]
+    pieces = engine.outgoing(storages)
+    fresh = [new_bytes(size) for size in pieces.sizes]
+    pieces.offsets = [address for _, address in fresh]
+    crcs = engine.move(pieces, writing=True, checksum=checksum)
+    return [(data, crc) for (data, _), crc in zip(fresh, crcs)]
+
+
+def alias(storage: torch.UntypedStorage, checksum: bool) -> tuple[memoryview, int]:
+    """A view of a host storage's own memory, and its CRC."""
+    engine.await_pinned([storage])
+    view = view_of(storage.data_ptr(), storage.nbytes(), storage)
+    return view, crc32(view) if checksum else 0
+
+
+def expose(pieces: Pieces, checksum: bool) -> tuple[list[memoryview], list[int]]:
+    """A view and a CRC of each piece. Host pieces are aliased, and the others share one copy."""
+    host = [i for i, device in enumerate(pieces.devices) if device == HOST]
+    remote = pieces.select([i for i, device in enumerate(pieces.devices) if device != HOST])
+    copy = None
+    if remote.sizes:
+        starts = list(accumulate((-(-size // 64) * 64 for size in remote.sizes), initial=0))
+        copy = core.Lease(starts.pop(), settings.current.options)
+        remote.offsets = [copy.address + start for start in starts]
+    # A piece that is moved onto itself is only checksummed.
+    aliased = pieces.select(host)
+    aliased.offsets = aliased.addresses
+    crcs = engine.move(aliased + remote, writing=True, checksum=checksum)
+    from_host = zip(aliased.offsets, crcs)
+    from_device = zip(remote.offsets, crcs[len(host) :])
+    views, ordered_crcs = [], []
+    for size, device in zip(pieces.sizes, pieces.devices):
+        address, crc = next(from_host if device == HOST else from_device)
+        views.append(view_of(address, size, pieces.owners if device == HOST else copy))
+        ordered_crcs.append(crc)
+    return views, ordered_crcs
+
+
+def is_live(view: memoryview) -> bool:
+    """Whether a buffer still aliases a tensor, which may since have changed, as NumPy's do."""
+    exporter: object = view
+    while isinstance(exporter, memoryview):
+        exporter = exporter.obj
+    return isinstance(exporter, core.Span) and not isinstance(exporter.owner, core.Lease)
+
+
+def fill(pieces: Pieces, views: Sequence[memoryview], checksum: bool) -> list[int]:
+    """Copies each view into its piece, which has the same size."""
+    pieces.offsets = [core.address_of(view) for view in views]
+    return engine.move(pieces, writing=False, checksum=checksum)
+
+
+class Uploads:
+    """Fills storages one at a time. A small upload is only queued, on the current stream."""
+
+    def __init__(self) -> None:
+        self._uploader: core.Uploader | None = None
+
+    def fill(self, storage: torch.UntypedStorage, view: memoryview, checksum: bool) -> int:
+        device, address, size = engine.ordinal(storage.device), storage.data_ptr(), view.nbytes
+        assert device is not None
+        if size > (_SMALL_BYTES if device == HOST else settings.current.chunk_bytes):
+            return fill(Pieces([address], [size], [device]), [view], checksum)[0]
+        if size and device == HOST:
+            view_of(address, size)[:] = view
+        elif size:
+            if self._uploader is None:
+                self._uploader = core.Uploader(settings.current.options)
+            stream = engine.current_streams([device])[device]
+            self._uploader.push(device, stream, address, core.address_of(view), size)
+        return crc32(view) if checksum else 0
+
+    def finish(self) -> None:
+        """After this the storages are safe on any stream."""
+        uploader, self._uploader = self._uploader, None
+        if uploader is not None:
+            uploader.finish()

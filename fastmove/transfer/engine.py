@@ -1,0 +1,150 @@
+"""Describes storages to the engine, and runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from . import settings
+from .checksum import engine_crc
+from .extension import core
+
+HOST = -1
+CPU = torch.device("cpu")
+
+Medium = int | Callable[[int, int, int], int] | None
+Progress = Callable[[int], object] | None
+
+
+@dataclass
+class Pieces:
+    """Runs of bytes in host or device memory, as columns. `offsets` place them in a medium."""
+
+    addresses: list[int] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    devices: list[int] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+    owners: list[object] = field(default_factory=list)
+
+    def add_buffer(self, buffer: Any) -> None:
+        view = memoryview(buffer)
+        self.addresses.append(core.address_of(view))
+        self.sizes.append(view.nbytes)
+        self.devices.append(HOST)
+        self.owners.append(view)
+
+    def select(self, indices: Sequence[int]) -> Pieces:
+        """Some of the pieces, without their offsets."""
+        columns = self.addresses, self.sizes, self.devices
+        addresses, sizes, devices = ([column[i] for i in indices] for column in columns)
+        return Pieces(addresses, sizes, devices, owners=[self.owners])
+
+    def __add__(self, other: Pieces) -> Pieces:
+        return Pieces(*(mine + vars(other)[name] for name, mine in vars(self).items()))
+
+
+def ordinal(device: torch.device) -> int | None:
+    """The engine's number for a device, or None if torch has to make the copies."""
+    if device.type == "cpu":
+        return HOST
+    if device.type == "cuda" and drives_cuda():
+        return device.index
+    return None
+
+
+def drives_cuda() -> bool:
+    return settings.current.copy != "torch" and not torch.version.hip and not driver_info()[0]
+
+
+def driver_info() -> tuple[str, int, bool]:
+    """Why the driver is unusable (or ""), its version, and whether it has the batch call."""
+    return core.driver_info()
+
+
+def current_streams(devices: Iterable[int]) -> dict[int, int]:
+    return {d: torch.cuda.current_stream(d).cuda_stream for d in set(devices) if d != HOST}
+
+
+def outgoing(storages: Sequence[torch.UntypedStorage]) -> Pieces:
+    """The storages' bytes as they are after the work queued so far. Meta storages have none."""
+    storages = list(storages)
+    places = [storage.device for storage in storages]
+    ordinals = {place: ordinal(place) for place in set(places)}
+    if CPU in ordinals:
+        await_pinned(s for s, place in zip(storages, places) if place == CPU)
+    if None in ordinals.values():
+        for i, place in enumerate(places):
+            if ordinals[place] is None:
+                storages[i] = torch.UntypedStorage() if place.type == "meta" else storages[i].cpu()
+    numbers = {place: HOST if number is None else number for place, number in ordinals.items()}
+    return Pieces(
+        [storage.data_ptr() for storage in storages],
+        [storage.nbytes() for storage in storages],
+        [numbers[place] for place in places],
+        owners=[storages],
+    )
+
+
+def await_pinned(storages: Iterable[torch.UntypedStorage]) -> None:
+    """Waits for the current streams if they may still be copying into one of these."""
+    if torch.xpu.is_initialized():
+        for index in range(torch.xpu.device_count()):
+            torch.xpu.current_stream(index).synchronize()
+    if not torch.cuda.is_initialized():
+        return
+    if drives_cuda():
+        pinned = core.any_pinned([storage.data_ptr() for storage in storages])
+    else:
+        pinned = any(storage.is_pinned() for storage in storages)
+    for index in range(torch.cuda.device_count() if pinned else 0):
+        # Asking for the stream of a device without a context would create one.
+        if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+            torch.cuda.current_stream(index).synchronize()
+
+
+def move(
+    pieces: Pieces,
+    medium: Medium = None,
+    base: int = 0,
+    length: int | None = None,
+    *,
+    writing: bool,
+    checksum: bool,
+    gaps: bytes | None = None,
+    seal_distance: int = -1,
+    progress: Progress = None,
+) -> list[int]:
+    """Moves the pieces to or from `base` plus their offsets, and returns their CRCs.
+
+    The medium is memory, a file descriptor or a stream's callback. With a `length`, the bytes
+    between the pieces are moved too: csrc/plan.h explains `gaps` and `seal_distance`.
+    """
+    return core.move(
+        writing,
+        pieces.addresses,
+        pieces.sizes,
+        pieces.devices,
+        pieces.offsets,
+        current_streams(pieces.devices),
+        medium,
+        base,
+        length,
+        core.address_of(gaps) if gaps else 0,
+        seal_distance,
+        engine_crc() if checksum else None,
+        settings.current.options,
+        progress,
+    )
+
+
+def empty_cache() -> None:
+    """Releases the pooled pinned and staging memory that is not in use."""
+    core.empty_pool()
+
+
+def pool_usage() -> tuple[int, int, int]:
+    """Bytes that are pinned, their peak since `empty_cache`, and bytes that are pageable."""
+    return core.pool_usage()

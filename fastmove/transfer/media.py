@@ -1,0 +1,220 @@
+"""Python's files and buffers as media that the engine can write and read."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import io
+import os
+import stat
+from typing import Any
+
+from . import buffers, engine
+from .engine import Pieces, Progress
+from .extension import core
+
+_STEP_BYTES = 64 << 20
+_BUFFERED = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
+
+
+def _descriptor(file: Any) -> int | None:
+    """The descriptor, if positioned calls on it do just what the object's own methods would."""
+    raw = file.raw if type(file) in _BUFFERED else file
+    if type(raw) is not io.FileIO or not stat.S_ISREG(os.fstat(raw.fileno()).st_mode):
+        return None
+    if fcntl.fcntl(raw.fileno(), fcntl.F_GETFL) & (os.O_APPEND | os.O_DIRECT):
+        return None
+    return raw.fileno()
+
+
+class Sink:
+    """Appends to anything that has a `write` method."""
+
+    def __init__(self, file: Any) -> None:
+        if not hasattr(file, "write"):
+            raise TypeError(f"file must have a 'write' method, and {type(file).__name__} has none")
+        self._file = file
+
+    def write(self, data: bytes | memoryview) -> None:
+        if not isinstance(self._file, io.RawIOBase):
+            self._file.write(data)
+            return
+        while len(data):  # an unbuffered pipe or socket takes what fits
+            count = self._file.write(data)
+            if not count:
+                raise BlockingIOError(errno.EAGAIN, "the stream takes no data. Use a blocking one")
+            data = memoryview(data)[count:]
+
+    def move(self, pieces: Pieces, length: int, **how: Any) -> list[int]:
+        """Appends `length` bytes that hold the pieces. `how` goes to `engine.move`."""
+        descriptor = _descriptor(self._file)
+        if descriptor is None or not self._file.writable():
+            return engine.move(pieces, self._write_from, 0, length, writing=True, **how)
+        self._file.flush()
+        start = self._file.tell()
+        crcs = engine.move(pieces, descriptor, start, length, writing=True, **how)
+        self._file.seek(start + length)
+        return crcs
+
+    def _write_from(self, offset: int, address: int, size: int) -> int:
+        with buffers.view_of(address, size) as view:
+            # The buffer is about to be reused, and an unknown `write` may keep its argument.
+            borrows = type(self._file) in (io.BytesIO, *_BUFFERED)
+            self.write(view if borrows else view.tobytes())
+        return size
+
+
+class BytesSink:
+    """Fills a `bytes` whose size is known, in place."""
+
+    def __init__(self, size: int) -> None:
+        self._bytes, self._address = buffers.new_bytes(size)
+        self._end = self._address + size
+
+    def _claim(self, size: int) -> int:
+        if self._address + size > self._end:
+            raise AssertionError("more was written than was laid out")
+        self._address += size
+        return self._address - size
+
+    def write(self, data: bytes) -> None:
+        ctypes.memmove(self._claim(len(data)), data, len(data))
+
+    def move(self, pieces: Pieces, length: int, **how: Any) -> list[int]:
+        return engine.move(pieces, None, self._claim(length), length, writing=True, **how)
+
+    def result(self) -> bytes:
+        if self._address != self._end:
+            raise AssertionError("less was written than was laid out")
+        return self._bytes
+
+
+class Source:
+    """Reads from a stream. Positions count from where the stream stood at first."""
+
+    def __init__(self, file: Any, name: str, head: bytes = b"") -> None:
+        """`head` is what has already been read from the stream, and is read again."""
+        self.name = name
+        self.size: int | None = None
+        self.position = 0
+        self._file = file
+        self._head = head
+
+    def read(self, size: int) -> bytes | memoryview:
+        """Fewer bytes only at the end. Memory is taken as the data arrives, not up front."""
+        parts = [self._head[:size]] if self._head else []
+        self._head = self._head[size:]
+        missing = size - sum(map(len, parts))
+        while missing and (part := self._file.read(min(missing, _STEP_BYTES))):
+            parts.append(part)
+            missing -= len(part)
+        self.position += size - missing
+        return b"".join(parts)
+
+    def seek(self, position: int) -> None:
+        if position != self.position:
+            self._file.seek(self._file.tell() + position - self.position)
+            self.position = position
+
+    def measure(self) -> int:
+        """The size of a stream that can seek."""
+        if self.size is None:
+            here = self._file.tell()
+            self._file.seek(0, os.SEEK_END)
+            self.size = self._file.tell() - here + self.position
+            self._file.seek(here)
+        return self.size
+
+    def move(
+        self, pieces: Pieces, length: int | None, checksum: bool, progress: Progress = None
+    ) -> list[int]:
+        """Fills the pieces. With a `length` they lie in the next so many bytes, which are consumed;
+        without one their offsets are positions. Raises EOFError(position) if the data ends."""
+        medium, origin = self._medium()
+        start = self.position if length is not None else 0
+        try:
+            crcs = engine.move(
+                pieces,
+                medium,
+                origin + start,
+                length,
+                writing=False,
+                checksum=checksum,
+                progress=progress,
+            )
+        except EOFError as error:
+            known = error.args and isinstance(error.args[0], int)
+            raise EOFError(error.args[0] - origin if known else self.position) from None
+        if length is not None:
+            self.seek(start + length)
+        return crcs
+
+    def _medium(self) -> tuple[engine.Medium, int]:
+        return self._read_into, 0
+
+    def _read_into(self, offset: int, address: int, size: int) -> int:
+        self.seek(offset)
+        with buffers.view_of(address, size) as view:
+            if type(self._file) not in (io.FileIO, *_BUFFERED):
+                data = self.read(size)
+                view[: len(data)] = data
+                return len(data)
+            done = 0
+            while done < size and (count := self._file.readinto(view[done:])):
+                done += count
+        self.position += done
+        return done
+
+
+class FileSource(Source):
+    def __init__(self, file: Any, name: str, head: bytes, descriptor: int) -> None:
+        if file.writable():
+            file.flush()
+        self.origin: int = file.seek(-len(head), os.SEEK_CUR)
+        super().__init__(file, name)
+        self.descriptor = descriptor
+        self.size = os.fstat(descriptor).st_size - self.origin
+
+    def _medium(self) -> tuple[engine.Medium, int]:
+        return self.descriptor, self.origin
+
+
+class MemorySource(Source):
+    """The engine cannot see where memory ends: check pieces against `size` first."""
+
+    def __init__(self, data: Any, name: str, file: io.BytesIO | None = None) -> None:
+        super().__init__(file, name)
+        self._origin = file.tell() if file else 0
+        self._view = buffers.as_bytes_view(data)[self._origin :]
+        self.size = len(self._view)
+
+    def read(self, size: int) -> bytes | memoryview:
+        data = self._view[self.position : self.position + size]
+        self.seek(self.position + len(data))
+        return data
+
+    def seek(self, position: int) -> None:
+        self.position = position
+        if self._file:
+            self._file.seek(self._origin + position)
+
+    def _medium(self) -> tuple[engine.Medium, int]:
+        return None, core.address_of(self._view)
+
+
+def name_of(file: Any) -> str:
+    name = getattr(file, "name", None)
+    return os.fsdecode(name) if isinstance(name, (str, bytes, os.PathLike)) else "the stream"
+
+
+def open_source(file: Any, head: bytes = b"") -> Source:
+    """The fastest source for a file object, starting at the `head` just read from it."""
+    name = name_of(file)
+    if type(file) is io.BytesIO:
+        file.seek(-len(head), os.SEEK_CUR)
+        return MemorySource(file.getvalue(), name, file)  # shared, where getbuffer() would copy
+    descriptor = _descriptor(file)
+    if descriptor is None:
+        return Source(file, name, head)
+    return FileSource(file, name, head, descriptor)

@@ -1,0 +1,65 @@
+"""A tensor as a view of a storage: describing one, and building one."""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any, NamedTuple
+
+import torch
+
+# Stored in pickles: the values never change.
+REQUIRES_GRAD = 1
+CONJUGATE = 2
+NEGATIVE = 4
+PARAMETER = 8
+
+
+class View(NamedTuple):
+    dtype: torch.dtype
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    flags: int
+
+    def reach(self) -> int:
+        """The bytes of storage that it needs."""
+        if 0 in self.size:
+            return 0
+        last = self.offset + sum((n - 1) * step for n, step in zip(self.size, self.stride))
+        return (last + 1) * self.dtype.itemsize
+
+    def encode(self) -> tuple[Any, ...]:
+        return (str(self.dtype).removeprefix("torch."), tuple(self.size), *self[2:])
+
+    @staticmethod
+    def decode(dtype: str, size: Any, stride: Any, offset: int, flags: int) -> View:
+        numbers = (*size, *stride, offset, flags)
+        if len(size) != len(stride) or not all(type(n) is int and n >= 0 for n in numbers):
+            raise ValueError("a tensor has an impossible shape")
+        return View(dtype_named(dtype), tuple(size), tuple(stride), offset, flags)
+
+    def over(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return self.dress(tensor.set_(storage, self.offset, self.size, self.stride))
+
+    def dress(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Applies the flags to a fresh tensor."""
+        flags = self.flags
+        if flags & CONJUGATE:
+            torch._C._set_conj(tensor, True)
+        if flags & NEGATIVE:
+            torch._C._set_neg(tensor, True)
+        if flags & PARAMETER:
+            return torch.Tensor._make_subclass(
+                torch.nn.Parameter, tensor, bool(flags & REQUIRES_GRAD)
+            )
+        return tensor.requires_grad_() if flags & REQUIRES_GRAD else tensor
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise pickle.UnpicklingError(
+            f"torch {torch.__version__} has no dtype {name!r}. Upgrade torch."
+        )
+    return dtype
