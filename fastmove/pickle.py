@@ -93,7 +93,8 @@ def dump(
     if protocol >= 4:
         envelope.dump(obj, Sink(file), protocol, module, bool(checksum), buffer_callback)
     else:
-        pickler = subclass(module.Pickler)(file, protocol, fix_imports=fix_imports)
+        keywords = {} if fix_imports else {"fix_imports": False}  # cloudpickle has no such keyword
+        pickler = subclass(module.Pickler)(file, protocol, **keywords)
         dump_inline(pickler, pickler.dump, obj, StreamContext(protocol, module, checksum, set()))
 
 
@@ -145,12 +146,12 @@ class Pickler(_stock.Pickler):
         pickle_module: Any = None,
         checksum: bool = True,
     ) -> None:
-        keywords = {"fix_imports": fix_imports, "buffer_callback": buffer_callback}
-        super().__init__(file, protocol, **keywords)  # type: ignore[arg-type]
+        super().__init__(file, protocol, fix_imports=fix_imports, buffer_callback=buffer_callback)
         self.__settings = _protocol(protocol, buffer_callback), _module(pickle_module), checksum
         self.__other = None
         if self.__settings[1] is not _stock:
-            self.__other = subclass(self.__settings[1].Pickler)(file, protocol, **keywords)
+            other = subclass(self.__settings[1].Pickler)
+            self.__other = other(file, self.__settings[0], buffer_callback=buffer_callback)
 
     def dump(self, obj: Any, /) -> None:
         context = StreamContext(*self.__settings, set())

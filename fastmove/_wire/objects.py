@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -18,6 +20,10 @@ def same(value: T) -> T:
 
 def blank(cls: type[T]) -> T:
     return cls.__new__(cls)
+
+
+def blank_named(module: str, name: str) -> Any:
+    return blank(operator.attrgetter(name)(importlib.import_module(module)))
 
 
 def run(obj: object, steps: Iterable[tuple[Any, ...]]) -> None:

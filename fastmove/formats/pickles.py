@@ -126,7 +126,7 @@ def diagnosed(error: Exception, head: bytes, name: str) -> Exception:
     if head and len(head) < _OPENING_BYTES and _may_be_record(head):
         return cut_short(name, "its header", _OPENING_BYTES, len(head))
     differences = sum(a != b for a, b in zip(head[2:], SIGNATURE))
-    if len(head) >= _OPENING_BYTES and differences <= 4 and not is_record(head):
+    if len(head) >= _OPENING_BYTES // 2 and differences <= 4 and not is_record(head):
         return damaged(name, "its first bytes are not quite those of a fastmove record")
     if type(error) is pickle.UnpicklingError:
         return CorruptDataError(f"{name} is cut short, damaged or not a pickle: {error}")

@@ -123,12 +123,13 @@ class Scope(StreamContext):
         Some picklers, such as multiprocessing's, copy `copyreg`'s table when they are made, and
         never see what is lent. They get `by_value()`. A type that is new tells the two apart.
         """
-        probe = type("Probe", (), {"__reduce_ex__": lambda *_: by_value()})
-        self._rules[probe] = lambda *_: (objects.same, (value,))
-        self.lend([probe])
+        probe = type("Probe", (), {"__reduce_ex__": lambda self, _: self.by_value()})()
+        probe.by_value = by_value  # not on the class, which only the collector frees
+        self._rules[type(probe)] = lambda *_: (objects.same, (value,))
+        self.lend([type(probe)])
         self.discover(value)
         _open[self._anchor] = self
-        return self.ending(probe())
+        return self.ending(probe)
 
     def ending(self, value: object) -> Reduced:
         """Unpickles as `value`, once the uploads are done."""

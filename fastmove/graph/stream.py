@@ -55,7 +55,7 @@ class StreamContext(RuleContext):
             and self._has_user_code(cls)
             and not overrides(cls, object, "__reduce_ex__")
         ):
-            return lambda obj, _: self.usual(obj)
+            return lambda obj, context: context.usual(obj)
         return rule
 
     def usual(self, obj: object) -> Any:

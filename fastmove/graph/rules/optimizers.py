@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from ..._wire import marks
 from ..._wire import training as wire
+from ..._wire.objects import blank_named
 from ..context import Context
 from .objects import amend, overrides, reserving_ids, state_of
 
@@ -16,6 +17,12 @@ def reduce_optimizer(optimizer: Optimizer, context: Context) -> Any:
     reduced = context.usual(optimizer)
     if isinstance(reduced, str):
         return reduced
+    cls = type(optimizer)
+    if getattr(context.pickle_module, "__name__", "") == "dill" and cls.__module__.startswith(
+        "torch.optim."
+    ):
+        # torch.optim deletes the names of its submodules, so dill would copy the class, and fail.
+        reduced = (blank_named, (cls.__module__, cls.__qualname__), *reduced[2:])
     state = state_of(reduced)
     attributes = marks.blank_out(dict(vars(optimizer)), marks.marked(optimizer))
     steps = reserving_ids(value for name, value in attributes.items() if _is_hooks(name))

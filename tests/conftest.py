@@ -1,0 +1,32 @@
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import settings as hypothesis_settings
+
+from fastmove.transfer import settings
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+# Without a GPU, test_simulated.py runs these on simulated devices.
+collect_ignore = [] if torch.cuda.is_available() else ["gpu"]
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    def change(**values):
+        monkeypatch.setattr(settings, "current", dataclasses.replace(settings.current, **values))
+
+    return change
+
+
+@pytest.fixture(params=[256, 4 << 20], ids=["tiny-chunks", "default-chunks"])
+def chunks(request, tune):
+    """Tiny chunks make small tensors cross chunk borders."""
+    tune(chunk_bytes=request.param, threads=3)

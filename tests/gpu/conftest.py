@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+from .. import cudasim
+
+
+def pytest_runtest_setup(item):
+    if not cudasim.is_active() and any(map(item.get_closest_marker, ("counts", "faults"))):
+        pytest.skip("needs the simulator's counters or injected failures")
+    if item.get_closest_marker("two_devices") and torch.cuda.device_count() < 2:
+        pytest.skip("needs two devices")
+
+
+@pytest.fixture
+def busy():
+    """Makes the current stream lag behind the host. Simulated streams do so by themselves."""
+    return (lambda: None) if cudasim.is_active() else (lambda: torch.cuda._sleep(200_000_000))

@@ -1,0 +1,76 @@
+"""What batching saves, in the simulator's counts."""
+
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import fastmove
+from fastmove import pickle as fast
+
+from ..cudasim import counter, counting
+from ..support import Box, assert_same
+
+pytestmark = pytest.mark.counts
+
+
+@pytest.fixture(autouse=True)
+def many_threads(tune):
+    tune(threads=16)
+
+
+def test_ten_thousand_small_tensors():
+    tensors = [row.cuda() for row in torch.randn(10_000, 1024)]
+    fast.loads(fast.dumps(tensors))
+    with counting() as stock:
+        pickle.dumps(tensors)
+    with counting() as out:
+        data = fast.dumps(tensors)
+    with counting() as back:
+        loaded = fast.loads(data)
+    assert stock["host_waits"] == stock["copy_calls"] == 10_000
+    for counts in (out, back):
+        assert 0 < counts["host_waits"] <= 50 and counts["copy_calls"] <= 200
+        assert counts["pageable_bytes"] == counts["pinned_allocs"] == counts["device_syncs"] == 0
+    assert counter("batch_peak") <= 1024
+    assert_same(loaded[::97], tensors[::97])
+
+
+def test_a_module_under_plain_pickle():
+    module = fastmove.Module()
+    module.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(500)).cuda()
+    with counting() as out:
+        data = pickle.dumps(module)
+    with counting() as back:
+        pickle.loads(data)
+    assert 0 < out["host_waits"] <= 10 and 0 < back["host_waits"] <= 10
+    assert out["pageable_bytes"] == back["pageable_bytes"] == 0
+
+
+def test_pinned_memory_is_bounded_and_goes_back():
+    fastmove.empty_cache()
+    tensor = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    with counting() as counts:
+        fast.loads(fast.dumps(tensor))
+    assert 0 < counts["pinned_bytes"] <= 256 << 20
+    with counting() as released:
+        fastmove.empty_cache()
+    assert released["pinned_bytes"] == -counts["pinned_bytes"]
+    del tensor
+    torch.cuda.empty_cache()
+
+
+class Drops(Box):
+    def __getstate__(self):
+        return {"value": self.value}
+
+
+def test_prefetch_does_not_move_what_is_not_written():
+    backbone = [torch.ones(1 << 18).cuda() for _ in range(4)]
+    heads = [Box(torch.ones(1).cuda(), backbone=backbone) for _ in range(7)]
+    heads.append(Drops(torch.ones(1).cuda(), cache=torch.ones(1 << 18).cuda()))
+    heads.append(Box(Drops(torch.ones(1).cuda(), cache=torch.ones(1 << 23).cuda())))
+    with counting() as counts:
+        pickle.dumps(heads)
+    assert counts["d2h_bytes"] == (4 << 20) + 9 * 4

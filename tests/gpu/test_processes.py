@@ -1,0 +1,114 @@
+"""Loading where there are fewer devices, and leaving devices alone."""
+
+import pickle
+
+import pytest
+import torch
+
+import fastmove
+
+from ..support import Net, python
+from ..test_mixin import PICKLERS
+from ..training import SCHEDULERS, Trainer
+
+pytestmark = pytest.mark.processes
+
+
+def trainer_on(device):
+    """Trained on the CPU and then moved, because simulated devices run no kernels."""
+    trainer = Trainer(SCHEDULERS["OneCycleLR"])
+    trainer.train(4)
+    expected = pickle.loads(pickle.dumps(trainer)).train(4)
+    trainer.optimizer.zero_grad()
+    trainer.model.to(device)
+    for state in trainer.optimizer.state.values():
+        state.update({name: tensor.to(device) for name, tensor in state.items()})
+    scaler = trainer.scaler
+    scaler._scale, scaler._growth_tracker = (
+        scaler._scale.to(device),
+        scaler._growth_tracker.to(device),
+    )
+    scaler._device, trainer.device = "cuda", torch.device(device)
+    return trainer, expected
+
+
+def test_a_trainer_loads_and_trains_with_no_gpu(tmp_path):
+    trainer, expected = trainer_on("cuda:0")
+    saved = {name: dumps(trainer) for name, (dumps, _) in PICKLERS.items()}
+    record = fastmove.pickle.dumps(trainer)
+    trainer.optimizer.param_groups[0]["capturable"] = True
+    trainer.extras = torch.Generator("cuda").manual_seed(3), torch.amp.GradScaler("cuda", 8.0)
+    trainer.lazy = torch.nn.UninitializedParameter(device="cuda")
+    (tmp_path / "f").write_bytes(pickle.dumps((saved, record, pickle.dumps(trainer), expected)))
+    code = """
+        import pathlib, pytest
+        from tests.test_mixin import PICKLERS
+        saved, record, odd, expected = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
+        cases = [(PICKLERS[name][1], data) for name, data in saved.items()]
+        for loads, data in [*cases, (pickle.loads, record), (fastmove.pickle.loads, record)]:
+            with pytest.warns(fastmove.DeviceFallbackWarning) as caught:
+                trainer = loads(data)
+            assert len(caught) == 1 and trainer.scaler._device == "cpu"
+            assert trainer.train(4) == expected
+        with pytest.warns(UserWarning) as caught:
+            trainer = pickle.loads(odd)
+        text = " ".join(str(warning.message) for warning in caught)
+        assert len(caught) == 3 and "capturable=False" in text and "cannot continue" in text
+        assert trainer.train(4) == expected and trainer.lazy.device.type == "cpu"
+        assert trainer.extras[0].initial_seed() == 3
+        assert trainer.extras[1].scale(torch.ones(1)) == 8
+    """
+    python(code, tmp_path / "f", CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.two_devices
+def test_fewer_gpus(tmp_path):
+    model = Net().to("cuda:1")
+    model.device = torch.device("cuda:1")
+    stock = pickle.dumps([model.state_dict(), model.device])
+    (tmp_path / "f").write_bytes(
+        pickle.dumps((pickle.dumps(model), fastmove.pickle.dumps(model), stock))
+    )
+    code = """
+        import pathlib, pytest
+        mixin, record, stock = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
+        with pytest.warns(fastmove.DeviceFallbackWarning, match="cuda:1 does not exist") as caught:
+            models = [pickle.loads(mixin), pickle.loads(record)]
+            state, device = fastmove.pickle.loads(stock)
+        assert len(caught) == 3
+        assert {str(x) for m in models for x in (m.device, m.head.weight.device, device)} == {"cuda:0"}
+        assert torch.equal(state["head.weight"].cpu(), models[0].head.weight.cpu())
+    """
+    python(code, tmp_path / "f", CUDA_VISIBLE_DEVICES="0")
+
+
+@pytest.mark.two_devices
+def test_other_devices_get_no_context_and_fork_and_exit_are_safe(tmp_path):
+    (tmp_path / "f").write_bytes(fastmove.pickle.dumps(Net().to("cuda:0")))
+    code = """
+        import pathlib, threading
+        from tests.support import ROUTES
+        data = pathlib.Path(sys.argv[1]).read_bytes()
+        fastmove.pickle.dumps(fastmove.pickle.loads(data, map_location="cpu"))
+        assert not torch.cuda.is_initialized()
+        torch.cuda.set_device(1)
+        obj = [fastmove.pickle.loads(data, map_location="cuda:1"), torch.ones(9).pin_memory()]
+        for trip in ROUTES.values():
+            trip(obj)
+        assert not torch._C._cuda_hasPrimaryContext(0)
+
+        warnings.simplefilter("ignore")
+        if os.fork() == 0:
+            fine = all(trip(torch.arange(9)).tolist()[-1] == 8 for trip in ROUTES.values())
+            fastmove.empty_cache()
+            try:
+                fastmove.pickle.dumps(obj)
+            except RuntimeError as error:
+                os._exit(not (fine and "spawn" in str(error)))
+            os._exit(1)
+        assert os.wait()[1] == 0
+        big = torch.ones(1 << 22).cuda()
+        threading.Thread(target=lambda: [len(fastmove.pickle.dumps(big)) for _ in iter(int, 1)], daemon=True).start()
+        ROUTES["record"](big)
+    """
+    python(code, tmp_path / "f")

@@ -1,0 +1,123 @@
+import pickle
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+from torch.utils.hooks import RemovableHandle
+
+import fastmove
+
+from .support import Box, Net, assert_same, every_route, quiet
+
+
+class Layer(fastmove.Module, nn.Linear):
+    pass
+
+
+class Cached(Net):
+    pass
+
+
+class Plain:
+    pass
+
+
+fastmove.transient(Cached, "lock", "shard")
+
+
+def double(module, inputs, output):
+    return output * 2
+
+
+def first(output):
+    return output[0] if isinstance(output, tuple) else output
+
+
+MODULES = {
+    "weight_norm": lambda: parametrizations.weight_norm(nn.Linear(4, 4)),
+    "spectral_norm": lambda: parametrizations.spectral_norm(nn.Linear(4, 4)),
+    "orthogonal": lambda: parametrizations.orthogonal(nn.Linear(4, 4)),
+    "relocatable": lambda: parametrizations.weight_norm(Layer(4, 4)),
+    "old_weight_norm": lambda: nn.utils.weight_norm(nn.Linear(4, 4)),
+    "pruned": lambda: prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5),
+    "lstm": lambda: nn.LSTM(4, 4, 2),
+    "normed_gru": lambda: parametrizations.spectral_norm(nn.GRU(4, 4), "weight_hh_l0"),
+    "lazy": lambda: nn.LazyLinear(4),
+}
+
+
+@every_route
+@pytest.mark.parametrize("make", MODULES.values(), ids=MODULES)
+def test_modules_round_trip(trip, make):
+    with quiet():
+        module = make()
+    loaded, batch = trip(module), torch.randn(3, 4)
+    assert type(loaded).__name__ == type(module).__name__
+    outputs = []
+    for each in (loaded, module):
+        torch.manual_seed(1)
+        outputs.append(first(each(batch)))
+        outputs[-1].sum().backward()
+    assert torch.equal(*outputs)
+    assert_same([p.grad for p in loaded.parameters()], [p.grad for p in module.parameters()])
+
+
+def test_a_parametrized_root_keeps_its_compatibility_hook_and_can_be_undone():
+    loaded = pickle.loads(pickle.dumps(MODULES["relocatable"]()))
+    old = {"weight_g": torch.ones(4, 1), "weight_v": torch.eye(4), "bias": torch.zeros(4)}
+    loaded.load_state_dict(old)
+    parametrize.remove_parametrizations(loaded, "weight")
+    assert type(loaded) is Layer and torch.equal(loaded.weight, torch.eye(4))
+
+
+@every_route
+def test_a_new_hook_does_not_replace_a_loaded_one(trip, monkeypatch):
+    monkeypatch.setattr(RemovableHandle, "next_id", 0)
+    module = MODULES["pruned"]()
+    RemovableHandle.next_id = 0  # as in a new process
+    loaded = trip(module)
+    loaded.register_forward_pre_hook(lambda *_: None)
+    assert prune.is_pruned(loaded)
+
+
+@every_route
+def test_quantized_modules(trip):
+    with quiet():
+        quantized = torch.ao.nn.quantized
+        conv, linear = quantized.Conv2d(2, 2, 1), quantized.Linear(3, 3)
+        weight = torch.quantize_per_tensor(torch.randn(2, 2, 1, 1), 0.1, 0, torch.qint8)
+        conv.set_weight_bias(weight, torch.ones(2))
+        model = nn.Sequential(conv, linear).eval()
+        batch = torch.quantize_per_tensor(torch.randn(1, 2, 3, 3), 0.1, 64, torch.quint8)
+        loaded = trip(model)
+        assert torch.equal(loaded(batch).int_repr(), model(batch).int_repr())
+        assert list(loaded.state_dict()) == list(model.state_dict())
+
+
+@every_route
+def test_compiled_modules_keep_their_options_and_hooks(trip):
+    with quiet():
+        module = torch.compile(Net(), backend="eager", fullgraph=True, dynamic=True)
+        module.register_forward_hook(double)
+        loaded, original = trip([module, module._orig_mod])
+        assert loaded._orig_mod is original
+        assert loaded.dynamo_ctx._dynamic is True
+        assert torch.equal(loaded(torch.tensor([1, 2])), module(torch.tensor([1, 2])))
+
+
+@every_route
+def test_transient_on_classes_modules_and_other_objects(trip):
+    model, plain = Cached(), Plain()
+    box = Box(model, handle=threading.Lock())
+    model.lock = model.body.lock = plain.lock = threading.Lock()
+    model.register_buffer("shard", torch.ones(9))
+    for owner, name in ((model.body, "lock"), (box, "handle"), (plain, "lock")):
+        fastmove.transient(owner, name)
+    loaded, other = trip([box, plain])
+    net = loaded.value
+    assert [loaded.handle, net.lock, net.shard, net.body.lock, other.lock] == [None] * 5
+    assert model.shard.sum() == 9
+    with pytest.raises(TypeError, match="cannot hold a mark"):
+        fastmove.transient([], "x")
