@@ -1,0 +1,1 @@
+"""fastmove's benchmark suite. Run `python -m bench --help` from the top of a checkout."""

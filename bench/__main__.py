@@ -1,0 +1,70 @@
+"""Measures fastmove against its peers and against the limits of this machine."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from . import chart, report
+from .plans import JOBS, PLANS, SIMULATED, Selection
+
+MODES = {
+    "quick": "about two minutes (the default)",
+    "full": "adds 5 GB, 100,000 tensors and host memory; needs 16 GB of memory and 6 GB of disk",
+    "smoke": "tiny workloads, to check that the suite works",
+}
+WORKLOADS = tuple(dict.fromkeys((*PLANS["full"].cpu, *PLANS["full"].gpu, *SIMULATED, "sweep")))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    modes, add = parser.add_mutually_exclusive_group(), parser.add_argument
+    for mode, text in MODES.items():
+        modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=text)
+    modes.add_argument("--report", type=Path, metavar="JSON", help="redo the table and the chart")
+    add("--workload", action="append", default=[], choices=WORKLOADS, help="may be repeated")
+    add("--job", action="append", default=[], choices=JOBS, help="may be repeated")
+    add("--contender", action="append", default=[], metavar="TEXT", help="only names with TEXT")
+    add("--gpu", choices=("auto", "simulated", "off"), default="auto", help="the GPU half")
+    add("--dir", type=Path, help="for files (default: the temporary directory; GPU: /dev/shm)")
+    add("--output", type=Path, metavar="DIR", help="default: build/bench, or beside --report")
+    add("--docs", type=Path, metavar="PAGE", help="rewrite the marked block of this page")
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.dir and not options.dir.is_dir():
+        parser.error(f"{options.dir} is not a directory")
+    for path in filter(None, (options.report, options.docs)):
+        if not path.is_file():
+            parser.error(f"{path} is not a file")
+    output = options.output or (options.report.parent if options.report else Path("build/bench"))
+    output.mkdir(parents=True, exist_ok=True)
+
+    source = options.report or output / "results.json"
+    if not options.report:
+        from .results import collect  # imports torch, which a report does not need
+
+        plan = PLANS[options.mode or "quick"]
+        if absent := set(options.workload) - {*plan.cpu, *plan.gpu, *SIMULATED, "sweep"}:
+            parser.error(f"{', '.join(sorted(absent))} needs --full")
+        selection = Selection(tuple(options.workload), tuple(options.job), tuple(options.contender))
+        measured = collect(plan, selection, options.dir, options.gpu)
+        source.write_text(json.dumps(measured, indent=1) + "\n")
+
+    results = json.loads(source.read_text())
+    table = (output / source.name).with_suffix(".md")
+    table.write_text(report.full(results), encoding="utf-8")
+    if reason := chart.draw(results, table):
+        print(f"No chart: {reason}.", file=sys.stderr)
+    if options.docs:
+        report.update_page(options.docs, results)
+    print(f"{report.console(results)}\n\nThe whole report is in {table}.")
+
+
+if __name__ == "__main__":
+    main()

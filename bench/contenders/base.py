@@ -1,0 +1,37 @@
+"""A contender writes an object and reads it back, so one comparison checks both calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+TENSORS_ONLY = "stores only a dict of tensors"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call. `job` is its row; a step without one runs only to check the result."""
+
+    job: str | None
+    name: str
+    call: Callable[..., Any]
+
+
+def _nothing(written: Any) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Contender:
+    role: Literal["ours", "peer", "limit"]
+    write: Step
+    reads: tuple[Step, ...]  # each is called with what `write` returned
+    check: Callable[[Any], None]
+    settle: Callable[[Any], object] = _nothing  # untimed, between the write and the reads
+    discard: Callable[[Any], object] = _nothing  # untimed, after the reads
+    not_run: str | None = None
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.write, *self.reads

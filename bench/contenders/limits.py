@@ -1,0 +1,105 @@
+"""What the machine can do with the same number of bytes: no format, checksum or tensors."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..equality import WrongResultError, check
+from ..machine import THREADS
+from ..workloads import Workload
+from .base import Contender, Step
+
+SLICE_BYTES = 8 << 20
+Slices = list[tuple[int, np.ndarray]]
+
+_pool = ThreadPoolExecutor(THREADS)
+
+
+def _slices(buffers: list[np.ndarray]) -> Slices:
+    found, offset = [], 0
+    for buffer in buffers:
+        starts = range(0, len(buffer), SLICE_BYTES)
+        found += [(offset + start, buffer[start : start + SLICE_BYTES]) for start in starts]
+        offset += len(buffer)
+    return found
+
+
+def _source(workload: Workload) -> Slices:
+    """The workload's bytes, joined beforehand unless every tensor is large."""
+    buffers = [t.detach().reshape(-1).view(torch.uint8).numpy() for t in workload.tensors]
+    return _slices(buffers if min(map(len, buffers)) > SLICE_BYTES else [np.concatenate(buffers)])
+
+
+def _fresh(nbytes: int) -> np.ndarray:
+    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
+def _each(work: Callable[[int, np.ndarray], object], slices: Slices, threads: int) -> None:
+    run = _pool.map if threads > 1 and len(slices) > 1 else map
+    list(run(work, *zip(*slices)))
+
+
+def _compare(result: np.ndarray, source: Slices) -> None:
+    if not all(np.array_equal(result[at : at + len(part)], part) for at, part in source):
+        raise WrongResultError("the copy differs from the original")
+
+
+def host_copy(workload: Workload) -> Contender:
+    source, name = _source(workload), "threaded copy"
+
+    def copy(slices: Slices) -> np.ndarray:
+        target = _fresh(workload.nbytes)
+        _each(lambda at, part: np.copyto(target[at : at + len(part)], part), slices, THREADS)
+        return target
+
+    back = Step("loads", name, lambda written: copy(_slices([written])))
+    out = Step("dumps", name, partial(copy, source))
+    return Contender("limit", out, (back,), partial(_compare, source=source))
+
+
+def raw_file(workload: Workload, path: Path, threads: int) -> Contender:
+    source, name = _source(workload), "raw file" if threads == 1 else "raw file, threaded"
+
+    def write() -> None:
+        with open(path, "wb", buffering=0) as file:
+            os.posix_fallocate(file.fileno(), 0, workload.nbytes)
+            _each(lambda at, part: os.pwrite(file.fileno(), part, at), source, threads)
+
+    def read(written: None) -> np.ndarray:
+        target = _fresh(workload.nbytes)
+        with open(path, "rb", buffering=0) as file:
+            _each(lambda at, part: os.preadv(file.fileno(), [part], at), _slices([target]), threads)
+        return target
+
+    return Contender(
+        "limit",
+        Step("save", name, write),
+        (Step("load", name, read),),
+        partial(_compare, source=source),
+        discard=lambda _: path.unlink(missing_ok=True),
+    )
+
+
+def pinned_copy(workload: Workload, out_job: str, back_job: str) -> Contender:
+    """One copy over the link each way, between buffers that already exist."""
+    pinned = torch.empty(workload.nbytes, dtype=torch.uint8, pin_memory=True).random_()
+    source = pinned.to(workload.device)
+    target = torch.empty_like(source)
+    pinned.zero_()
+    return Contender(
+        "limit",
+        Step(out_job, "one pinned copy", partial(pinned.copy_, source)),
+        (Step(back_job, "one pinned copy", target.copy_),),
+        partial(check, expected=source),
+    )

@@ -1,0 +1,92 @@
+"""What each mode runs, and how often."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+JOBS = ("dumps", "loads", "save", "load", "snapshot", "restore", "stall", "copy", "memory")
+
+WITH_TENSORS = ("gpt2", "mixed", "small", "resnet50", "trainer", "one")
+COMMON = (*WITH_TENSORS, "plain", "plain-bytes")
+GROWTH = ("500mb", "5gb", "100k")
+SIMULATED = ("mixed", "small", "module-1k", "1gib")
+VERY_SLOW_S = 10
+
+
+@dataclass(frozen=True)
+class Plan:
+    mode: str
+    cpu: tuple[str, ...]
+    gpu: tuple[str, ...]
+    rounds: int
+    least_rounds: int
+    budget_s: float
+    sweep_counts: tuple[int, ...]
+    sweep_bytes: tuple[int, ...]
+    footprint: bool = False
+    shrink: int = 1
+    omit: tuple[tuple[str, str], ...] = ()  # workloads and contenders that take too long
+
+    def is_enough(self, warm_calls: int, spent_s: float, role: str) -> bool:
+        """Whether a contender that has used `spent_s` on a workload stops before `rounds`."""
+        if spent_s > VERY_SLOW_S and warm_calls >= 2:
+            return True
+        # A peer is in one ratio. fastmove and the limits are in many, so they get longer.
+        budget_s = self.budget_s * (1 if role == "peer" else 3)
+        return spent_s > budget_s and warm_calls >= self.least_rounds
+
+
+PLANS = {
+    "quick": Plan(
+        "quick",
+        cpu=COMMON,
+        gpu=WITH_TENSORS,
+        rounds=7,
+        least_rounds=2,
+        budget_s=0.5,
+        sweep_counts=(1, 10, 100, 1000),
+        sweep_bytes=(4 << 10, 64 << 10, 1 << 20),
+        omit=(("gpt2", "tensorizer"), ("small", "tensorizer")),
+    ),
+    "full": Plan(
+        "full",
+        cpu=COMMON + GROWTH,
+        gpu=(*WITH_TENSORS, "7b"),
+        rounds=9,
+        least_rounds=3,
+        budget_s=1.0,
+        sweep_counts=(1, 10, 100, 1000, 10_000),
+        sweep_bytes=(256, 4 << 10, 64 << 10, 1 << 20, 16 << 20),
+        footprint=True,
+    ),
+    "smoke": Plan(
+        "smoke",
+        cpu=COMMON + GROWTH,
+        gpu=(*WITH_TENSORS, "7b"),
+        rounds=1,
+        least_rounds=1,
+        budget_s=0,
+        sweep_counts=(1, 10),
+        sweep_bytes=(4 << 10,),
+        footprint=True,
+        shrink=1000,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Filters from the command line. An empty one passes everything."""
+
+    workloads: tuple[str, ...] = ()
+    jobs: tuple[str, ...] = ()
+    contenders: tuple[str, ...] = ()
+
+    def has_workload(self, name: str) -> bool:
+        return not self.workloads or name in self.workloads
+
+    def has_job(self, job: str | None) -> bool:
+        return job is not None and (not self.jobs or job in self.jobs)
+
+    def has_contender(self, name: str) -> bool:
+        return not self.contenders or any(part in name for part in self.contenders)

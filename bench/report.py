@@ -1,0 +1,232 @@
+"""Markdown from the results: the whole report, and a summary for the manual."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from .targets import MAIN, Results, Target, judge
+
+START, END = "<!-- results:start -->", "<!-- results:end -->"
+SIGNS = {">=": "≥", ">": ">", "<=": "≤"}
+COUNTS_NOTE = "These are counts from simulated devices. They say nothing about speed."
+STOCK = {"dumps": "pickle", "loads": "pickle", "save": "torch", "load": "torch"}
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    value = seconds * scale
+    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
+
+
+def _megabytes(nbytes: int | None) -> str:
+    return "-" if nbytes is None else f"{nbytes / 1e6:,.1f}"
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    cells = [header, ["---"] * len(header), *lines]
+    escaped = ((str(cell).replace("|", r"\|") for cell in line) for line in cells)
+    return "\n".join(f"| {' | '.join(line)} |" for line in escaped) if cells[2:] else ""
+
+
+def _section(title: str, *parts: str) -> str:
+    """Nothing, if the last part (the table) is empty."""
+    return "\n\n".join((title, *parts)) if parts[-1] else ""
+
+
+def ran(row: dict, role: str | None = None) -> list[dict]:
+    return [e for e in row["entries"] if "not_run" not in e and role in (None, e["role"])]
+
+
+def _fastest(entries: Iterable[dict]) -> dict | None:
+    return min(entries, key=lambda entry: entry["median_s"], default=None)
+
+
+def label(row: dict) -> str:
+    return row["title"] + (" (GPU)" if row["device"] == "cuda" else "")
+
+
+def _setting(results: Results) -> str:
+    hardware, mode = results["hardware"], results["plan"]["mode"]
+    versions = ", ".join(f"{name} {v}" for name, v in results["versions"].items() if v)
+    gpu = hardware["gpu"] if results["gpu"] == "real" else f"speed unmeasured ({results['gpu']})"
+    memory_gib = hardware["memory_bytes"] / 2**30
+    text = (
+        f"`python -m bench --{mode}`, {results['date']}, {results['elapsed_s']} s. "
+        f"{hardware['cpu']}, {hardware['cores']} cores, {memory_gib:.0f} GiB, "
+        f"Linux {hardware['kernel']}, huge pages: {hardware['huge_pages']}. Files on "
+        f"{' and, for the GPU, '.join(results['file_system'].values())}. {versions}. GPU: {gpu}."
+    )
+    if any(results["selection"].values()):
+        text += " The run was filtered."
+    if results["plan"]["shrink"] > 1:
+        text += " **The workloads were shrunk, so the figures and verdicts mean nothing.**"
+    return text
+
+
+def _overview(rows: list[dict], jobs: Sequence[str]) -> str:
+    def against(ours: dict, other: dict | None, named: bool = False) -> str:
+        if other is None:
+            return "-"
+        ratio = other["median_s"] / ours["median_s"]
+        text = f"**{ratio:.2f}x, slower**" if ratio < 1 else f"{ratio:.2f}x"
+        return f"{text} ({other['name']})" if named else text
+
+    lines = []
+    for row in (row for job in jobs for row in rows if row["job"] == job):
+        peers, limit = ran(row, "peer"), _fastest(ran(row, "limit"))
+        names = ("torch",) if STOCK.get(row["job"]) == "torch" else ("pickle 4", "pickle 5")
+        stock = _fastest(e for e in peers if e["name"] in names)
+        for ours in (e for e in ran(row, "ours") if e["name"] in ("fastmove", "save_async")):
+            figures = duration(ours["median_s"]), against(ours, stock)
+            rest = against(ours, _fastest(peers), True), limit and duration(limit["median_s"])
+            lines.append((row["job"], label(row), *figures, *(cell or "-" for cell in rest)))
+    return _table(("Job", "Workload", "fastmove", "vs stock", "vs fastest peer", "Limit"), lines)
+
+
+OVERVIEW_NOTE = (
+    "Warm medians. A ratio is the other's time over fastmove's. Stock is the faster of pickle's "
+    "protocols 4 and 5, or default `torch.save` and `torch.load`. `stall` is how long "
+    "`save_async` holds the caller."
+)
+
+
+def _measured(target: Target) -> str:
+    if target.measured is None:
+        return "-"
+    return f"{target.measured:,.{2 if target.unit == 'x' else 0}f}{target.unit}"
+
+
+def _targets(targets: Iterable[Target]) -> str:
+    lines = (
+        (t.group, t.case, f"{SIGNS[t.relation]} {t.bound:g}{t.unit}", _measured(t), t.verdict)
+        for t in targets
+    )
+    return _table(("Target", "Case", "Goal", "Measured", "Verdict"), lines)
+
+
+def tally(targets: list[Target]) -> str:
+    counts = collections.Counter(target.verdict for target in targets)
+    return ", ".join(f"{counts[v]} {v}" for v in ("met", "missed", "not measured")) + "."
+
+
+def _timings(rows: list[dict]) -> str:
+    lines = (
+        (
+            *(label(row), row["job"], e["name"], duration(e["first_s"]), duration(e["median_s"])),
+            f"{duration(e['min_s'])} to {duration(e['max_s'])}",
+            *(e["calls"], _megabytes(e["host_peak_bytes"])),
+            _megabytes(e["pool_pinned_peak_bytes"] if e["role"] == "ours" else None),
+        )
+        for row in rows
+        for e in sorted(ran(row), key=lambda entry: entry["median_s"])
+    )
+    header = "Workload", "Job", "Contender", "First", "Median", "Range", "Calls"
+    return _table((*header, "Peak host MB", "Peak pinned MB"), lines)
+
+
+def _counts(rows: list[dict], names: Sequence[str] = ()) -> str:
+    lines = (
+        (
+            *(row["title"], row["job"], e["name"], f"{e['host_waits']:,}", f"{e['copy_calls']:,}"),
+            *(_megabytes(e["pageable_bytes"]), f"{e['pinned_allocs']:,}"),
+        )
+        for row in rows
+        for e in ran(row)
+        if row["job"] != "copy" and (not names or e["name"] in names)
+    )
+    header = "Workload", "Job", "Contender", "Host waits", "Copy calls", "Pageable MB"
+    return _table((*header, "Pinned allocations"), lines)
+
+
+def _batching(results: Results, level: str) -> str:
+    def cell(entry: dict) -> str:
+        if "not_run" in entry:
+            return "not run"
+        if "median_s" in entry:
+            return duration(entry["median_s"])
+        return f"{entry['copy_calls']:,} / {entry['host_waits']:,}"
+
+    rows = [row for row in results["timings"] + results["counts"] if row["job"] == "copy"]
+    header = ["Tensors", *(entry["name"] for row in rows[:1] for entry in row["entries"])]
+    note = "Warm medians." if results["gpu"] == "real" else f"Copy calls / waits. {COUNTS_NOTE}"
+    lines = ((row["title"], *map(cell, row["entries"])) for row in rows)
+    return _section(f"{level} The case for batching", note, _table(header, lines))
+
+
+def _footprint(results: Results, level: str) -> str:
+    lines = (
+        (f"`{e['call']}`", _megabytes(e["object_bytes"]), _megabytes(e["beyond_object_bytes"]))
+        for e in results["footprint"]
+    )
+    table = _table(("Call", "Object MB", "Peak beyond the object MB"), lines)
+    return _section(f"{level} Host memory", table)
+
+
+def _not_run(results: Results) -> str:
+    places = collections.defaultdict(dict)
+    for row in results["timings"] + results["counts"]:
+        for entry in (entry for entry in row["entries"] if "not_run" in entry):
+            places[entry["name"], entry["not_run"]][f"{row['workload']} ({row['device']})"] = None
+    lines = ((*key, ", ".join(where)) for key, where in places.items())
+    return _table(("Contender", "Reason", "Workloads"), lines)
+
+
+def full(results: Results) -> str:
+    targets = judge(results)
+    overview = _overview(results["timings"], (*STOCK, "snapshot", "restore", "stall"))
+    parts = (
+        _section("# Benchmark results", _setting(results), results["method"]),
+        _section("## Overview", OVERVIEW_NOTE, overview),
+        _section("## Targets", tally(targets), _targets(targets)),
+        _section("## All timings", _timings(results["timings"])),
+        _footprint(results, "##"),
+        _section("## Counts", COUNTS_NOTE, _counts(results["counts"])),
+        _batching(results, "##"),
+        _section("## Not run", _not_run(results)),
+    )
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def console(results: Results) -> str:
+    targets = judge(results)
+    measured = _targets(target for target in targets if target.measured is not None)
+    return "\n\n".join(filter(None, (_timings(results["timings"]), measured, tally(targets))))
+
+
+def summary(results: Results) -> str:
+    targets = judge(results)
+    missed = _targets(target for target in targets if target.verdict == "missed")
+    counted = [
+        row
+        for row in results["counts"]
+        if row["workload"] in ("small", "module-1k") and row["job"] in ("dumps", "loads")
+    ]
+    timed = [
+        row
+        for row in results["timings"]
+        if row["workload"] in (*MAIN, "7b")
+        or (row["workload"] in ("resnet50", "trainer") and row["job"] in STOCK)
+    ]
+    overview = _overview(timed, (*STOCK, "stall"))
+    parts = (
+        _setting(results),
+        _section("### Speed", OVERVIEW_NOTE, overview),
+        _section("### Targets", tally(targets)),
+        missed,
+        _footprint(results, "###"),
+        _section(
+            "### Counts", COUNTS_NOTE, _counts(counted, ("fastmove", "Relocatable", "pickle 5"))
+        ),
+        _batching(results, "###"),
+    )
+    return "\n\n".join(filter(None, parts))
+
+
+def update_page(page: Path, results: Results) -> None:
+    before, start, rest = page.read_text(encoding="utf-8").partition(START)
+    _, end, after = rest.partition(END)
+    if not (start and end):
+        raise ValueError(f"{page} has no block to rewrite. Add {START} and {END} to it.")
+    page.write_text(f"{before}{START}\n\n{summary(results)}\n\n{END}{after}", encoding="utf-8")

@@ -1,0 +1,70 @@
+"""Runs the suite and gathers everything that goes into the JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import sys
+import tempfile
+from pathlib import Path
+from timeit import default_timer
+from typing import Any
+
+from . import footprint, machine, measure, simulated, suite
+from .contenders.base import Contender
+from .plans import Plan, Selection
+from .workloads import Workload
+
+TMPFS = Path("/dev/shm")
+TINY_BYTES = 1 << 20
+
+METHOD = (
+    "The contenders of a row run in one process, in an order that is shuffled every round. Each "
+    "writes the object and reads it back, and the result is compared with the original. "
+    "Comparing, freeing and deleting are outside the timing (timeit's timer, garbage collector "
+    "on). The first call follows empty_cache() and malloc_trim() and gives the peak memory; the "
+    "later ones give the median and range, and slow contenders make fewer of them. fastmove runs "
+    "with checksums on. Every file is written to a new path without fsync and read from the page "
+    "cache. Loads marked mmap touch every page but own no memory; all others read into memory "
+    "of their own. Loads use weights_only=True for dicts of tensors unless marked otherwise or "
+    "mapped. A stall is the time until the call returns. Simulated devices give counts from "
+    "the second call, and no times."
+)
+
+
+def collect(plan: Plan, selection: Selection, parent: Path | None, gpu: str) -> dict[str, Any]:
+    def race(workload: Workload, contenders: list[Contender]) -> dict[str, list[measure.Entry]]:
+        return measure.race(contenders, plan, workload.on_gpu, workload.nbytes < TINY_BYTES)
+
+    start = default_timer()
+    results: dict[str, Any] = {
+        "date": datetime.date.today().isoformat(),
+        "plan": dataclasses.asdict(plan),
+        "selection": dataclasses.asdict(selection),
+        "hardware": machine.hardware(),
+        "versions": machine.versions(),
+        "tuning": machine.tuning(),
+        "method": METHOD,
+        "file_system": {},
+        "gpu": "not run: turned off",
+        "timings": [],
+        "counts": [],
+        "footprint": [],
+    }
+    with tempfile.TemporaryDirectory(prefix="fastmove-bench-", dir=parent) as name:
+        directory = Path(name).resolve()
+        results["file_system"]["cpu"] = machine.file_system(directory)
+        results["timings"] += suite.run(plan.cpu, "cpu", plan, selection, directory, race)
+        if plan.footprint and selection.has_job("memory") and selection.has_workload("5gb"):
+            print("cpu: memory beyond the object", file=sys.stderr, flush=True)
+            results["footprint"] = footprint.run(plan.shrink, directory)
+        if gpu == "simulated" or (gpu == "auto" and not machine.has_real_gpu()):
+            half = simulated.run(plan, selection, directory)
+            results["counts"] = half.get("counts", [])
+            results["gpu"] = f"not run: {half['not_run']}" if "not_run" in half else "simulated"
+    if gpu == "auto" and machine.has_real_gpu():
+        with tempfile.TemporaryDirectory(prefix="fastmove-bench-", dir=parent or TMPFS) as name:
+            results["gpu"], results["file_system"]["cuda"] = "real", machine.file_system(Path(name))
+            results["timings"] += suite.run(plan.gpu, "cuda:0", plan, selection, Path(name), race)
+            results["timings"] += suite.sweep("cuda:0", plan, selection, race)
+    return {**results, "elapsed_s": round(default_timer() - start)}

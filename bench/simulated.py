@@ -1,0 +1,68 @@
+"""The GPU half on simulated devices. It gives counts of calls and waits, and never a time."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fastmove
+from fastmove.transfer.engine import pool_usage
+from tests import cudasim
+
+from . import children, measure, suite
+from .contenders.base import Contender, Step
+from .plans import SIMULATED, Plan, Selection
+from .workloads import Workload
+
+COUNTERS = ("host_waits", "copy_calls", "batch_calls", "pageable_bytes", "pinned_allocs")
+
+# The large workloads answer one question each, so they run only these writers.
+ONLY = {
+    "small": {("dumps", "fastmove"), ("dumps", "pickle 5")},
+    "1gib": {("dumps", "fastmove")},
+}
+
+
+def run(plan: Plan, selection: Selection, directory: Path) -> dict[str, Any]:
+    if not (torch.version.cuda or "").startswith("13."):
+        return {"not_run": "no GPU, and simulated devices need a CUDA 13 build of torch"}
+    try:
+        environment = cudasim.environment(CUDASIM_EAGER="0")
+    except (ImportError, OSError, subprocess.CalledProcessError) as error:
+        return {"not_run": f"no GPU, and the simulator did not build ({type(error).__name__})"}
+    return children.call(count_all, plan, selection, directory, environment=environment)
+
+
+def count_all(plan: Plan, selection: Selection, directory: Path) -> dict[str, Any]:
+    rows = suite.run(SIMULATED, "cuda:0", plan, selection, directory, count)
+    return {"counts": rows + suite.sweep("cuda:0", plan, selection, count)}
+
+
+def count(workload: Workload, contenders: list[Contender]) -> dict[str, list[measure.Entry]]:
+    """Counts each contender's second cycle."""
+    if only := ONLY.get(workload.name):
+        contenders = [c for c in contenders if (c.write.job, c.write.name) in only]
+    counts: dict[Step, measure.Entry] = {}
+
+    @contextlib.contextmanager
+    def probe(step: Step) -> Iterator[None]:
+        torch.cuda.synchronize()
+        with cudasim.counting() as grown:
+            yield
+        counts[step] = {name: grown[name] for name in COUNTERS}
+        counts[step]["pool_pinned_peak_bytes"] = pool_usage()[1]
+
+    failures = {}
+    for index, contender in enumerate(contenders):
+        fastmove.empty_cache()
+        failures[index] = (
+            contender.not_run
+            or measure.attempt(contender, probe)
+            or measure.attempt(contender, probe)
+        )
+    return measure.rows(contenders, failures, counts.__getitem__)

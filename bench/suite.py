@@ -1,0 +1,81 @@
+"""Walks through the workloads and heats of one device."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from . import workloads
+from .contenders import HEATS, batching
+from .contenders.base import Contender
+from .measure import Entry
+from .plans import Plan, Selection
+from .workloads import Workload
+
+SWEEP_LIMIT_BYTES = 256 << 20
+
+Row = dict[str, Any]
+Judge = Callable[[Workload, list[Contender]], dict[str, list[Entry]]]
+
+
+def _rows(
+    workload: Workload, title: str, heat: list[Contender], selection: Selection, judge: Judge
+) -> Iterator[Row]:
+    chosen = [
+        contender
+        for contender in heat
+        if any(
+            selection.has_job(s.job) and selection.has_contender(s.name) for s in contender.steps
+        )
+    ]
+    about = {"device": workload.device.partition(":")[0], "workload": workload.name, "title": title}
+    about |= {"tensors": len(workload.tensors), "bytes": workload.nbytes}
+    for job, entries in (judge(workload, chosen) if chosen else {}).items():
+        if selection.has_job(job):
+            yield {**about, "job": job, "entries": entries}
+
+
+def _unless_omitted(contender: Contender, workload: str, plan: Plan) -> Contender:
+    if (workload, contender.write.name) in plan.omit and not contender.not_run:
+        return dataclasses.replace(contender, not_run="left to --full, to save time")
+    return contender
+
+
+def run(
+    names: tuple[str, ...],
+    device: str,
+    plan: Plan,
+    selection: Selection,
+    directory: Path,
+    judge: Judge,
+) -> list[Row]:
+    heats = [heat for jobs, heat in HEATS.items() if any(map(selection.has_job, jobs))]
+    found: dict[tuple[str, str], Row] = {}
+    for name in filter(selection.has_workload, names if heats else ()):
+        print(f"{device}: {name}", file=sys.stderr, flush=True)
+        workload, title = workloads.build(name, plan.shrink, device), workloads.BUILDERS[name][0]
+        for heat in heats:
+            contenders = [_unless_omitted(c, name, plan) for c in heat(workload, directory)]
+            for row in _rows(workload, title, contenders, selection, judge):
+                if (earlier := found.setdefault((name, row["job"]), row)) is not row:
+                    earlier["entries"] += row["entries"]
+        del workload, contenders
+    return list(found.values())
+
+
+def sweep(device: str, plan: Plan, selection: Selection, judge: Judge) -> list[Row]:
+    """The five steps of the case for batching, over tensor count and size."""
+    if not (selection.has_workload("sweep") and selection.has_job("copy")):
+        return []
+    print(f"{device}: sweep", file=sys.stderr, flush=True)
+    found = []
+    for nbytes, count in itertools.product(plan.sweep_bytes, plan.sweep_counts):
+        if nbytes * count <= SWEEP_LIMIT_BYTES:
+            workload = Workload("sweep", workloads.uniform(count, nbytes, device), device)
+            title = f"{count:,} of {nbytes / 1024:,g} KiB"
+            found += _rows(workload, title, batching.contenders(workload), selection, judge)
+    return found

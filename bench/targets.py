@@ -1,0 +1,149 @@
+"""The project's targets, judged from the results alone."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+Results = dict[str, Any]
+
+RELATIONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le}
+MAIN = ("gpt2", "mixed", "small")
+
+
+@dataclass(frozen=True)
+class Target:
+    group: str
+    case: str
+    measured: float | None
+    relation: str
+    bound: float
+    unit: str = "x"
+
+    @property
+    def verdict(self) -> str:
+        if self.measured is None:
+            return "not measured"
+        return "met" if RELATIONS[self.relation](self.measured, self.bound) else "missed"
+
+
+def find_row(rows: list[dict], device: str, workload: str, job: str) -> dict | None:
+    key = device, workload, job
+    return next((r for r in rows if (r["device"], r["workload"], r["job"]) == key), None)
+
+
+def _least(row: dict | None, names: tuple[str, ...], field: str = "median_s") -> float | None:
+    entries = row["entries"] if row else ()
+    return min((e[field] for e in entries if e["name"] in names and field in e), default=None)
+
+
+def _ratio(above: float | None, below: float | None) -> float | None:
+    return None if above is None or not below else above / below
+
+
+# A rival's time is that of its fastest variant.
+RIVALS = {
+    "stock pickle": ("pickle 4", "pickle 5"),
+    "torch": ("torch",),
+    "torch at its best": ("torch", "torch, CRC off", "torch, weights_only off"),
+    "safetensors": ("safetensors",),
+    "the copy limit": ("threaded copy",),
+    "the raw write": ("raw file", "raw file, threaded"),
+    "one pinned copy": ("one pinned copy",),
+    "the stager": ("DCP stager",),
+}
+
+
+def _speed(
+    results: Results,
+    jobs: tuple[str, ...],
+    workloads: tuple[str, ...],
+    rival: str,
+    relation: str,
+    bound: float,
+    ours: str = "fastmove",
+    device: str = "cpu",
+) -> Iterator[Target]:
+    """An upper bound is on our time over the rival's, a lower one on our speed over theirs."""
+    measure = "time" if relation == "<=" else "speed"
+    group = f"{'GPU: ' if device == 'cuda' else ''}{ours} {measure} against {rival}"
+    for workload in workloads:
+        for job in jobs:
+            row = find_row(results["timings"], device, workload, job)
+            times = _least(row, (ours,)), _least(row, RIVALS[rival])
+            ratio = _ratio(*times) if relation == "<=" else _ratio(*reversed(times))
+            yield Target(group, f"{job} {workload}", ratio, relation, bound)
+
+
+def _cpu(results: Results) -> Iterator[Target]:
+    memory, files, large, small = ("dumps", "loads"), ("save", "load"), MAIN[:2], MAIN[2:]
+    for specification in (
+        (memory, large, "stock pickle", ">=", 6),
+        (memory, small, "stock pickle", ">=", 10),
+        (memory, MAIN, "torch at its best", ">", 1),
+        (memory, MAIN, "safetensors", ">", 1),
+        (memory, ("gpt2",), "the copy limit", "<=", 1.5),
+        (files, large, "torch", ">=", 1.5),
+        (files, small, "torch", ">=", 3),
+        (files, MAIN, "safetensors", ">=", 1),
+        (("save",), ("gpt2",), "the raw write", "<=", 1.25),
+        (("dumps",), large, "stock pickle", ">=", 1.2, "Relocatable"),
+        (("dumps",), small, "stock pickle", ">=", 2, "Relocatable"),
+        (("loads",), MAIN, "stock pickle", ">=", 1, "Relocatable"),
+        (memory, ("one",), "stock pickle", ">=", 1),
+        (files, ("one",), "torch", ">=", 1),
+        (memory, ("plain", "plain-bytes"), "stock pickle", "<=", 1.5),
+    ):
+        yield from _speed(results, *specification)
+    for what, *pair in (("bytes", "5gb", "500mb"), ("tensors", "100k", "small")):
+        for job in memory + files:
+            times = (
+                _least(find_row(results["timings"], "cpu", w, job), ("fastmove",)) for w in pair
+            )
+            yield Target(f"time for ten times the {what}", job, _ratio(*times), "<=", 12)
+    beyond = {e["call"]: e["beyond_object_bytes"] / 1e6 for e in results["footprint"]}
+    for call in ("pickle.dump", "pickle.load", *files):
+        yield Target("host memory beyond a 5 GB object", call, beyond.get(call), "<=", 300, " MB")
+
+
+def _counts(results: Results) -> Iterator[Target]:
+    def counted(workload: str, job: str, name: str, field: str) -> float | None:
+        return _least(find_row(results["counts"], "cuda", workload, job), (name,), field)
+
+    bounds = {"host_waits": 50, "copy_calls": 200, "pageable_bytes": 0, "pinned_allocs": 0}
+    for workload, jobs, name, limits in (
+        ("small", ("dumps", "loads"), "fastmove", bounds),
+        ("module-1k", ("dumps", "loads"), "Relocatable", {"host_waits": 10}),
+        ("mixed", ("stall",), "snapshot", {"host_waits": 0, "pinned_allocs": 0}),
+    ):
+        for field, bound in limits.items():
+            for job in jobs:
+                group = f"count: {name} {field.replace('_', ' ')}"
+                value = counted(workload, job, name, field)
+                yield Target(group, f"{job} {workload}", value, "<=", bound, "")
+
+    for job in ("dumps", "loads"):
+        pinned = _ratio(counted("1gib", job, "fastmove", "pool_pinned_peak_bytes"), 1 << 20)
+        yield Target("count: fastmove pinned memory", f"{job} 1gib", pinned, "<=", 256, " MiB")
+    row = find_row(results["counts"], "cuda", "mixed", "stall")
+    allowed = row and 1.05 * row["bytes"] + results["tuning"]["chunk_bytes"]
+    share = _ratio(counted("mixed", "stall", "snapshot", "pool_pinned_peak_bytes"), allowed)
+    group = "count: snapshot pinned memory against 105% of the data plus a chunk"
+    yield Target(group, "stall mixed", share, "<=", 1)
+
+
+def _gpu(results: Results) -> Iterator[Target]:
+    for jobs, rival, relation, bound in (
+        (("snapshot",), "one pinned copy", ">=", 0.9),
+        (("snapshot",), "the stager", ">", 1),
+        (("dumps", "loads"), "stock pickle", ">=", 10),
+        (("save",), "torch", ">=", 3),
+        (("load",), "one pinned copy", ">=", 0.8),
+    ):
+        yield from _speed(results, jobs, ("gpt2", "7b"), rival, relation, bound, device="cuda")
+
+
+def judge(results: Results) -> list[Target]:
+    return [*_cpu(results), *_counts(results), *_gpu(results)]

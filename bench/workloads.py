@@ -1,0 +1,120 @@
+"""The objects that are measured."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from . import models
+from .plans import GROWTH
+
+Builder = Callable[[int, str], Any]
+
+
+@dataclass
+class Workload:
+    name: str
+    obj: Any
+    device: str
+
+    @cached_property
+    def tensors(self) -> list[torch.Tensor]:
+        return list(tensors_in(self.obj))
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    @cached_property
+    def is_state_dict(self) -> bool:
+        return isinstance(self.obj, dict) and all(map(torch.is_tensor, self.obj.values()))
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    @property
+    def for_growth(self) -> bool:
+        return self.name in GROWTH
+
+
+def tensors_in(obj: Any) -> Iterator[torch.Tensor]:
+    if isinstance(obj, torch.Tensor):
+        yield obj
+    elif isinstance(obj, torch.nn.Module | torch.optim.Optimizer):
+        yield from tensors_in(obj.state_dict())
+    elif isinstance(obj, dict):
+        for value in obj.values():
+            yield from tensors_in(value)
+
+
+def _state(
+    shapes: models.Shapes, device: str, dtype: torch.dtype = torch.float32
+) -> dict[str, torch.Tensor]:
+    return {name: torch.rand(shape, dtype=dtype).to(device) for name, shape in shapes.items()}
+
+
+def uniform(count: int, nbytes: int, device: str) -> dict[str, torch.Tensor]:
+    return _state({f"t{i}": (nbytes // 4,) for i in range(count)}, device)
+
+
+def _gpt2(shrink: int, device: str) -> Any:
+    return _state(models.gpt2_shapes() if shrink == 1 else models.gpt2_shapes(8, 1, 99), device)
+
+
+def _7b(shrink: int, device: str) -> Any:
+    shapes = models.llama_shapes() if shrink == 1 else models.llama_shapes(8, 16, 1)
+    return _state(shapes, device, torch.bfloat16)
+
+
+def _mixed(shrink: int, device: str) -> Any:
+    count = max(400 // shrink, 8)
+    return _state({f"t{i}": (512 if i % 4 else 250_000,) for i in range(count)}, device)
+
+
+def _resnet50(shrink: int, device: str) -> Any:
+    return (models.resnet50() if shrink == 1 else models.resnet50(2, (1, 1))).to(device)
+
+
+def _module(shrink: int, device: str) -> Any:
+    layers = (torch.nn.Linear(32, 32) for _ in range(max(500 // shrink, 2)))
+    return torch.nn.Sequential(*layers).to(device)
+
+
+def _plain(shrink: int, device: str) -> Any:
+    draw = random.Random(0).random
+    return [{"id": i, "name": f"row {draw()}", "x": draw()} for i in range(25_000 // shrink)]
+
+
+BUILDERS: dict[str, tuple[str, Builder]] = {
+    "gpt2": ("GPT-2 small", _gpt2),
+    "mixed": ("400 mixed tensors", _mixed),
+    "small": ("10,000 tensors of 4 KiB", lambda s, d: uniform(10_000 // s, 4096, d)),
+    "resnet50": ("ResNet-50 as a module", _resnet50),
+    "trainer": (
+        "a trainer with Adam state",
+        lambda s, d: models.trainer(*((512, 32) if s == 1 else (8, 2)), d),
+    ),
+    "one": ("one tensor of 4 KiB", lambda s, d: uniform(1, 4096, d)),
+    "plain": ("25,000 dicts, no tensors", _plain),
+    "plain-bytes": (
+        "16 MB of bytes, no tensors",
+        lambda s, d: [random.Random(0).randbytes(16_000_000 // s)],
+    ),
+    "500mb": ("10 tensors of 50 MB", lambda s, d: uniform(10, 50_000_000 // s, d)),
+    "5gb": ("100 tensors of 50 MB", lambda s, d: uniform(100, 50_000_000 // s, d)),
+    "100k": ("100,000 tensors of 4 KiB", lambda s, d: uniform(100_000 // s, 4096, d)),
+    "7b": ("7B parameters in bf16", _7b),
+    "module-1k": ("a module with 1,000 small tensors", _module),
+    "1gib": ("one tensor of 1 GiB", lambda s, d: uniform(1, (1 << 30) // s, d)),
+}
+
+
+def build(name: str, shrink: int = 1, device: str = "cpu") -> Workload:
+    torch.manual_seed(0)
+    return Workload(name, BUILDERS[name][1](shrink, device), device)

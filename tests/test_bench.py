@@ -1,0 +1,103 @@
+"""The benchmark suite works at a tiny scale. Nothing here asserts on a time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fastmove
+from bench import measure, report, targets, workloads
+from bench.__main__ import main
+from bench.contenders import memory
+from bench.contenders.base import Contender, Step
+from bench.equality import WrongResultError, check
+from bench.plans import PLANS
+
+SMOKE = PLANS["smoke"]
+
+
+@pytest.fixture(scope="module")
+def output(tmp_path_factory):
+    output, files = tmp_path_factory.mktemp("output"), tmp_path_factory.mktemp("files")
+    options = "--smoke", "--gpu", "simulated", "--output", output, "--dir", files
+    command = [sys.executable, "-m", "bench", *options]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+    assert not list(files.iterdir())
+    return output
+
+
+@pytest.fixture
+def results(output):
+    return json.loads((output / "results.json").read_text())
+
+
+def test_cpu_half(results):
+    assert results["hardware"]["cores"] and results["versions"]["torch"]
+    assert {row["workload"] for row in results["timings"]} == set(SMOKE.cpu)
+    for row in results["timings"]:
+        assert row["device"] == "cpu"
+        assert report.ran(row, "ours")
+        for entry in row["entries"]:
+            assert "not_run" in entry or {"first_s", "median_s", "min_s", "max_s"} <= set(entry)
+    row = targets.find_row(results["timings"], "cpu", "gpt2", "load")
+    assert {"torch", "torch, mmap", "raw file"} <= {entry["name"] for entry in report.ran(row)}
+    for target in targets.judge(results):
+        if not target.group.startswith("count") and "safetensors" not in target.group:
+            assert (target.verdict == "not measured") == target.group.startswith("GPU"), target
+
+
+def test_simulated_half_gives_counts_and_no_times(results):
+    if not (torch.version.cuda or "").startswith("13."):
+        assert results["gpu"].startswith("not run") and not results["counts"]
+        return
+    assert results["gpu"] == "simulated"
+    assert not any(key.endswith("_s") for r in results["counts"] for e in r["entries"] for key in e)
+    assert all(t.measured is not None for t in targets.judge(results) if "count" in t.group)
+    steps = results["counts"][-1]["entries"]
+    assert [step["copy_calls"] for step in steps[:4]] == [10, 10, 10, 1]
+    assert [step["host_waits"] for step in steps[:4]] == [10, 10, 1, 1]
+    assert len(steps) == 5
+
+
+def test_reports_come_from_the_json(output, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    page = tmp_path / "page.md"
+    page.write_text(f"before\n{report.START}\nstale\n{report.END}\nafter\n")
+    main(["--report", str(output / "results.json"), "--output", str(tmp_path), "--docs", str(page)])
+    assert (tmp_path / "results.md").read_bytes() == (output / "results.md").read_bytes()
+    text = page.read_text(encoding="utf-8")
+    assert text.startswith("before\n") and text.endswith("after\n")
+    assert "GPT-2 small" in text and "stale" not in text
+
+
+@pytest.mark.parametrize(("seconds", "verdict"), [(1, "met"), (1.01, "missed"), (9, "missed")])
+def test_verdict_is_against_the_faster_protocol(results, seconds, verdict):
+    times = {"fastmove": seconds, "pickle 4": 60, "pickle 5": 6}
+    for entry in targets.find_row(results["timings"], "cpu", "gpt2", "dumps")["entries"]:
+        entry["median_s"] = times.get(entry["name"], 100)
+    target = targets.judge(results)[0]
+    assert (target.case, target.measured, target.verdict) == ("dumps gpt2", 6 / seconds, verdict)
+
+
+@pytest.mark.parametrize("name", ["mixed", "resnet50", "trainer"])
+def test_one_wrong_bit_ends_the_run(name, tmp_path, monkeypatch):
+    def damaged(data, loads=fastmove.pickle.loads):
+        loaded = loads(data)
+        list(workloads.tensors_in(loaded))[-1].view(torch.uint8).view(-1)[-1] ^= 1
+        return loaded
+
+    monkeypatch.setattr(fastmove.pickle, "loads", damaged)
+    ours = memory.contenders(workloads.build(name, SMOKE.shrink), tmp_path)[:1]
+    with pytest.raises(WrongResultError, match="fastmove: result"):
+        measure.race(ours, SMOKE, on_gpu=False)
+
+
+def test_a_peer_that_copies_nothing_gets_no_time():
+    tensor = torch.rand(3)
+    steps = Step("dumps", "cheat", lambda: tensor), (Step("loads", "cheat", lambda t: t),)
+    cheat = Contender("peer", *steps, lambda result: check(result, tensor))
+    (entry,) = measure.race([cheat], SMOKE, on_gpu=False)["dumps"]
+    assert "differs" in entry["not_run"] and "median_s" not in entry
