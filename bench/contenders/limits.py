@@ -17,7 +17,8 @@ from ..machine import THREADS
 from ..workloads import Workload
 from .base import Contender, Step
 
-SLICE_BYTES = 8 << 20
+HUGE_PAGE_BYTES = 2 << 20
+SLICE_BYTES = 2 * HUGE_PAGE_BYTES
 Slices = list[tuple[int, np.ndarray]]
 
 _pool = ThreadPoolExecutor(THREADS)
@@ -39,10 +40,12 @@ def _source(workload: Workload) -> Slices:
 
 
 def _fresh(nbytes: int) -> np.ndarray:
-    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # The kernel aligns a mapping to huge pages only if its length is a multiple of one.
+    length = nbytes + -nbytes % HUGE_PAGE_BYTES if nbytes > HUGE_PAGE_BYTES else nbytes
+    pages = mmap.mmap(-1, length, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
+    return np.frombuffer(pages, np.uint8, nbytes)
 
 
 def _each(work: Callable[[int, np.ndarray], object], slices: Slices, threads: int) -> None:
