@@ -14,6 +14,7 @@ add_compile_options(-Wall -Wextra $<$<BOOL:${FASTMOVE_WERROR}>:-Werror>)
 find_package(Threads REQUIRED)
 
 add_library(engine STATIC
+  csrc/capture.cpp
   csrc/cuda/copies.cpp
   csrc/cuda/driver.cpp
   csrc/cuda/handles.cpp
@@ -24,6 +25,7 @@ add_library(engine STATIC
   csrc/plan.cpp
   csrc/pool.cpp
   csrc/ring.cpp
+  csrc/scan.cpp
   csrc/uploader.cpp)
 target_include_directories(engine PUBLIC csrc)
 target_compile_options(engine PRIVATE -Wconversion -Wshadow)

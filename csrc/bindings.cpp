@@ -7,10 +7,12 @@
 #include <chrono>
 #include <system_error>
 
+#include "capture.h"
 #include "cuda/copies.h"
 #include "pages.h"
 #include "pipeline.h"
 #include "pool.h"
+#include "scan.h"
 #include "uploader.h"
 
 namespace py = pybind11;
@@ -161,6 +163,45 @@ uintptr_t address_of(py::handle buffer) {
   return address;
 }
 
+std::unique_ptr<Capture> start_capture(const std::vector<uintptr_t>& addresses,
+                                       const std::vector<size_t>& sizes,
+                                       const std::vector<int>& devices,
+                                       const std::vector<uint64_t>& offsets, size_t size,
+                                       const Streams& streams, const Options& options) {
+  WithoutGil gil;
+  return std::make_unique<Capture>(to_pieces(addresses, sizes, devices, offsets, 0), size,
+                                   to_handles(streams), options);
+}
+
+// The fields of a Scan, with its storages as four columns.
+py::tuple scan(const py::bytes& pickle) {
+  Scan found = scan_pickle(std::string_view(pickle));
+  auto decode = [](std::string_view text) {
+    auto size = static_cast<Py_ssize_t>(text.size());
+    PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), size, "replace");
+    if (!decoded) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(decoded);
+  };
+  std::map<std::string_view, py::object> names;
+  auto shared = [&](std::string_view text) {
+    py::object& name = names[text];
+    return name ? name : name = decode(text);
+  };
+  py::list types, keys, locations, counts, views;
+  for (const ScannedStorage& storage : found.storages) {
+    types.append(shared(storage.type));
+    keys.append(decode(storage.key));
+    locations.append(shared(storage.location));
+    counts.append(storage.count);
+  }
+  for (const ScannedView& view : found.views) {
+    views.append(py::make_tuple(shared(view.type), shared(view.dtype), view.size, view.stride,
+                                view.offset, view.requires_grad));
+  }
+  return py::make_tuple(found.end, found.plain, types, keys, locations, counts, views,
+                        found.tensor_storages, found.tensor_views);
+}
+
 // Exports memory as a buffer, and keeps its owner alive.
 struct Span {
   uintptr_t address;
@@ -200,6 +241,10 @@ PYBIND11_MODULE(_core, module) {
   py::class_<Lease>(module, "Lease")
       .def(py::init(&lease_pageable))
       .def_property_readonly("address", [](Lease& lease) { return as_integer(lease.data()); });
+  py::class_<Capture>(module, "Capture")
+      .def(py::init(&start_capture))
+      .def_property_readonly("address", [](Capture& capture) { return as_integer(capture.data()); })
+      .def("wait", &Capture::wait, py::call_guard<WithoutGil>());
   py::class_<Uploader>(module, "Uploader")
       .def(py::init<Options>())
       .def("push",
@@ -212,6 +257,7 @@ PYBIND11_MODULE(_core, module) {
       .def("finish", &Uploader::finish, py::call_guard<WithoutGil>());
 
   module.def("move", &move);
+  module.def("scan", &scan);
   module.def("new_bytes", &new_bytes);
   module.def("address_of", &address_of);
   module.def("any_pinned", [](const std::vector<uintptr_t>& addresses) {

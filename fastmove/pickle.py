@@ -16,7 +16,7 @@ from . import _record
 from ._wire import session
 from .errors import CorruptDataError
 from .formats import envelope, pickles, stock
-from .graph.pickler import subclass
+from .graph.pickler import chosen_module, subclass
 from .graph.rules.objects import overrides
 from .graph.stream import StreamContext, dump_inline
 from .transfer.media import MemorySource, Sink
@@ -43,16 +43,6 @@ def _protocol(protocol: int | None, buffer_callback: _BufferCallback) -> int:
     return HIGHEST_PROTOCOL if protocol < 0 else protocol
 
 
-def _module(pickle_module: Any) -> Any:
-    if pickle_module is None or getattr(pickle_module, "Pickler", None) is Pickler:
-        return _stock
-    if not hasattr(pickle_module, "Pickler"):
-        raise TypeError(
-            "pickle_module must be a module with a Pickler, such as cloudpickle or dill"
-        )
-    return pickle_module
-
-
 def dumps(
     obj: Any,
     protocol: int | None = None,
@@ -69,7 +59,7 @@ def dumps(
     protocol = _protocol(protocol, buffer_callback)
     if protocol >= 4:
         return envelope.dumps(
-            obj, protocol, _module(pickle_module), bool(checksum), buffer_callback
+            obj, protocol, chosen_module(pickle_module), bool(checksum), buffer_callback
         )
     file = io.BytesIO()
     dump(
@@ -89,7 +79,7 @@ def dump(
     checksum: bool = True,
 ) -> None:
     """Like `pickle.dump`. The tensors are streamed, so memory does not grow with the object."""
-    protocol, module = _protocol(protocol, buffer_callback), _module(pickle_module)
+    protocol, module = _protocol(protocol, buffer_callback), chosen_module(pickle_module)
     if protocol >= 4:
         envelope.dump(obj, Sink(file), protocol, module, bool(checksum), buffer_callback)
     else:
@@ -147,7 +137,11 @@ class Pickler(_stock.Pickler):
         checksum: bool = True,
     ) -> None:
         super().__init__(file, protocol, fix_imports=fix_imports, buffer_callback=buffer_callback)
-        self.__settings = _protocol(protocol, buffer_callback), _module(pickle_module), checksum
+        self.__settings = (
+            _protocol(protocol, buffer_callback),
+            chosen_module(pickle_module),
+            checksum,
+        )
         self.__other = None
         if self.__settings[1] is not _stock:
             other = subclass(self.__settings[1].Pickler)

@@ -52,14 +52,19 @@ def via_checkpoint(obj):
     return fastmove.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+def via_snapshot(obj):
+    with fastmove.snapshot(obj) as snapshot:
+        return snapshot.restore()
+
+
 ROUTES = {
     "record": lambda obj: fastmove.pickle.loads(fastmove.pickle.dumps(obj)),
     "mixin": lambda obj: pickle.loads(pickle.dumps(Box(obj))).value,
     "portable-5": lambda obj: pickle.loads(pickle.dumps(fastmove.portable(obj), 5)),
     "pickler": via_pickler_class,
+    "checkpoint": via_checkpoint,
+    "snapshot": via_snapshot,
 }
-if hasattr(fastmove, "save"):
-    ROUTES["checkpoint"] = via_checkpoint
 every_route = pytest.mark.parametrize("trip", ROUTES.values(), ids=ROUTES)
 
 

@@ -49,8 +49,8 @@ def test_every_flipped_bit(load, request):
         for bit in range(8):
             changed = bytearray(DATA)
             changed[position] ^= 1 << bit
-            # Without a look ahead, its first two bytes are all that is known of a stream.
-            blind = position < 2 and "stream" in request.node.name
+            # Without a look ahead, a stream that starts wrong is not known to be a record.
+            blind = position == 0 and "stream" in request.node.name
             with pytest.raises((CorruptDataError, ValueError) if blind else CorruptDataError):
                 load(bytes(changed))
 

@@ -26,15 +26,19 @@ def storage_number(index: int) -> torch.UntypedStorage:
 
 
 def view(storage: Any, description: tuple[Any, ...]) -> torch.Tensor:
-    storage = getattr(storage, "_untyped_storage", storage)  # torch.load makes typed ones
+    storage = _untyped(storage)
     decoded = View.decode(*description)
     if decoded.reach() > storage.nbytes():
         raise damaged("the pickle", "a tensor reaches past the end of its storage")
     return decoded.over(storage)
 
 
-def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+def _untyped(storage: Any) -> torch.UntypedStorage:
+    return getattr(storage, "_untyped_storage", storage)  # a checkpoint's storages are typed
+
+
+def typed_storage(storage: Any, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=_untyped(storage), dtype=dtype, _internal=True)
 
 
 def cast(

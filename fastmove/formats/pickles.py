@@ -14,7 +14,7 @@ from ..transfer.media import MemorySource, name_of, open_source
 from ..transfer.placement import placement_for
 from . import envelope
 from .envelope import SIGNATURE, ReadOptions
-from .stock import Substitutes
+from .stock import Substitutes, substituting
 
 _OPENING_BYTES = 2 + len(SIGNATURE)
 
@@ -24,8 +24,7 @@ def is_record(head: bytes) -> bool:
 
 
 def _may_be_record(head: bytes) -> bool:
-    openings = (pickle.PROTO + bytes([protocol]) + SIGNATURE for protocol in (4, 5))
-    return any(opening.startswith(head[:_OPENING_BYTES]) for opening in openings)
+    return pickle.PROTO.startswith(head[:1]) and SIGNATURE.startswith(head[2:_OPENING_BYTES])
 
 
 def loads(data: Any, options: ReadOptions) -> Any:
@@ -39,10 +38,11 @@ def loads(data: Any, options: ReadOptions) -> Any:
         "the pickle",
         lambda: head,
         lambda word: re.search(word, view) is not None,
+        pickle.Unpickler,
     )
 
 
-def load(file: Any, options: ReadOptions) -> Any:
+def load(file: Any, options: ReadOptions, pickle_module: Any = pickle) -> Any:
     """Never reads past the end of the pickle, so it neither blocks on a pipe nor loses the next."""
     if not (hasattr(file, "read") and hasattr(file, "readline")):
         raise TypeError("file must have 'read' and 'readline' attributes")
@@ -51,7 +51,9 @@ def load(file: Any, options: ReadOptions) -> Any:
         return envelope.read(open_source(file, taken), options)
     reader = _Replay(file, taken) if taken else file
     opening = (lambda: reader.seen) if taken else (lambda: head)
-    return _load_other(reader, options, name_of(file), opening, lambda word: True)
+    return _load_other(
+        reader, options, name_of(file), opening, lambda word: True, pickle_module.Unpickler
+    )
 
 
 def _look(file: Any) -> tuple[bytes, bytes]:
@@ -98,21 +100,15 @@ class _Replay:
         return self._note(line if line.endswith(b"\n") else line + self._file.readline())
 
 
-class _Unpickler(pickle.Unpickler):
-    substitutes: Substitutes
-
-    def find_class(self, module: str, name: str) -> Any:
-        return self.substitutes.swap(super().find_class(module, name))
-
-
 def _load_other(
     file: Any,
     options: ReadOptions,
     name: str,
     opening: Callable[[], bytes],
     mentions: Callable[[bytes], bool],
+    base: type,
 ) -> Any:
-    unpickler = _Unpickler(file, buffers=options.buffers, **options.keywords)
+    unpickler = substituting(base)(file, buffers=options.buffers, **options.keywords)
     unpickler.substitutes = Substitutes(placement_for(options.map_location), mentions)
     try:
         with unpickler.substitutes.loading():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import pickle
 from collections.abc import Callable, Iterator
@@ -12,8 +13,9 @@ import torch
 
 from .._wire import session
 from .._wire.tensors import typed_storage
-from ..errors import cut_short
+from ..errors import cut_short, damaged
 from ..transfer.placement import Placement, placement_for
+from ..transfer.scan import storage_dtype
 
 
 class Substitutes:
@@ -40,6 +42,8 @@ class Substitutes:
         _, kind, _, location, count, *_ = _IdReader(file).load()
         _IdReader(file).load()  # the keys
         dtype = storage_dtype(kind)
+        if dtype is None:
+            raise damaged("the pickle", f"{kind} is not a kind of storage")
         contents = memoryview(data)[file.tell() + 8 :]
         size = count * torch._utils._element_size(dtype)
         if location != "meta" and len(contents) < size:
@@ -52,6 +56,16 @@ class Substitutes:
         with self._placement, placing_wrappers(self._placement):
             yield
         self._session.uploads.finish()
+
+
+@functools.lru_cache(maxsize=16)
+def substituting(base: Any) -> Any:
+    """A subclass of an unpickler that applies its instance's `substitutes`."""
+
+    def find_class(self: Any, module: str, name: str) -> Any:
+        return self.substitutes.swap(base.find_class(self, module, name))
+
+    return type("Unpickler", (base,), {"find_class": find_class})
 
 
 class _LikeDevice(type):
@@ -80,27 +94,22 @@ class _IdReader(pickle.Unpickler):
         return pid
 
 
-def storage_dtype(kind: str) -> torch.dtype:
-    """The dtype behind the name of a storage class."""
-    if kind == "UntypedStorage":
-        return torch.uint8
-    return torch.storage._storage_type_to_dtype_map()[kind]
-
-
 @contextlib.contextmanager
 def placing_wrappers(placement: Placement) -> Iterator[None]:
     """Places the tensors that have no storage, for which torch asks its own `map_location`."""
     state = torch.serialization._serialization_tls
-    previous, state.map_location = state.map_location, _DeviceMap(placement)
+    previous, state.map_location = state.map_location, DeviceMap(placement)
     try:
         yield
     finally:
         state.map_location = previous
 
 
-class _DeviceMap(dict[Any, Any]):
+class DeviceMap(dict[Any, Any]):
+    """A placement in the form of a `map_location`, for loading that torch does."""
+
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
 
-    def get(self, key: Any, default: Any = None) -> torch.device:
-        return self._placement.device(str(key))
+    def get(self, key: Any, default: Any = None) -> str:
+        return str(self._placement.device(str(key)))

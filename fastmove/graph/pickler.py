@@ -42,6 +42,17 @@ def override_for(context: RuleContext, fallback: Override | None, table: Any = N
     return reducer_override
 
 
+def chosen_module(pickle_module: Any) -> Any:
+    """Checks a `pickle_module` argument."""
+    if pickle_module is None or getattr(pickle_module, "__name__", "") == "fastmove.pickle":
+        return pickle
+    if not hasattr(pickle_module, "Pickler"):
+        raise TypeError(
+            "pickle_module must be a module with a Pickler, such as cloudpickle or dill"
+        )
+    return pickle_module
+
+
 @functools.lru_cache(maxsize=16)
 def subclass(base: Any) -> Any:
     """One whose instances take attributes, which the C pickler's do not."""

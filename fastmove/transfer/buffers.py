@@ -115,3 +115,7 @@ class Uploads:
         uploader, self._uploader = self._uploader, None
         if uploader is not None:
             uploader.finish()
+
+
+def address_of(buffer: Any) -> int:
+    return core.address_of(buffer)

@@ -67,7 +67,7 @@ class Placement:
     """The decisions of one load. A location is the name of the device that a storage was on."""
 
     def __init__(self, where: MapLocation) -> None:
-        self._where = where
+        self.where = where
         self._routes: dict[str, Route] = {}
         self._landed: dict[str, torch.device] = {}
         self._warned = False
@@ -103,7 +103,7 @@ class Placement:
         return value if device.type == value.type else device
 
     def _decide(self, location: str) -> Route:
-        where = self._where
+        where = self.where
         if location == "meta":
             return Route(META)
         if callable(where):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -36,11 +36,19 @@ class Table:
 class Contents:
     """A table's storages and tensors on their devices.
 
-    `fill` gets one piece per storage, without offsets. Those bound for the meta device are empty.
+    `fill` gets one piece per storage, without offsets. Those bound for the meta device are empty,
+    and so are the `borrowed` ones, which are host storages that already have their bytes.
     """
 
-    def __init__(self, table: Table, placement: Placement, fill: Callable[[Pieces], None]) -> None:
+    def __init__(
+        self,
+        table: Table,
+        placement: Placement,
+        fill: Callable[[Pieces], None],
+        borrowed: Mapping[int, torch.UntypedStorage] | None = None,
+    ) -> None:
         self._table = table
+        borrowed = borrowed or {}
         routes = {name: placement.route(name) for name in dict.fromkeys(table.locations)}
         devices = {name: route.device for name, route in routes.items()}
         # The view, if any, that each storage's owner already has.
@@ -49,11 +57,17 @@ class Contents:
         for storage, view in zip(table.tensor_storages, table.tensor_views):
             if whole[view] == table.sizes[storage]:
                 self._shapes[storage] = view
-        self._owners = self._allocate(devices)
+        sizes = table.sizes
+        if borrowed:
+            sizes = [0 if index in borrowed else size for index, size in enumerate(sizes)]
+            for index in borrowed:
+                self._shapes[index] = None
+        self._owners = self._allocate(sizes, devices)
+        for index, storage_bytes in borrowed.items():
+            self._owners[index].set_(storage_bytes)
 
         ordinals = {name: engine.ordinal(device) for name, device in devices.items()}
         numbers = {name: HOST if number is None else number for name, number in ordinals.items()}
-        sizes = table.sizes
         if META in devices.values():
             sizes = [0 if owner.is_meta else size for owner, size in zip(self._owners, sizes)]
         addresses = [owner.data_ptr() for owner in self._owners]
@@ -66,12 +80,12 @@ class Contents:
                     self._moved[index] = finish(self._owners[index].untyped_storage())
                     self._owners[index], self._shapes[index] = _GONE, None
 
-    def _allocate(self, devices: dict[str, torch.device]) -> list[torch.Tensor]:
+    def _allocate(self, sizes: list[int], devices: dict[str, torch.device]) -> list[torch.Tensor]:
         """One ordinary tensor per storage. Most are the very tensor that the object wants."""
         owners = []
         models: dict[tuple[int | None, str], torch.Tensor] = {}
         empty_like = torch.empty_like  # twice as fast as any call that parses a shape
-        for size, key in zip(self._table.sizes, zip(self._shapes, self._table.locations)):
+        for size, key in zip(sizes, zip(self._shapes, self._table.locations)):
             if key in models:
                 owners.append(empty_like(models[key]))
                 continue

@@ -76,7 +76,8 @@ def test_fewer_gpus(tmp_path):
             models = [pickle.loads(mixin), pickle.loads(record)]
             state, device = fastmove.pickle.loads(stock)
         assert len(caught) == 3
-        assert {str(x) for m in models for x in (m.device, m.head.weight.device, device)} == {"cuda:0"}
+        places = {str(x) for m in models for x in (m.device, m.head.weight.device, device)}
+        assert places == {"cuda:0"}
         assert torch.equal(state["head.weight"].cpu(), models[0].head.weight.cpu())
     """
     python(code, tmp_path / "f", CUDA_VISIBLE_DEVICES="0")
@@ -108,7 +109,10 @@ def test_other_devices_get_no_context_and_fork_and_exit_are_safe(tmp_path):
             os._exit(1)
         assert os.wait()[1] == 0
         big = torch.ones(1 << 22).cuda()
-        threading.Thread(target=lambda: [len(fastmove.pickle.dumps(big)) for _ in iter(int, 1)], daemon=True).start()
+        def forever():
+            while True:
+                fastmove.pickle.dumps(big)
+        threading.Thread(target=forever, daemon=True).start()
         ROUTES["record"](big)
     """
     python(code, tmp_path / "f")

@@ -1,0 +1,40 @@
+// Reads a checkpoint's pickle without running it, to learn its storages before they are needed.
+//
+// It also recognises a *plain* pickle: protocol 2, and nothing but dicts, lists, tuples, literals
+// and dense tensors, each built in the one way that torch builds it. That is a strict subset of
+// what torch's restricted unpickler accepts, and is safe to hand to the fast standard one.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+namespace fastmove {
+
+// Text points into the scanned bytes. A global is spelled "module\nname".
+struct ScannedStorage {
+  std::string_view type, key, location;
+  int64_t count;
+};
+
+struct ScannedView {
+  std::string_view type;   // of its storage
+  std::string_view dtype;  // empty for the storage's own
+  std::vector<int64_t> size, stride;
+  int64_t offset;
+  bool requires_grad;
+};
+
+struct Scan {
+  size_t end = 0;  // just past STOP; 0 if the pickle is cut or malformed
+  bool plain = false;
+  std::vector<ScannedStorage> storages;  // one per key, in order of appearance
+  std::vector<ScannedView> views;        // distinct
+  // If plain, one entry per call that rebuilds a tensor, in order. Else all that look like one.
+  std::vector<size_t> tensor_storages, tensor_views;
+};
+
+// Accepts any bytes, in time and memory linear in their number.
+Scan scan_pickle(std::string_view pickle);
+
+}  // namespace fastmove

@@ -1,0 +1,190 @@
+"""`save` and `load`: torch's signatures, file format and trust model, on fastmove's engine."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import pickle
+from typing import Any
+
+import torch
+from torch.utils.serialization import config
+
+from .errors import CorruptDataError, warn
+from .files import background
+from .files.progress import ProgressArgument, reporting
+from .files.saving import opened, path_of
+from .formats import envelope, foreign, pickles
+from .formats.archive import graph, store
+from .formats.archive.graph import Trust
+from .formats.archive.reader import Records
+from .formats.archive.writer import Archive
+from .formats.sniff import Format, sniff
+from .graph.pickler import chosen_module
+from .graph.torch_split import TorchSplitter
+from .transfer import engine
+from .transfer.engine import Progress
+from .transfer.media import Sink, Source, name_of, open_source
+from .transfer.placement import MapLocation, Placement, placement_for
+
+
+def save(
+    obj: object,
+    f: Any,
+    pickle_module: Any = pickle,
+    pickle_protocol: int = 2,
+    _use_new_zipfile_serialization: bool = True,
+    _disable_byteorder_record: bool = False,
+    *,
+    checksum: bool = True,
+    progress: ProgressArgument = False,
+    fsync: bool = False,
+) -> None:
+    """Like `torch.save`. A path is replaced atomically: if this fails, the old file stays whole.
+
+    `progress` is True for a bar, or a function of the bytes done and their total. `fsync` makes
+    the file survive a power loss.
+    """
+    module = chosen_module(pickle_module)
+    wait_for_earlier_saves(f)
+    if not _use_new_zipfile_serialization or torch.serialization._serialization_tls.skip_data:
+        with opened(f, fsync) as file:
+            torch.save(obj, file, module, pickle_protocol, _use_new_zipfile_serialization)
+        return
+    splitter = TorchSplitter(pickle_protocol, module)
+    pickled = splitter.graph(obj)
+    archive = Archive(pickled, engine.outgoing(splitter.storages), not _disable_byteorder_record)
+    write_archive(archive, f, checksum, progress, fsync)
+
+
+def wait_for_earlier_saves(target: object) -> None:
+    if (path := path_of(target)) is not None:
+        background.queue.wait_for(path)
+
+
+def write_archive(
+    archive: Archive, target: Any, checksum: bool, progress: ProgressArgument, fsync: bool
+) -> None:
+    with opened(target, fsync) as file, reporting(progress, archive.size, "saving") as report:
+        archive.write(Sink(file), checksum, report)
+
+
+def load(
+    f: Any,
+    map_location: MapLocation = None,
+    pickle_module: Any = None,
+    *,
+    weights_only: bool | None = None,
+    mmap: bool | None = None,
+    checksum: bool = True,
+    progress: ProgressArgument = False,
+    **pickle_load_args: Any,
+) -> Any:
+    """Like `torch.load`, on any machine. The content decides the format, not the name.
+
+    Damage raises CorruptDataError, but `mmap=True` and `checksum=False` skip the check of the
+    tensors' data. `weights_only=False` lets the file run code: use it only on what you trust.
+    """
+    trust = _trust(weights_only, pickle_module, pickle_load_args)
+    placement = placement_for(map_location)
+    path = path_of(f)
+    if mmap and path is None:
+        raise ValueError("f must be a file path in order to use the mmap argument")
+    if path is None and not hasattr(f, "read"):
+        raise TypeError(f"cannot load from {type(f).__name__}: pass a path or a binary stream")
+    wait_for_earlier_saves(f)
+    with contextlib.nullcontext(f) if path is None else open(path, "rb") as file:
+        name = name_of(file)
+        if not (file.seekable() if hasattr(file, "seekable") else hasattr(file, "seek")):
+            file = io.BytesIO(file.read())  # a zip's directory comes last
+        source = open_source(file)
+        source.name = name
+        kind = sniff(source)
+        if mmap and kind not in (Format.ZIP, Format.SAFETENSORS):
+            raise RuntimeError(
+                f"mmap=True needs torch's zip format, and {name} is a {kind.value} file"
+            )
+        with reporting(progress, source.measure() if progress else 0, "loading") as report:
+            if kind is not Format.ZIP:
+                return _load_other(kind, file, source, placement, trust, checksum, report)
+            mapped = config.load.mmap if mmap is None else mmap
+            return _load_zip(
+                file, source, placement, trust, mapped and path is not None, checksum, report
+            )
+
+
+def _trust(weights_only: bool | None, pickle_module: Any, keywords: dict[str, Any]) -> Trust:
+    """torch's rules, its environment variables included."""
+    force, force_not = (
+        os.environ.get(name, "").lower() in ("1", "y", "yes", "true")
+        for name in ("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
+    )
+    if force and force_not:
+        raise RuntimeError(
+            "TORCH_FORCE_WEIGHTS_ONLY_LOAD and TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD are both set"
+        )
+    if weights_only is None and force_not:
+        warn(
+            "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD is set, so the file is loaded with weights_only=False"
+        )
+        weights_only = False
+    weights_only = force or (pickle_module is None if weights_only is None else weights_only)
+    if weights_only and pickle_module is not None:
+        raise RuntimeError("Can not safely load weights when explicit pickle_module is specified")
+    own = pickle_module is None or getattr(pickle_module, "__name__", "") == "fastmove.pickle"
+    return Trust(weights_only, pickle if own else pickle_module, keywords)
+
+
+def _load_zip(
+    file: Any,
+    source: Source,
+    placement: Placement,
+    trust: Trust,
+    mapped: bool,
+    checksum: bool,
+    progress: Progress,
+) -> Any:
+    records = Records(source)
+    if store.is_torchscript(records):
+        fallback = None if torch.cuda.is_available() else "cpu"
+        return foreign.through_torch(file, source, placement.where or fallback, trust)
+    pickled = store.read_graph(records, checksum)
+    if torch.serialization._serialization_tls.skip_data or torch._guards.active_fake_mode():
+        return foreign.through_torch(file, source, placement.where, trust)
+    if store.needs_byte_swap(records):
+        for number in range(len(records.names) if checksum else 0):
+            records.read(number)
+        return foreign.through_torch(file, source, foreign.for_torch(placement), trust)
+    storages = store.ZipStore(records, mapped, checksum, progress)
+    return graph.load(pickled, source.name, storages, placement, trust)
+
+
+def _load_other(
+    kind: Format,
+    file: Any,
+    source: Source,
+    placement: Placement,
+    trust: Trust,
+    checksum: bool,
+    progress: Progress,
+) -> Any:
+    if kind is Format.SAFETENSORS:
+        return foreign.load_safetensors(source, placement)
+    if kind is Format.LEGACY:
+        foreign.check_legacy(source)
+    if kind in (Format.LEGACY, Format.TAR):
+        return foreign.through_torch(file, source, foreign.for_torch(placement), trust)
+    if trust.weights_only:
+        raise pickle.UnpicklingError(
+            f"{source.name} is a {kind.value}, not a torch checkpoint, and loading it can run any "
+            "code. If you trust it, pass weights_only=False."
+        )
+    options = envelope.ReadOptions(None, None, trust.keywords, None, checksum, progress)
+    with placement:
+        if kind is Format.RECORD:
+            return envelope.read(source, options)
+        try:
+            return pickles.load(file, options, trust.pickle_module)
+        except EOFError:
+            raise CorruptDataError(f"{source.name} is cut short: its pickle ends early.") from None

@@ -1,0 +1,75 @@
+"""Formats that another library reads: fastmove only checks them, and places the result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..errors import CorruptDataError, cut_short, damaged
+from ..transfer.media import FileSource, Source
+from ..transfer.placement import Placement
+from ..transfer.scan import Scan, scan
+from .archive.graph import Trust
+from .stock import DeviceMap
+
+
+def through_torch(file: Any, source: Source, where: Any, trust: Trust) -> Any:
+    source.seek(0)
+    module = None if trust.weights_only else trust.pickle_module
+    return torch.load(
+        file, where, module, weights_only=trust.weights_only, mmap=False, **trust.keywords
+    )
+
+
+def for_torch(placement: Placement) -> Any:
+    """The placement as a `map_location`."""
+    if not callable(placement.where):
+        return DeviceMap(placement)
+    return lambda storage, location: (placement.route(location).finish or (lambda s: s))(storage)
+
+
+def check_legacy(source: Source) -> tuple[bytes, Scan]:
+    """Checks the sizes in torch's legacy format: five pickles, then each storage with its count.
+
+    Returns the fourth pickle, which is the graph.
+    """
+    size, wanted = source.measure(), 1 << 16
+    while True:
+        source.seek(0)
+        rest = bytes(source.read(wanted))
+        start = len(rest)
+        pickles: list[tuple[bytes, Scan]] = []
+        while len(pickles) < 5 and (found := scan(rest)).end:
+            pickles.append((rest[: found.end], found))
+            rest = rest[found.end :]
+        if len(pickles) == 5:
+            break
+        if wanted >= size:
+            raise CorruptDataError(f"{source.name} is cut short or damaged before its data starts.")
+        wanted *= 8
+    graph, found = pickles[3]
+    needed, remaining = sum(found.table.sizes) + 8 * len(found.keys), size - start + len(rest)
+    if needed > remaining:
+        raise cut_short(source.name, "its data", needed, remaining)
+    if (overrun := found.table.first_overrun()) is not None:
+        raise damaged(
+            source.name, f"a tensor reaches past the end of storage {found.keys[overrun]}"
+        )
+    return graph, found
+
+
+def load_safetensors(source: Source, placement: Placement) -> dict[str, torch.Tensor]:
+    try:
+        import safetensors.torch
+    except ImportError as error:
+        raise ImportError(f"{source.name} needs safetensors: pip install safetensors") from error
+    device = placement.device("cpu")
+    try:
+        if isinstance(source, FileSource) and not source.origin:
+            tensors = safetensors.torch.load_file(f"/proc/self/fd/{source.descriptor}")
+        else:
+            tensors = safetensors.torch.load(bytes(source.read(source.measure())))
+    except safetensors.SafetensorError as error:
+        raise CorruptDataError(f"{source.name} is cut short or damaged: {error}") from None
+    return {name: tensor.to(device) for name, tensor in tensors.items()}

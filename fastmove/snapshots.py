@@ -1,0 +1,123 @@
+"""Capturing an object as it is now, to restore it or save it later."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from .checkpoint import wait_for_earlier_saves, write_archive
+from .files import background
+from .files.progress import ProgressArgument
+from .files.saving import path_of
+from .formats.archive import graph
+from .formats.archive.writer import Archive
+from .graph.pickler import chosen_module
+from .graph.torch_split import TorchSplitter
+from .transfer import engine
+from .transfer.engine import Pieces
+from .transfer.frozen import Frozen
+from .transfer.placement import MapLocation, Placement, placement_for
+from .transfer.table import Contents, Table
+
+
+class Snapshot:
+    """An object at one moment, held in host memory until `close`. `fastmove.snapshot` makes one."""
+
+    def __init__(self, obj: object, pickle_module: Any = pickle, pickle_protocol: int = 2) -> None:
+        self._module = chosen_module(pickle_module)
+        splitter = TorchSplitter(pickle_protocol, self._module)
+        self._graph = splitter.graph(obj)
+        self._frozen: Frozen | None = Frozen(splitter.storages)
+
+    def _open(self) -> Frozen:
+        """A reference of one's own, so that a `close` on another thread frees nothing in use."""
+        frozen = self._frozen
+        if frozen is None:
+            raise ValueError("the snapshot is closed")
+        return frozen
+
+    def wait(self) -> None:
+        """Blocks until the copy from the devices is complete. Other methods do so themselves."""
+        self._open().wait()
+
+    def restore(self, map_location: MapLocation = None) -> Any:
+        """A new copy of the object, which shares nothing with the snapshot."""
+        copies = self._open().pieces()
+
+        def store(keys: list[str], table: Table, placement: Placement) -> Contents:
+            def fill(pieces: Pieces) -> None:
+                pieces.offsets = [copies.addresses[int(key)] for key in keys]
+                engine.move(pieces, writing=False, checksum=False)
+
+            return Contents(table, placement, fill)
+
+        unpickler = getattr(self._module, "Unpickler", pickle.Unpickler)
+        trust = graph.Trust(False, pickle if unpickler is pickle.Unpickler else self._module)
+        return graph.load(self._graph, "the snapshot", store, placement_for(map_location), trust)
+
+    def save(
+        self,
+        path: Any,
+        *,
+        checksum: bool = True,
+        progress: ProgressArgument = False,
+        fsync: bool = False,
+    ) -> None:
+        """Writes what `fastmove.save` would have written."""
+        wait_for_earlier_saves(path)
+        self._write(path, checksum, progress, fsync)
+
+    def _write(self, path: Any, checksum: bool, progress: ProgressArgument, fsync: bool) -> None:
+        write_archive(Archive(self._graph, self._open().pieces()), path, checksum, progress, fsync)
+
+    def close(self) -> None:
+        """Returns the memory to the pool. `fastmove.empty_cache()` releases it from there."""
+        self._frozen = None
+
+    def __enter__(self) -> Snapshot:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def snapshot(obj: object, *, pickle_module: Any = pickle) -> Snapshot:
+    """Captures an object as it is now. Training may change all of it on the next line.
+
+    The host does not wait for GPU tensors: later work on the current streams runs after the copy.
+    """
+    return Snapshot(obj, pickle_module)
+
+
+def save_async(
+    obj: object,
+    path: str | os.PathLike[str],
+    pickle_module: Any = pickle,
+    pickle_protocol: int = 2,
+    *,
+    checksum: bool = True,
+    progress: ProgressArgument = False,
+    fsync: bool = False,
+) -> Future[None]:
+    """Takes a snapshot, and saves it on a background thread. Exit waits for it.
+
+    Saves finish in the order of the calls. While two are pending, a third call waits its turn.
+    """
+    name = path_of(path)
+    if name is None:
+        raise TypeError("save_async needs a path. For a stream, use snapshot(obj).save(stream)")
+    target = os.path.join(os.getcwd(), name)  # the folder may change before the save runs
+
+    def capture() -> Callable[[], None]:
+        captured = Snapshot(obj, pickle_module, pickle_protocol)
+
+        def write() -> None:
+            with captured:
+                captured._write(target, checksum, progress, fsync)
+
+        return write
+
+    return background.queue.submit(target, capture)
