@@ -155,7 +155,7 @@ def _load_zip(
     if store.needs_byte_swap(records):
         for number in range(len(records.names) if checksum else 0):
             records.read(number)
-        return foreign.through_torch(file, source, foreign.for_torch(placement), trust)
+        return foreign.load_placed(file, source, placement, trust)
     storages = store.ZipStore(records, mapped, checksum, progress)
     return graph.load(pickled, source.name, storages, placement, trust)
 
@@ -174,7 +174,7 @@ def _load_other(
     if kind is Format.LEGACY:
         foreign.check_legacy(source)
     if kind in (Format.LEGACY, Format.TAR):
-        return foreign.through_torch(file, source, foreign.for_torch(placement), trust)
+        return foreign.load_placed(file, source, placement, trust)
     if trust.weights_only:
         raise pickle.UnpicklingError(
             f"{source.name} is a {kind.value}, not a torch checkpoint, and loading it can run any "

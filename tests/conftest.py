@@ -13,6 +13,15 @@ hypothesis_settings.load_profile("seeded")
 collect_ignore = [] if torch.cuda.is_available() else ["gpu"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--models", action="store_true", help="also run tests that download models")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("models") and not item.config.getoption("--models"):
+        pytest.skip("downloads a model: pass --models")
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.default_generator.manual_seed(0)

@@ -11,7 +11,7 @@ from ..transfer.media import FileSource, Source
 from ..transfer.placement import Placement
 from ..transfer.scan import Scan, scan
 from .archive.graph import Trust
-from .stock import DeviceMap
+from .stock import DeviceMap, follow_devices
 
 
 def through_torch(file: Any, source: Source, where: Any, trust: Trust) -> Any:
@@ -22,11 +22,15 @@ def through_torch(file: Any, source: Source, where: Any, trust: Trust) -> Any:
     )
 
 
-def for_torch(placement: Placement) -> Any:
-    """The placement as a `map_location`."""
-    if not callable(placement.where):
-        return DeviceMap(placement)
-    return lambda storage, location: (placement.route(location).finish or (lambda s: s))(storage)
+def load_placed(file: Any, source: Source, placement: Placement, trust: Trust) -> Any:
+    """Through torch, with fastmove's placement."""
+
+    def place(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
+        finish = placement.route(location).finish
+        return finish(storage) if finish else storage
+
+    where = place if callable(placement.where) else DeviceMap(placement)
+    return follow_devices(through_torch(file, source, where, trust), placement, set())
 
 
 def check_legacy(source: Source) -> tuple[bytes, Scan]:

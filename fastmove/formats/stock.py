@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import io
@@ -113,3 +114,17 @@ class DeviceMap(dict[Any, Any]):
 
     def get(self, key: Any, default: Any = None) -> str:
         return str(self._placement.device(str(key)))
+
+
+def follow_devices(value: Any, placement: Placement, seen: set[int]) -> Any:
+    """Moves the device values in plain containers, for torch's unpicklers, which have no hook."""
+    if type(value) is torch.device:
+        return placement.follow(value, always=False)
+    if type(value) is tuple:
+        items = tuple(follow_devices(item, placement, seen) for item in value)
+        return value if all(a is b for a, b in zip(items, value)) else items
+    if type(value) in (list, dict, collections.OrderedDict) and id(value) not in seen:
+        seen.add(id(value))
+        for key in range(len(value)) if type(value) is list else list(value):
+            value[key] = follow_devices(value[key], placement, seen)
+    return value

@@ -19,7 +19,7 @@ from ...errors import damaged
 from ...transfer.placement import Placement
 from ...transfer.scan import scan, storage_dtype
 from ...transfer.table import Contents, Table
-from ..stock import Substitutes, substituting
+from ..stock import Substitutes, follow_devices, substituting
 
 _validate_sparse: Any = torch._utils._validate_loaded_sparse_tensors
 _VALIDATION_TAKES_TRUST = "weights_only" in inspect.signature(_validate_sparse).parameters
@@ -63,7 +63,7 @@ def load(graph: bytes, name: str, store: Store, placement: Placement, trust: Tru
         )
         storages.check_unchanged()
         if trust.weights_only and b"torch\ndevice\n" in graph:
-            result = _follow_devices(result, placement, set())
+            result = follow_devices(result, placement, set())
     return result
 
 
@@ -162,17 +162,3 @@ class _Storages:
 
 def _text(value: object) -> str:
     return value.decode("ascii") if isinstance(value, bytes) else str(value)
-
-
-def _follow_devices(value: Any, placement: Placement, seen: set[int]) -> Any:
-    """torch's restricted unpickler has no hook for this, so it is done afterwards."""
-    if type(value) is torch.device:
-        return placement.follow(value, always=False)
-    if type(value) is tuple:
-        items = tuple(_follow_devices(item, placement, seen) for item in value)
-        return value if all(a is b for a, b in zip(items, value)) else items
-    if type(value) in (list, dict, collections.OrderedDict) and id(value) not in seen:
-        seen.add(id(value))
-        for key in range(len(value)) if type(value) is list else list(value):
-            value[key] = _follow_devices(value[key], placement, seen)
-    return value

@@ -1,0 +1,48 @@
+"""The examples, and real weights. Tests marked `models` download them."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fastmove
+
+from . import cudasim
+from .support import ROOT, assert_same, quiet
+
+
+def run(name, environment=os.environ):
+    environment = {**environment, "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, ROOT / "examples" / name]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_quickstart():
+    assert "came back unchanged" in run("quickstart.py")
+
+
+def test_resume_training():
+    assert "matches" in run("resume_training.py")
+
+
+@pytest.mark.models
+def test_gpt2():
+    environment = os.environ if torch.cuda.is_available() else cudasim.environment()
+    assert "still tied" in run("gpt2.py", environment)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "microsoft/resnet-50"])
+def test_real_weights_go_both_ways(tmp_path, name):
+    with quiet():
+        from transformers import AutoModel
+
+        state = AutoModel.from_pretrained(name).state_dict()
+    for save, load in ((fastmove.save, torch.load), (torch.save, fastmove.load)):
+        save(state, tmp_path / "weights.pt")
+        assert_same(load(tmp_path / "weights.pt", weights_only=True), state)
+        (tmp_path / "weights.pt").unlink()

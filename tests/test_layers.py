@@ -1,0 +1,45 @@
+"""Imports run one way through the layers."""
+
+import ast
+import importlib.util
+
+import pytest
+
+from .support import ROOT
+
+LAYERS = [
+    "errors",
+    "transfer",
+    "_wire",
+    "graph",
+    "formats",
+    "_record files",
+    "module pickle checkpoint snapshots",
+    "__init__",
+    "integrations cli __main__",
+]
+RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
+SOURCES = sorted((ROOT / "fastmove").rglob("*.py"))
+
+
+def imported(path):
+    package = ".".join(path.relative_to(ROOT).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_a_module_imports_only_from_its_layer_or_below(path):
+    own = path.relative_to(ROOT / "fastmove").parts[0].removesuffix(".py")
+    for name in imported(path):
+        parts = name.split(".")
+        if parts[0] != "fastmove" or len(parts) == 1:
+            continue
+        if parts[1] == "_core" or parts[1:3] == ["transfer", "extension"]:
+            assert own == "transfer", name
+        else:
+            assert RANKS.get(parts[1], RANKS["__init__"]) <= RANKS[own], name
