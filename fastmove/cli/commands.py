@@ -1,0 +1,124 @@
+"""Arguments, output and exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn
+
+from .. import __version__
+from . import doctor, inspection, verification
+from .text import Report, show
+
+FINE, FAILED, UNUSABLE = 0, 1, 2
+
+
+class _UsageError(Exception):
+    pass
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="fastmove",
+        description="Look into checkpoints and pickles without running them, or test this machine.",
+        epilog="Exit codes: 0 fine, 1 damaged or a failed check, 2 usage or an unreadable path.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"fastmove {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    summaries = {
+        "inspect": "list a file's tensors without loading them",
+        "verify": "check the structure and the checksums of files",
+        "doctor": "show the devices and the copy path, test them, and time them",
+    }
+    for name, summary in summaries.items():
+        commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    commands.choices["inspect"].add_argument("file", metavar="FILE")
+    commands.choices["verify"].add_argument("files", metavar="FILE", nargs="+")
+    for each in (parser, *commands.choices.values()):
+        each.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit code."""
+    if sys.stdout is None:  # started with it closed
+        return UNUSABLE
+    try:
+        code = _run(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except OSError as error:  # only the output's own errors get this far
+        with open(os.devnull, "wb") as nowhere:  # or the flush at exit would fail too
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        show([f"fastmove: cannot write the output: {error.strerror}"], sys.stderr)
+        return UNUSABLE
+    return code
+
+
+def _run(argv: list[str]) -> int:
+    # Not left to the parser, which gives no result when the rest of the line is wrong.
+    as_json = "--json" in argv[: argv.index("--") if "--" in argv else None]
+    try:
+        arguments = _parser().parse_args(argv)
+    except _UsageError as error:
+        _emit({"ok": False, "error": str(error)}, as_json, inspection.lines)
+        return UNUSABLE
+    except SystemExit:  # after --help or --version
+        return FINE
+    if arguments.command == "verify":
+        return _verify(arguments.files, as_json)
+    if arguments.command == "inspect":
+        code, report = _examine(arguments.file, inspection.report)
+        _emit(report, as_json, inspection.lines)
+        return code
+    report = doctor.report()
+    _emit(report, as_json, doctor.lines)
+    return FINE if report["ok"] else FAILED
+
+
+def _verify(paths: list[str], as_json: bool) -> int:
+    worst, reports = FINE, []
+    for path in paths:
+        code, report = _examine(path, verification.report)
+        worst = max(worst, code)
+        reports.append(report)
+        if not as_json:
+            show([verification.line(report)], sys.stdout)
+    if as_json:
+        print(json.dumps({"ok": worst == FINE, "files": reports}))
+    return worst
+
+
+def _examine(path: str, examine: Callable[[str], Report]) -> tuple[int, Report]:
+    try:
+        return FINE, {"ok": True, "path": path, **examine(path)}
+    except pickle.UnpicklingError as error:
+        code, message = FAILED, str(error) if path in str(error) else f"{path}: {error}"
+    except OSError as error:
+        code, message = UNUSABLE, f"cannot read {path}: {error.strerror or error}."
+    except MemoryError:
+        code, message = UNUSABLE, f"cannot read {path}: its structure does not fit in memory."
+    return code, {"ok": False, "path": path, "error": message}
+
+
+def _emit(report: Report, as_json: bool, lines: Callable[[Report], Iterable[str]]) -> None:
+    if as_json:
+        print(json.dumps(report))
+    elif "error" in report:
+        show([f"fastmove: {report['error']}"], sys.stderr)
+    else:
+        show(lines(report), sys.stdout)
