@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO
@@ -10,7 +9,6 @@ from typing import IO
 from zlib_ng import zlib_ng
 
 from ..formats.archive.reader import Records
-from ..formats.envelope import Reader
 from ..formats.envelope.layout import Index, lay_out
 from ..transfer.checksum import crc32
 from .symbolic import STEP_BYTES, Blob
@@ -52,7 +50,7 @@ def zip_records(records: Records, file: IO[bytes], tally: Tally) -> None:
             chunks = _inflated(Blob(file, start, end - start), size, part)
         crc = _crc(chunks, size, part)
         if records.has_checksum(number):
-            records._check(number, crc)
+            records.check(number, crc)
             tally.checked += 1
         elif size:
             tally.unchecked += 1
@@ -72,19 +70,6 @@ def _inflated(packed: Blob, size: int, part: str) -> Iterator[bytes]:
         size = -1
     if size:
         raise ValueError(f"{part} does not unpack")
-
-
-def record_trailer(reader: Reader, file: IO[bytes]) -> list[int] | None:
-    """Reads what follows a record's data and checks its graph. Returns the storages' CRCs."""
-    header = reader.header
-    trailer = file.read(header.checksum_bytes)
-    if file.read(len(header.ending)) != header.ending:
-        raise ValueError("it does not end as a record does")
-    if not header.checksummed:
-        return None
-    graph_crc, *crcs = struct.unpack(f"<{header.storages + 1}I", trailer)
-    _compare(crc32(reader.graph), graph_crc, "its graph", Tally())
-    return crcs
 
 
 def record_data(

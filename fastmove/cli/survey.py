@@ -141,7 +141,7 @@ def _record(survey: Survey, file: IO[bytes]) -> None:
     header, table = reader.header, reader.index.table
     data_start = file.tell()
     file.seek(header.data_bytes, os.SEEK_CUR)
-    crcs = checks.record_trailer(reader, file)
+    crcs = reader.read_trailer()
     machine = _in_memory(reader.graph)
     machine.storages = list(map(Storage, table.sizes, table.locations))
     for storage, view in zip(table.tensor_storages, table.tensor_views):

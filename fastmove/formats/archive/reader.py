@@ -175,7 +175,7 @@ class Records:
         if not self.is_stored(number):
             data = self._inflate(number, data)
         if checksum:
-            self._check(number, crc32(data))
+            self.check(number, crc32(data))
         return data
 
     def _inflate(self, number: int, packed: bytes) -> bytes:
@@ -188,7 +188,7 @@ class Records:
             raise damaged(self.name, f"record {self.names[number]} does not unpack")
         return data
 
-    def _check(self, number: int, crc: int) -> None:
+    def check(self, number: int, crc: int) -> None:
         if crc != self._crcs[number] and self.has_checksum(number):
             raise damaged(self.name, f"record {self.names[number]} does not match its checksum")
 
@@ -208,7 +208,7 @@ class Records:
         crcs = self._move(pieces, checksum, progress)
         if checksum and crcs != [self._crcs[number] for number in ordered]:
             for number, crc in zip(ordered, crcs):
-                self._check(number, crc)
+                self.check(number, crc)
 
 
 def _widen(extra: bytes, *fields: int) -> list[int]:

@@ -125,15 +125,22 @@ class Reader:
             for storage, crc in zip(outside, buffers.fill(others, views, check)):
                 crcs[storage] = crc
 
+        stored = self.read_trailer(options.checksum)
+        if stored is not None and crcs != stored:
+            self._blame(crcs, stored, wanted, dict(zip(outside, views)))
+
+    def read_trailer(self, checksum: bool = True) -> list[int] | None:
+        """Reads what follows the data, and checks the graph. Returns the storages' CRCs."""
+        header = self.header
         trailer = self._read(header.checksum_bytes, "its checksums")
         if self._whole and self._read(header.buffers + 3, "its end") != header.ending:
             raise damaged(self._name, "it does not end as a record does")
-        if check:
-            graph_crc, *stored = struct.unpack(f"<{header.storages + 1}I", trailer)
-            if crc32(self.graph) != graph_crc:
-                raise damaged(self._name, "its graph does not match its checksum")
-            if crcs != stored:
-                self._blame(crcs, stored, wanted, dict(zip(outside, views)))
+        if not (header.checksummed and checksum):
+            return None
+        graph_crc, *crcs = struct.unpack(f"<{header.storages + 1}I", trailer)
+        if crc32(self.graph) != graph_crc:
+            raise damaged(self._name, "its graph does not match its checksum")
+        return crcs
 
     def _blame(
         self, crcs: list[int], stored: list[int], sizes: list[int], views: dict[int, memoryview]
