@@ -1,0 +1,103 @@
+"""A mixin for skorch's `NeuralNet` and its subclasses."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from typing import Any, SupportsIndex
+
+import torch
+from skorch import NeuralNet
+
+from .. import pickle
+from ..graph.callers import dump_frame, identify
+from ..graph.scope import scope_at
+from ..graph.walk import walk
+from ..module import Relocatable
+
+__all__ = ["RelocatableNet"]
+
+_HIDDEN = "cuda_dependent_attributes_"  # prefixes of what skorch moves to an inner pickle
+_WITNESS = "__fastmove_device__"  # stored in pickles: it never changes
+
+
+class RelocatableNet(Relocatable):
+    """Goes before the net: `class Net(RelocatableNet, NeuralNetClassifier)`.
+
+    The module and the optimizer are pickled with the rest of the net, so each is written once and
+    callbacks stay linked to them. On loading, `device` names the device that the tensors went to.
+    """
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        order = cls.__mro__
+        if NeuralNet in order[: order.index(RelocatableNet)]:
+            raise TypeError(f"RelocatableNet must come before the net in {cls.__name__}'s bases")
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The other bases have their say, on a twin that has nothing to hide.
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), **{_HIDDEN: []})
+        state: Any = super(RelocatableNet, twin).__getstate__()  # type: ignore[misc]
+        del state[_HIDDEN]
+        if _HIDDEN in vars(self):
+            state[_HIDDEN] = vars(self)[_HIDDEN]
+        return {**state, _WITNESS: _witness(state)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        unset = _WITNESS in state and state["device"] is None
+        witness = state.pop(_WITNESS, None)  # absent if the net was pickled without the mixin
+        if witness is not None:
+            state["device"] = _follow(state["device"], getattr(witness, "device", witness))
+        # skorch would turn None, which tells it to leave tensors where they are, into the CPU.
+        super().__setstate__({**state, "device": "cpu"} if unset else state)  # type: ignore[misc]
+        if unset:
+            vars(self)["device"] = None
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        frame = dump_frame(sys._getframe().f_back)
+        caller = identify(frame)
+        if caller.kind == "process" and not scope_at(frame):
+            # By value, as in skorch. In shared memory, a worker's fit would change this net.
+            return pickle.loads, (pickle.dumps(self, pickle_module=caller.pickle_module),)
+        return super().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        state = self.__getstate__()
+        # torch refuses to copy an output that a module has kept, which skorch's pickle accepted.
+        for kept in walk(state, {}):
+            if isinstance(kept, torch.Tensor) and not kept.is_leaf:
+                memo.setdefault(id(kept), kept.detach().clone().requires_grad_())
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(state, memo))
+        return twin
+
+    def __copy__(self) -> Any:
+        """As in skorch, even a shallow copy has weights of its own."""
+        return copy.deepcopy(self)
+
+
+def _witness(state: dict[str, Any]) -> torch.Tensor | torch.device | None:
+    """What shows, once loaded, where the net's device went: a parameter on it, if there is one."""
+    if state["device"] is None:
+        return None
+    device = torch.device(state["device"])
+    modules = (value for value in state.values() if isinstance(value, torch.nn.Module))
+    for module in (state.get("module_"), *modules):
+        for parameter in module.parameters() if isinstance(module, torch.nn.Module) else ():
+            place = parameter.device
+            if place.type == device.type and device.index in (None, place.index):
+                return parameter
+    return device
+
+
+def _follow(setting: Any, landed: torch.device) -> Any:
+    """The setting as the user wrote it if that is still true, otherwise the new device."""
+    device = torch.device("cuda", setting) if isinstance(setting, int) else torch.device(setting)
+    if device.type == landed.type and device.index is None and landed.index is not None:
+        backend = torch.get_device_module(device)
+        device = torch.device(device.type, getattr(backend, "current_device", int)())
+    if device == landed or device.type == landed.type == "cpu":
+        return setting
+    return landed if isinstance(setting, torch.device) else str(landed)
