@@ -23,7 +23,7 @@ from .rules.objects import overrides
 from .rules.tensors import check_reach
 from .walk import walk
 
-_ALIAS_BYTES = 1024  # smaller host storages are not worth a buffer of their own
+_ALIAS_BYTES = 1024  # smaller storages are not worth a buffer of their own
 _TRUSTED_PACKAGES = frozenset(("torch", "numpy", "fastmove", *sys.stdlib_module_names))
 
 
@@ -91,6 +91,8 @@ class StreamContext(RuleContext):
         data: Any
         if device.type != "cpu":
             data, crc = self._prefetcher.take(storage)
+            if self.protocol >= 5 and len(data) >= _ALIAS_BYTES:
+                data = pickle.PickleBuffer(data)
         elif self.protocol >= 5 and size >= _ALIAS_BYTES:
             view, crc = buffers.alias(storage, self._checksum)
             data = pickle.PickleBuffer(view)

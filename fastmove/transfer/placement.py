@@ -98,6 +98,8 @@ class Placement:
             return value
         if value.index is not None:
             return self.device(str(value))
+        if isinstance(self.where, dict) and value.type in self.where:
+            return self.device(value.type)
         known = (name for name in self._routes if name.startswith(f"{value.type}:"))
         device = self.device(next(known, f"{value.type}:0"))
         return value if device.type == value.type else device
@@ -114,7 +116,10 @@ class Placement:
                 return Route(CPU)
             target = self._default(location)
         # torch checks the name, with its own errors, and fills in a missing index.
-        device = default_restore_location(torch.UntypedStorage(), str(target)).device
+        if str(target).partition(":")[0] == "cuda":  # even an empty storage would make a context
+            device = torch.serialization._validate_device(str(target), "cuda")
+        else:
+            device = default_restore_location(torch.UntypedStorage(), str(target)).device
         if device == META or engine.ordinal(device) is not None:
             return Route(device)
         return self._through_host(location, lambda s, _: default_restore_location(s, str(target)))

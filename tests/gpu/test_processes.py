@@ -88,14 +88,14 @@ def test_other_devices_get_no_context_and_fork_and_exit_are_safe(tmp_path):
     (tmp_path / "f").write_bytes(fastmove.pickle.dumps(Net().to("cuda:0")))
     code = """
         import pathlib, threading
-        from tests.support import ROUTES
+        from tests.support import ROUTES, Box
         data = pathlib.Path(sys.argv[1]).read_bytes()
         fastmove.pickle.dumps(fastmove.pickle.loads(data, map_location="cpu"))
         assert not torch.cuda.is_initialized()
         torch.cuda.set_device(1)
         obj = [fastmove.pickle.loads(data, map_location="cuda:1"), torch.ones(9).pin_memory()]
         for trip in ROUTES.values():
-            trip(obj)
+            trip([obj, Box(torch.device("cuda")), Box(torch.device("cuda:0"))])
         assert not torch._C._cuda_hasPrimaryContext(0)
 
         warnings.simplefilter("ignore")

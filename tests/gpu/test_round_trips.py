@@ -66,6 +66,13 @@ def test_files_streams_and_out_of_band_buffers(tmp_path, tune):
     assert_same(fast.loads(data, buffers=buffers), obj)
 
 
+def test_the_mixin_sends_device_storages_out_of_band():
+    box, buffers = Box(torch.randn(5000).cuda()), []
+    data = pickle.dumps(box, 5, buffer_callback=buffers.append)
+    assert len(data) < 1000
+    assert_same(pickle.loads(data, buffers=buffers).value, box.value)
+
+
 def test_threads():
     def work(index):
         obj = mixed(DEVICES[index % len(DEVICES)])
