@@ -113,6 +113,10 @@ class Scanner {
       case 0x94: remember(remembered_); break;                            // MEMOIZE
       case 0x95: skip(8); break;                                          // FRAME
       case 0x98: break;                                                   // READONLY_BUFFER
+      case 'I': skip(line_length()), replace(0); break;                   // Python 2's large int
+      case 'o': replace(close_mark()); break;                             // and its old classes
+      case 0x82: case 0x83: case 0x84:                                    // copyreg's extensions
+        skip(1u << (opcode - 0x82)), replace(0); break;
       case '0': pop(1); break;
       case '1': pop(close_mark()); break;
       default: throw Malformed();
@@ -125,6 +129,12 @@ class Scanner {
     if (size > pickle_.size() - position_) throw Malformed();
     position_ += size;
     return position_ - size;
+  }
+
+  size_t line_length() const {
+    size_t end = pickle_.find('\n', position_);
+    if (end == pickle_.npos) throw Malformed();
+    return end + 1 - position_;
   }
 
   uint64_t read(size_t size) {
@@ -249,11 +259,14 @@ class Scanner {
     Value id = *top(1);
     const Value* item = id.kind == Kind::kTuple && id.count >= 5 ? items(id) : nullptr;
     auto is_name = [](const Value& v, Kind kind) { return v.kind == kind && v.count <= 256; };
-    if (!item || !is_name(item[0], Kind::kText) || text(item[0]) != "storage" ||
-        !is_name(item[1], Kind::kGlobal) || !is_name(item[2], Kind::kText) ||
-        !is_name(item[3], Kind::kText) || !is_size(item[4])) {
+    if (!item || !is_name(item[0], Kind::kText) || text(item[0]) != "storage") {
       plain_ = false;
       return replace(1);
+    }
+    // Passing over a storage would leave its size unchecked.
+    if (!is_name(item[1], Kind::kGlobal) || !is_name(item[2], Kind::kText) ||
+        !is_name(item[3], Kind::kText) || !is_size(item[4])) {
+      throw Malformed();
     }
     ScannedStorage storage{text(item[1]), text(item[2]), text(item[3]), item[4].number};
     auto [entry, fresh] = storage_indices_.try_emplace(storage.key, scan_.storages.size());

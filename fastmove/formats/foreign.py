@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ..transfer.media import FileSource, Source
 from ..transfer.placement import Placement
 from ..transfer.scan import Scan, scan
 from .archive.graph import Trust
-from .stock import DeviceMap, follow_devices
+from .stock import DeviceMap, IdReader, follow_devices
 
 
 def through_torch(file: Any, source: Source, where: Any, trust: Trust) -> Any:
@@ -30,7 +31,7 @@ def load_placed(file: Any, source: Source, placement: Placement, trust: Trust) -
         return finish(storage) if finish else storage
 
     where = place if callable(placement.where) else DeviceMap(placement)
-    return follow_devices(through_torch(file, source, where, trust), placement, set())
+    return follow_devices(through_torch(file, source, where, trust), placement)
 
 
 def check_legacy(source: Source) -> tuple[bytes, Scan]:
@@ -53,6 +54,12 @@ def check_legacy(source: Source) -> tuple[bytes, Scan]:
             raise CorruptDataError(f"{source.name} is cut short or damaged before its data starts.")
         wanted *= 8
     graph, found = pickles[3]
+    try:
+        listed = set(IdReader(io.BytesIO(pickles[4][0])).load())
+    except Exception:
+        listed = set()
+    if not listed.issuperset(found.keys):  # torch would return uninitialised memory
+        raise damaged(source.name, "it has no data for one of its storages")
     needed, remaining = sum(found.table.sizes) + 8 * len(found.keys), size - start + len(rest)
     if needed > remaining:
         raise cut_short(source.name, "its data", needed, remaining)

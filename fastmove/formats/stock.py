@@ -39,9 +39,9 @@ class Substitutes:
         """A storage as stock pickle writes it: a whole legacy torch file."""
         file = io.BytesIO(data)
         for _ in ("magic", "version", "system"):
-            _IdReader(file).load()
-        _, kind, _, location, count, *_ = _IdReader(file).load()
-        _IdReader(file).load()  # the keys
+            IdReader(file).load()
+        _, kind, _, location, count, *_ = IdReader(file).load()
+        IdReader(file).load()  # the keys
         dtype = storage_dtype(kind)
         if dtype is None:
             raise damaged("the pickle", f"{kind} is not a kind of storage")
@@ -87,7 +87,7 @@ class _FollowingDevice(metaclass=_LikeDevice):
         return placement_for().follow(torch.device(*args), always=False)
 
 
-class _IdReader(pickle.Unpickler):
+class IdReader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> str:
         return name
 
@@ -116,15 +116,28 @@ class DeviceMap(dict[Any, Any]):
         return str(self._placement.device(str(key)))
 
 
-def follow_devices(value: Any, placement: Placement, seen: set[int]) -> Any:
+def follow_devices(result: Any, placement: Placement) -> Any:
     """Moves the device values in plain containers, for torch's unpicklers, which have no hook."""
-    if type(value) is torch.device:
-        return placement.follow(value, always=False)
-    if type(value) is tuple:
-        items = tuple(follow_devices(item, placement, seen) for item in value)
-        return value if all(a is b for a, b in zip(items, value)) else items
-    if type(value) in (list, dict, collections.OrderedDict) and id(value) not in seen:
-        seen.add(id(value))
-        for key in range(len(value)) if type(value) is list else list(value):
-            value[key] = follow_devices(value[key], placement, seen)
-    return value
+    seen: dict[int, tuple[Any, Any]] = {}  # old and new; holding the old one keeps its id taken
+
+    def follow(value: Any) -> Any:
+        if type(value) is torch.device:
+            return placement.follow(value, always=False)
+        if id(value) in seen:
+            return seen[id(value)][1]
+        if type(value) is tuple:
+            items = tuple(map(follow, value))
+            seen[id(value)] = value, value if all(a is b for a, b in zip(items, value)) else items
+            return seen[id(value)][1]
+        if type(value) in (list, dict, collections.OrderedDict):
+            seen[id(value)] = value, value
+            for key in range(len(value)) if type(value) is list else list(value):
+                value[key] = follow(value[key])
+        return value
+
+    try:
+        return follow(result)
+    except RecursionError:  # torch loads nesting of any depth
+        return result
+    finally:
+        seen.clear()  # `follow` refers to itself, so only the collector would free these

@@ -34,7 +34,7 @@ class View(NamedTuple):
     @staticmethod
     def decode(dtype: str, size: Any, stride: Any, offset: int, flags: int) -> View:
         numbers = (*size, *stride, offset, flags)
-        if len(size) != len(stride) or not all(type(n) is int and n >= 0 for n in numbers):
+        if len(size) != len(stride) or not all(type(n) is int and 0 <= n < 2**63 for n in numbers):
             raise ValueError("a tensor has an impossible shape")
         return View(dtype_named(dtype), tuple(size), tuple(stride), offset, flags)
 

@@ -63,7 +63,7 @@ def load(graph: bytes, name: str, store: Store, placement: Placement, trust: Tru
         )
         storages.check_unchanged()
         if trust.weights_only and b"torch\ndevice\n" in graph:
-            result = follow_devices(result, placement, set())
+            result = follow_devices(result, placement)
     return result
 
 
@@ -139,12 +139,11 @@ class _Storages:
         if type(saved) is not tuple or len(saved) != 5 or _text(saved[0]) != "storage":
             raise damaged(self._name, "its pickle refers to something other than a storage")
         _, kind, key, location, count = saved
-        key = _text(key)
+        dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
+        if type(key) is not str or type(count) is not int or type(location) not in (str, bytes):
+            raise damaged(self._name, "its pickle describes a storage wrongly")
         if key in self._given and self._given[key][1]:  # empty ones may change their dtype
             return self._given[key][0]
-        dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
-        if type(count) is not int or type(location) not in (str, bytes):
-            raise damaged(self._name, f"its pickle describes record data/{key} wrongly")
         size = count * torch._utils._element_size(dtype)
         storage = self.ready.get(key)
         if storage is None or storage.nbytes() != size:  # one that the scan did not understand

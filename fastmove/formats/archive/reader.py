@@ -44,7 +44,10 @@ class Records:
                 f"{self.name} is a zip but not a torch checkpoint, whose records all lie in one "
                 "top folder. If it contains a checkpoint, unzip it first."
             )
-        self.names = [name[len(folder) :].decode(errors="replace") for name in names]
+        try:
+            self.names = [name[len(folder) :].decode() for name in names]
+        except UnicodeDecodeError:
+            raise damaged(self.name, "the name of one of its records is not UTF-8") from None
         self.numbers = {name: number for number, name in enumerate(self.names)}
         if len(self.numbers) != count:
             raise damaged(self.name, "two of its records have the same name")
@@ -106,6 +109,8 @@ class Records:
                     CENTRAL.unpack_from(directory, at)
                 )
                 if magic != CENTRAL_MAGIC or directory[at + 34] or directory[at + 35]:  # its disk
+                    raise struct.error
+                if size and directory[at + 38] & 0x10:  # marked as a folder, so torch reads nothing
                     raise struct.error
                 at += CENTRAL.size + named
                 name = directory[at - named : at]

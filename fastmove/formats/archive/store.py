@@ -36,6 +36,9 @@ def read_graph(records: Records, checksum: bool) -> bytes:
         raise CorruptDataError(f"{records.name} has zip version {int(version)}. Upgrade fastmove.")
     if _small(records, "byteorder", checksum) not in (None, b"little", b"big"):
         raise damaged(records.name, "its byte order is neither little nor big")
+    for name in (".data/serialization_id", ".format_version"):
+        if not (_small(records, name, checksum) or b"").isascii():
+            raise damaged(records.name, f"record {name} is not text")
     return records.read(records.numbers["data.pkl"], checksum)
 
 
@@ -65,6 +68,8 @@ def numbers_of(records: Records, keys: list[str], sizes: list[int]) -> list[int]
             cause = f"record data/{key} needs {size:,} bytes and has {records.sizes[number]:,}"
             raise damaged(records.name, cause)
         numbers.append(number)
+    if len(set(numbers)) != len(numbers):  # keys that are not UTF-8 may decode alike
+        raise damaged(records.name, "two of its storages name the same record")
     return numbers
 
 
