@@ -163,14 +163,22 @@ uintptr_t address_of(py::handle buffer) {
   return address;
 }
 
-std::unique_ptr<Capture> start_capture(const std::vector<uintptr_t>& addresses,
-                                       const std::vector<size_t>& sizes,
-                                       const std::vector<int>& devices,
-                                       const std::vector<uint64_t>& offsets, size_t size,
-                                       const Streams& streams, const Options& options) {
+// Destroying a capture waits for its copy.
+struct DeleteWithoutGil {
+  void operator()(Capture* capture) const {
+    WithoutGil gil;
+    delete capture;
+  }
+};
+using CaptureHolder = std::unique_ptr<Capture, DeleteWithoutGil>;
+
+CaptureHolder start_capture(const std::vector<uintptr_t>& addresses,
+                            const std::vector<size_t>& sizes, const std::vector<int>& devices,
+                            const std::vector<uint64_t>& offsets, size_t size,
+                            const Streams& streams, const Options& options) {
   WithoutGil gil;
-  return std::make_unique<Capture>(to_pieces(addresses, sizes, devices, offsets, 0), size,
-                                   to_handles(streams), options);
+  return CaptureHolder(new Capture(to_pieces(addresses, sizes, devices, offsets, 0), size,
+                                   to_handles(streams), options));
 }
 
 // The fields of a Scan, with its storages as four columns.
@@ -241,7 +249,7 @@ PYBIND11_MODULE(_core, module) {
   py::class_<Lease>(module, "Lease")
       .def(py::init(&lease_pageable))
       .def_property_readonly("address", [](Lease& lease) { return as_integer(lease.data()); });
-  py::class_<Capture>(module, "Capture")
+  py::class_<Capture, CaptureHolder>(module, "Capture")
       .def(py::init(&start_capture))
       .def_property_readonly("address", [](Capture& capture) { return as_integer(capture.data()); })
       .def("wait", &Capture::wait, py::call_guard<WithoutGil>());

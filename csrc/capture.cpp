@@ -6,9 +6,8 @@ namespace fastmove {
 
 Capture::Capture(const std::vector<Piece>& pieces, size_t size, const cuda::CallerStreams& streams,
                  const Options& options) {
-  std::map<int, cuda::PrivateStream> own;
-  for (auto [device, caller] : streams) own.try_emplace(device, device, caller);
-  if (own.empty() || !(lease_ = lease_pinned(size, own.begin()->first, options))) return;
+  for (auto [device, caller] : streams) own_.try_emplace(device, device, caller);
+  if (own_.empty() || !(lease_ = lease_pinned(size, own_.begin()->first, options))) return;
 
   std::map<int, cuda::Copies> by_device;
   for (const Piece& piece : pieces) {
@@ -16,14 +15,14 @@ Capture::Capture(const std::vector<Piece>& pieces, size_t size, const cuda::Call
   }
   try {
     for (auto& [device, copies] : by_device) {
-      cuda::StreamHandle stream = own.at(device).handle();
+      cuda::StreamHandle stream = own_.at(device).handle();
       copies.queue(cuda::Direction::kToHost, device, stream, options.batch_call);
-      cuda::Event& copied = copied_.emplace_back(device);
+      cuda::Event& copied = copied_.emplace_back(device, /*sleeps=*/true);
       copied.record(stream);
       copied.hold_back(streams.at(device));
     }
   } catch (...) {
-    for (auto& [device, stream] : own) {
+    for (auto& [device, stream] : own_) {
       if (!stream.drain()) lease_.condemn();
     }
     throw;

@@ -21,6 +21,8 @@ class Capture {
   void wait() const;
 
  private:
+  // Kept, so that no other transfer is queued behind this copy.
+  std::map<int, cuda::PrivateStream> own_;
   Lease lease_;
   std::vector<cuda::Event> copied_;
 };

@@ -28,7 +28,7 @@ class Relocatable(Root):
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         frame = dump_frame(sys._getframe().f_back)
         if scope := scope_at(frame):
-            return scope.reduce(self)
+            return scope.reduce_entered(self)
         caller = identify(frame)
         if caller.kind != "pickler":
             return super().__reduce_ex__(protocol)

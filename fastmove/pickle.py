@@ -8,6 +8,7 @@ from __future__ import annotations
 import io
 import operator
 import pickle as _stock
+import sys
 from collections.abc import Callable, Iterable
 from pickle import DEFAULT_PROTOCOL, HIGHEST_PROTOCOL, PickleBuffer, UnpicklingError
 from typing import TYPE_CHECKING, Any
@@ -148,13 +149,17 @@ class Pickler(_stock.Pickler):
             self.__other = other(file, self.__settings[0], buffer_callback=buffer_callback)
 
     def dump(self, obj: Any, /) -> None:
+        if sys._getframe(1).f_globals.get("__name__") == "torch.serialization":
+            super().dump(obj)  # as torch.save's pickle_module, which takes the storages itself
+            return
         context = StreamContext(*self.__settings, set())
         if self.__other is None:
             dump_inline(self, super().dump, obj, context)
             return
         if overrides(type(self), _stock.Pickler, "persistent_id"):
             self.__other.persistent_id = self.persistent_id
-        dump_inline(self.__other, self.__other.dump, obj, context)
+        own = getattr(self, "reducer_override", None), getattr(self, "dispatch_table", None)
+        dump_inline(self.__other, self.__other.dump, obj, context, *own)
 
     def clear_memo(self) -> None:
         super().clear_memo()

@@ -68,6 +68,10 @@ ROUTES = {
 every_route = pytest.mark.parametrize("trip", ROUTES.values(), ids=ROUTES)
 
 
+# From 2.16 on torch refuses its legacy format under weights_only, and so fastmove does too.
+LEGACY_NEEDS_TRUST = torch.__version__ >= "2.16"
+
+
 @contextlib.contextmanager
 def quiet():
     """For torch's own warnings about prototype and deprecated features."""

@@ -15,7 +15,7 @@ import fastmove
 from fastmove import CorruptDataError
 from fastmove.formats.archive import reader
 
-from .support import Net, assert_same, mixed, quiet, shares
+from .support import LEGACY_NEEDS_TRUST, Net, assert_same, mixed, quiet, shares
 
 
 def saved(obj, save=torch.save, **keywords):
@@ -71,7 +71,11 @@ def test_checkpoints_from_any_writer(load, write, extra, chunks):
     obj = {**mixed(), "state": Net().state_dict(keep_vars=True), "extra": extra}
     data = write(obj)
     stream = gzip.GzipFile(fileobj=io.BytesIO(gzip.compress(data, 0)))
-    for loaded in (load(data), fastmove.load(io.BytesIO(data)), fastmove.load(stream)):
+    safe = not (LEGACY_NEEDS_TRUST and write is CHECKPOINTS["legacy"])
+    for loaded in (
+        load(data, weights_only=safe),
+        *(fastmove.load(f, weights_only=safe) for f in (io.BytesIO(data), stream)),
+    ):
         assert_same(loaded, obj)
         assert shares(loaded["view"], loaded["t3"]) and loaded["tie"] is loaded["t2"]
 
@@ -101,9 +105,13 @@ def test_pickles_need_trust(load, dumps):
         load(dumps(obj)[:-1], weights_only=False)
 
 
-def test_what_torch_hands_elsewhere(load):
+def test_safetensors(load):
     tensors = {"a": torch.randn(3)}
     assert_same(load(safetensors.torch.save(tensors)), tensors)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+def test_torchscript(load):
     with quiet():
         script = saved(torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)), torch.jit.save)
         assert isinstance(load(script, weights_only=False), torch.jit.ScriptModule)

@@ -8,6 +8,7 @@ import gc
 import io
 import pickle
 import threading
+import types
 from multiprocessing.reduction import ForkingPickler
 
 import cloudpickle
@@ -18,6 +19,7 @@ import torch
 from torch import nn
 
 import fastmove
+from fastmove.graph.fingerprint import fingerprint
 
 from .support import Box, Net, assert_same, shares
 
@@ -66,7 +68,7 @@ class WithReduce(Box):
 class WithReduceEx(Box):
     def __reduce_ex__(self, protocol):
         reduced = super().__reduce_ex__(protocol)
-        reduced[2]["edited"] = True
+        reduced[2]["edited"] = reduced[2].get("edited", 0) + 1
         return (*reduced,)
 
 
@@ -115,7 +117,7 @@ def test_a_subclasss_own_methods_are_honoured(dumps, loads):
         assert unwrap(loads(dumps(wrap(WithState())))).cache == [2, 2]
         assert unwrap(loads(dumps(wrap(WithReduce(torch.ones(1)))))).value == 2
     loaded = loads(dumps(WithReduceEx(torch.ones(2).view(torch.uint16))))
-    assert loaded.edited and loaded.value.dtype == torch.uint16
+    assert loaded.edited == 1 and loaded.value.dtype == torch.uint16
 
 
 def test_containers_and_slots():
@@ -203,3 +205,40 @@ def test_out_of_band_transports_may_hand_back_read_only_buffers():
     assert_same(loaded.value, model.value)
     loaded.value.zero_()
     assert frozen[0] == buffers[0].raw()
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+@pytest.mark.parametrize("cls", [pickle.Pickler, pickle._Pickler, fastmove.pickle.Pickler])
+def test_a_pickler_that_is_used_again_writes_the_new_values(cls, protocol):
+    tensor, file = torch.zeros(500), io.BytesIO()
+    pickler = cls(file, protocol)
+    for value in (0, 1, 1, 2):
+        tensor.data.fill_(value)
+        pickler.dump(fastmove.portable(tensor.detach()))
+    unpickler = pickle.Unpickler(io.BufferedReader(io.BytesIO(file.getvalue())))
+    assert [unpickler.load()[0] for _ in range(4)] == [0, 1, 1, 2]
+
+
+def test_a_private_dispatch_table_is_warned_of():
+    pickler = pickle.Pickler(io.BytesIO())
+    pickler.dispatch_table = copyreg.dispatch_table.copy()
+    with pytest.warns(UserWarning, match="dispatch_table"):
+        pickler.dump(Net())
+
+
+def test_a_deepcopy_built_on_reduce_ex():
+    class Own(Net):
+        def __deepcopy__(self, memo):
+            return copy._reconstruct(self, memo, *self.__reduce_ex__(4))
+
+    model = Own()
+    model.register_forward_hook(print)
+    assert_same(copy.deepcopy(model).state_dict(), model.state_dict())
+
+
+def test_the_fingerprint_covers_the_settings_that_a_lambda_reads():
+    def digest(*milestones):
+        config = types.SimpleNamespace(schedule=types.SimpleNamespace(milestones=list(milestones)))
+        return fingerprint(lambda step: sum(step > m for m in config.schedule.milestones))
+
+    assert digest(1, 2) == digest(1, 2) != digest(1, 3)

@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 import threading
 
@@ -121,3 +122,25 @@ def test_transient_on_classes_modules_and_other_objects(trip):
     assert model.shard.sum() == 9
     with pytest.raises(TypeError, match="cannot hold a mark"):
         fastmove.transient([], "x")
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Frozen(fastmove.Relocatable):
+    kept: int
+    lock: object
+
+
+class Versioned(Box):
+    def __getstate__(self):
+        return {"version": 1, "state": vars(self)}
+
+    def __setstate__(self, state):
+        vars(self).update(state["state"])
+
+
+@every_route
+def test_transient_under_a_rearranged_state(trip):
+    fastmove.transient(Frozen, "lock")
+    fastmove.transient(Versioned, "lock")
+    frozen, versioned = trip([Frozen(1, threading.Lock()), Versioned(2, lock=threading.Lock())])
+    assert (frozen.kept, frozen.lock, versioned.value, versioned.lock) == (1, None, 2, None)

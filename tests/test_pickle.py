@@ -254,6 +254,7 @@ def test_import_is_inert():
 def test_ctrl_c_fork_and_exit():
     python("""
         import signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         big = torch.empty(1 << 30, dtype=torch.uint8)
         class Slow:
             def write(self, data):

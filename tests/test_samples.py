@@ -7,7 +7,7 @@ import torch
 
 import fastmove
 
-from .support import SAMPLES, quiet, shares
+from .support import LEGACY_NEEDS_TRUST, SAMPLES, quiet, shares
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
@@ -38,7 +38,9 @@ def test_whole_objects(name):
 @pytest.mark.parametrize("name", ["state-dict-v1.pt", "stock.pt", "stock-legacy.pt"])
 def test_state_dicts(name):
     with quiet():
-        state = fastmove.load(SAMPLES / name)
+        state = fastmove.load(
+            SAMPLES / name, weights_only=not (LEGACY_NEEDS_TRUST and "legacy" in name)
+        )
     check_state(state)
     assert state["device"] == DEVICE
 

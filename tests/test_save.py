@@ -206,3 +206,12 @@ def test_progress(path, capsys):
         assert (calls[0], calls[-1]) == ((0, total), (total, total))
         run(progress=True)
         assert "100%" in capsys.readouterr().err
+
+
+def test_lazy_state_dicts_and_fastmove_as_torchs_pickle_module(path):
+    lazy = [nn.UninitializedParameter, nn.UninitializedBuffer]
+    fastmove.save(nn.LazyBatchNorm1d(dtype=torch.float64).state_dict(), path)
+    with torch.serialization.safe_globals(lazy):
+        assert torch.load(path)["running_mean"].dtype == torch.float64
+    torch.save([torch.ones(1)], path, pickle_module=fastmove.pickle)
+    assert torch.load(path) == [1]

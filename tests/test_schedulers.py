@@ -99,6 +99,7 @@ def test_a_scheduler_can_travel_without_its_optimizer(trip, name):
     assert resumed.scheduler.optimizer is resumed.optimizer
     fastmove.transient(trainer.scheduler, "optimizer")
     assert len(fastmove.pickle.dumps(trainer.scheduler)) < 3000
+    assert "transient" not in repr(trainer.scheduler.state_dict())
     resumed.scheduler = trip(trainer.scheduler)
     with pytest.raises(RuntimeError, match=r"rebind\(scheduler, optimizer="):
         resumed.scheduler.step()

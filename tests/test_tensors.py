@@ -3,6 +3,7 @@ import pickle
 import threading
 import weakref
 
+import cloudpickle
 import pytest
 import torch
 from torch import nn
@@ -95,7 +96,9 @@ def test_sparse(trip, layout):
     assert torch.equal(loaded.to_dense(), dense)
     assert needy.requires_grad and needy.is_leaf and not loaded.requires_grad
     assert type(parameter) is nn.Parameter
-    assert not torch._utils._sparse_tensors_to_validate
+    reference = weakref.ref(loaded)
+    del loaded
+    assert reference() is None
 
 
 @every_route
@@ -197,3 +200,18 @@ def test_nothing_is_kept_alive(trip):
         assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()
+
+
+@every_route
+def test_a_wrapper_in_a_cycle(trip):
+    wrapper = Wrapper(torch.ones(2))
+    wrapper.owner = [wrapper]
+    loaded = trip(wrapper)
+    assert loaded.owner[0] is loaded and loaded.inner.sum() == 2
+
+
+def test_a_cycle_through_a_closure():
+    module = nn.Linear(2, 2)
+    module.weight.owner = lambda: module
+    weight, loaded = fastmove.snapshot([module.weight, module], pickle_module=cloudpickle).restore()
+    assert weight.owner() is loaded

@@ -37,6 +37,8 @@ def test_trainers_resume_bit_for_bit_in_a_new_process(tmp_path):
 
 
 class Extended(torch.optim.SGD):
+    __slots__ = ("shadow",)
+
     def __init__(self):
         super().__init__([nn.Parameter(torch.ones(2))])
         self.shadow, self.calls = torch.arange(2), []

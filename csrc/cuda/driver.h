@@ -20,6 +20,7 @@ constexpr Result kInvalidValue = 1;
 constexpr Result kNotSupported = 801;
 
 constexpr unsigned kStreamNonBlocking = 1;
+constexpr unsigned kEventBlockingSync = 1;
 constexpr unsigned kEventDisableTiming = 2;
 constexpr unsigned kHostPortable = 1;
 constexpr int kCaptureModeRelaxed = 2;

@@ -57,9 +57,9 @@ ContextGuard::~ContextGuard() {
   probe_driver().cuCtxPopCurrent(&popped);
 }
 
-Event::Event(int device) : device_(device) {
+Event::Event(int device, bool sleeps) : device_(device) {
   ContextGuard guard(device_);
-  FASTMOVE_CUDA(cuEventCreate, &handle_, kEventDisableTiming);
+  FASTMOVE_CUDA(cuEventCreate, &handle_, kEventDisableTiming | (sleeps ? kEventBlockingSync : 0));
 }
 
 Event::~Event() {

@@ -26,7 +26,8 @@ class ContextGuard {
 
 class Event {
  public:
-  explicit Event(int device);
+  // Waiting spins, which wakes sooner, unless `sleeps` is set.
+  explicit Event(int device, bool sleeps = false);
   ~Event();
   Event(Event&& other) noexcept
       : device_(other.device_), handle_(std::exchange(other.handle_, nullptr)) {}

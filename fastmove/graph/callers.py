@@ -57,6 +57,8 @@ class Caller(NamedTuple):
 
 def identify(frame: FrameType | None) -> Caller:
     """Classifies the result of `dump_frame`."""
+    if frame is not None and frame.f_code.co_name in ("__copy__", "__deepcopy__"):
+        return Caller("plain", pickle)
     pickle_module: Any = pickle
     name = ""
     while frame is not None:

@@ -58,6 +58,10 @@ class Context(abc.ABC):
     def can_pickle(self, value: object, owner: object) -> bool:
         """Whether this pickler can save a value, supposing that it can save its owner."""
 
+    def handle(self, storage: torch.UntypedStorage) -> object:
+        """What to put into a reduce value in place of a storage."""
+        return storage
+
     def usual(self, obj: object) -> Any:
         """The reduce value that the object would have without fastmove."""
         return obj.__reduce_ex__(self.protocol)

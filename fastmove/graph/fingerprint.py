@@ -9,27 +9,32 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 _MAX_DEPTH = 8
+_MAX_ELEMENTS = 1 << 16
 _LITERALS = (type(None), bool, int, float, complex, str, bytes, range)
 
 
 def fingerprint(function: object) -> str:
     """Covers its code, defaults, closure and the globals that it reads. Never an address."""
-    return hashlib.sha256("\0".join(_parts(function, 0, {})).encode()).hexdigest()[:16]
+    return hashlib.sha256("\0".join(_parts(function, 0, {}, set())).encode()).hexdigest()[:16]
 
 
-def _parts(value: Any, depth: int, seen: dict[int, object]) -> Iterator[str]:
+def _parts(value: Any, depth: int, seen: dict[int, object], names: set[str]) -> Iterator[str]:
     if type(value) in _LITERALS:
         yield repr(value)
         return
     yield type(value).__qualname__
     if depth < _MAX_DEPTH and id(value) not in seen:
         seen[id(value)] = value
-        for child in _children(value):
-            yield from _parts(child, depth + 1, seen)
+        if isinstance(value, types.CodeType):
+            names.update(value.co_names)
+        for child in _children(value, names):
+            yield from _parts(child, depth + 1, seen, names)
 
 
-def _children(value: Any) -> list[Any]:
+def _children(value: Any, names: set[str]) -> list[Any]:
     if isinstance(value, types.FunctionType):
         code = value.__code__
         read = [value.__globals__.get(name) for name in code.co_names]
@@ -51,5 +56,8 @@ def _children(value: Any) -> list[Any]:
         return list(value)
     if type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
         return [value.tobytes()] if not value.dtype.hasobject else []
-    # Of other objects only the settings: they may hold a whole trainer.
-    return [item for item in getattr(value, "__dict__", {}).values() if type(item) in _LITERALS]
+    if type(value) is torch.Tensor and value.is_cpu and value.numel() <= _MAX_ELEMENTS:
+        return [value.tolist()] if value.layout is torch.strided and not value.is_quantized else []
+    # Of other objects only settings and what the code names: they may hold a whole trainer.
+    attributes = getattr(value, "__dict__", {}).items()
+    return [item for name, item in attributes if name in names or type(item) in _LITERALS]

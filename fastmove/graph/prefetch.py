@@ -20,9 +20,8 @@ _MOST_WINDOW_BYTES = 256 << 20
 class Prefetcher:
     """Hints may be wrong, so the bytes copied ahead are bounded. They grow while all are used."""
 
-    def __init__(self, checksum: bool, written: set[int]) -> None:
+    def __init__(self, written: set[int]) -> None:
         """`written` has the ids of the storages that the pickler has saved, and gains the rest."""
-        self._checksum = checksum
         self._written = written
         self._hints: list[torch.UntypedStorage] = []  # the next is last
         self._ready: dict[torch.UntypedStorage, tuple[bytes, int]] = {}
@@ -54,7 +53,7 @@ class Prefetcher:
                     break
                 batch[storage] = None
             self._hints.pop()
-        self._ready.update(zip(batch, buffers.to_bytes(list(batch), self._checksum)))
+        self._ready.update(zip(batch, buffers.to_bytes(list(batch))))
 
     def watch(self, call: Callable[[], T]) -> T:
         """Runs a user's pickling method. If it uses torch, what was copied ahead may be stale."""

@@ -19,7 +19,7 @@ from typing import Any
 
 from .._wire import objects, session
 from .callers import Anchor, anchor_of, dump_frame
-from .context import SESSION, Reduced
+from .context import SESSION, Reduced, Root
 from .pickler import Lent
 from .rules import BASIC_TYPES, Rule
 from .rules.objects import amend, state_of
@@ -69,8 +69,11 @@ class Scope(StreamContext):
         self._history = _histories.setdefault(self._anchor, _History())
         super().__init__(protocol, pickle_module, True, self._history)
         self.depth = 1
+        self.expects_loans = True
         self._rules: dict[type, Rule | None] = {}
-        self.lend(BASIC_TYPES)
+        self._entered: object = None
+        self._rules[_End] = lambda end, _: end.reach()
+        self.lend((*BASIC_TYPES, _End))
 
     def rule_for(self, cls: type) -> Rule | None:
         if cls not in self._rules:
@@ -97,9 +100,22 @@ class Scope(StreamContext):
             self.close()  # a traceback holds this frame, and a retry must not find the scope open
             raise
 
-    def enclose(self, root: object) -> Any:
+    def reduce_entered(self, root: Root) -> Any:
+        """For the mixin's `__reduce_ex__`. A subclass's own is running already, if it has one."""
+        self._entered = root
+        try:
+            return self.reduce(root)
+        finally:
+            self._entered = None
+
+    def _ask(self, obj: Any) -> Any:
+        if obj is self._entered:
+            return super(Root, obj).__reduce_ex__(self.protocol)  # type: ignore[misc]
+        return super()._ask(obj)
+
+    def enclose(self, root: Root) -> Any:
         """The root's reduce value, which keeps this scope open until the root is saved."""
-        reduced = self.reduce(root)
+        reduced = self.reduce_entered(root)
         if isinstance(reduced, str):
             return reduced
         reduced = amend(reduced, state_of(reduced))
@@ -129,6 +145,7 @@ class Scope(StreamContext):
         self.lend([type(probe)])
         self.discover(value)
         _open[self._anchor] = self
+        self.expects_loans = False
         return self.ending(probe)
 
     def ending(self, value: object) -> Reduced:
@@ -172,8 +189,17 @@ class _End:
     def __init__(self, scope: Scope) -> None:
         self._scope: Scope | None = scope
 
-    def __reduce__(self) -> Reduced:
+    def reach(self) -> Reduced:
         scope, self._scope = self._scope, None
         if scope is not None:
             scope.close()
         return tuple, ()
+
+    def __reduce__(self) -> Reduced:
+        """Reached only by a pickler that has not seen what the scope lent to copyreg."""
+        if self._scope is not None and self._scope.expects_loans:
+            self._scope.warn(
+                "this pickler has a dispatch_table of its own, so a Relocatable is written as "
+                "torch would. Use fastmove.pickle.Pickler, or wrap it in fastmove.portable()."
+            )
+        return self.reach()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +13,12 @@ import torch
 
 from .._wire import session
 from .._wire import tensors as wire
+from .._wire.objects import same
 from ..transfer import buffers
 from ..transfer.views import View
 from .context import SESSION, Call, Description, Reduced
 from .explain import raise_explained
-from .pickler import RuleContext, override_for
+from .pickler import Override, RuleContext, override_for
 from .prefetch import Prefetcher
 from .rules import Rule
 from .rules.objects import overrides
@@ -25,6 +27,17 @@ from .walk import walk
 
 _ALIAS_BYTES = 1024  # smaller storages are not worth a buffer of their own
 _TRUSTED_PACKAGES = frozenset(("torch", "numpy", "fastmove", *sys.stdlib_module_names))
+
+
+class _Contents(Call):
+    """What a pickler memoizes for a storage. A memo can outlive its dump, so the storage itself
+    would not do: a later dump of a new view would get the old values."""
+
+    storage: torch.UntypedStorage  # held, so that its id stays its own
+
+
+# Alive as long as some pickler's memo is. A storage that has not changed keeps its sharing.
+_written: weakref.WeakValueDictionary[tuple[object, ...], _Contents] = weakref.WeakValueDictionary()
 
 
 class StreamContext(RuleContext):
@@ -36,7 +49,8 @@ class StreamContext(RuleContext):
     ) -> None:
         super().__init__(protocol, pickle_module)
         self._checksum = checksum
-        self._prefetcher = Prefetcher(checksum, written)
+        self._prefetcher = Prefetcher(written)
+        self._handles: dict[torch.UntypedStorage, _Contents] = {}
         self._seen: dict[int, object] = {}
         self._views: dict[Description, tuple[tuple[Any, ...], int]] = {}
         self._custom: dict[type, bool] = {}
@@ -60,10 +74,13 @@ class StreamContext(RuleContext):
 
     def usual(self, obj: object) -> Any:
         if not self._has_user_code(type(obj)):
-            return obj.__reduce_ex__(self.protocol)
-        reduced = self._prefetcher.watch(lambda: obj.__reduce_ex__(self.protocol))
+            return self._ask(obj)
+        reduced = self._prefetcher.watch(lambda: self._ask(obj))
         self.discover(reduced)  # it may hold tensors that did not exist before
         return reduced
+
+    def _ask(self, obj: object) -> Any:
+        return obj.__reduce_ex__(self.protocol)
 
     def _has_user_code(self, cls: type) -> bool:
         if cls not in self._custom:
@@ -84,43 +101,69 @@ class StreamContext(RuleContext):
             known = self._views[description] = view.encode(), view.reach()
         if known[1] > storage.nbytes():
             check_reach(storage, description)
-        return wire.view, (storage, known[0])
+        return wire.view, (self.handle(storage), known[0])
 
     def storage(self, storage: torch.UntypedStorage) -> Reduced:
+        return same, (self.handle(storage),)
+
+    def handle(self, storage: torch.UntypedStorage) -> object:
+        if storage not in self._handles:
+            self._handles[storage] = self._read(storage)
+        return self._handles[storage]
+
+    def _read(self, storage: torch.UntypedStorage) -> _Contents:
         device, size = storage.device, storage.nbytes()
+        as_buffer = self.protocol >= 5 and size >= _ALIAS_BYTES
         data: Any
         if device.type != "cpu":
             data, crc = self._prefetcher.take(storage)
-            if self.protocol >= 5 and len(data) >= _ALIAS_BYTES:
-                data = pickle.PickleBuffer(data)
-        elif self.protocol >= 5 and size >= _ALIAS_BYTES:
-            view, crc = buffers.alias(storage, self._checksum)
-            data = pickle.PickleBuffer(view)
+        elif as_buffer:
+            data, crc = buffers.alias(storage)
         else:
-            ((data, crc),) = buffers.to_bytes([storage], self._checksum)
-        location = sys.intern(str(device))  # so that the memo writes it once
-        return session.storage, (SESSION, location, size, data, crc if self._checksum else None)
+            ((data, crc),) = buffers.to_bytes([storage])
+        key = id(storage), size, crc, as_buffer, self._checksum
+        contents = _written.get(key)
+        if contents is None:
+            location = sys.intern(str(device))  # so that the memo writes it once
+            data = pickle.PickleBuffer(data) if as_buffer else data
+            check = crc if self._checksum else None
+            contents = _Contents(session.storage, SESSION, location, size, data, check)
+            contents.storage = storage
+            _written[key] = contents
+        return contents
 
 
 def dump_inline(
-    pickler: Any, dump: Callable[[Any], None], obj: object, context: StreamContext
+    pickler: Any,
+    dump: Callable[[Any], None],
+    obj: object,
+    context: StreamContext,
+    override: Override | None = None,
+    table: Any = None,
 ) -> None:
-    """Runs one dump of a pickler that may have hooks of its own, which come first."""
+    """Runs one dump. The pickler's own hooks come before the rules, and these two before those."""
     own = getattr(pickler, "reducer_override", None)
     rules = override_for(context, None, getattr(pickler, "dispatch_table", None))
 
-    def both(value: object) -> Any:
-        reduced = own(value) if own else NotImplemented
-        return rules(value) if reduced is NotImplemented else reduced
+    def by_table(value: object) -> Any:
+        return table[type(value)](value) if type(value) in table else NotImplemented
+
+    hooks = [hook for hook in (override, own, by_table if table else None, rules) if hook]
+
+    def chained(value: object) -> Any:
+        for hook in hooks:
+            if (reduced := hook(value)) is not NotImplemented:
+                break
+        return reduced
 
     previous = vars(pickler).get("reducer_override")
-    pickler.reducer_override = both if own else rules
+    pickler.reducer_override = chained if len(hooks) > 1 else rules
     try:
         context.discover(obj)
         dump(Call(session.finish, SESSION, obj))
     except Exception as error:
         # With hooks that a second run would not have, it could blame the wrong object.
-        if type(pickler).__module__.startswith("fastmove.") and not previous:
+        if type(pickler).__module__.startswith("fastmove.") and not (previous or override or table):
             raise_explained(error, obj, context)
         raise
     finally:

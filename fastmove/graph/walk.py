@@ -39,6 +39,9 @@ def walk(root: object, seen: dict[int, object]) -> Iterator[Any]:
             if _only_atoms(obj):
                 continue
             children = list(obj)
+        elif cls is types.FunctionType and "<" in obj.__qualname__:  # saved by value, if at all
+            yield obj
+            children = [obj.__defaults__, *(obj.__closure__ or ())]
         elif issubclass(cls, _NOT_FOLLOWED):
             continue
         else:
@@ -63,6 +66,8 @@ def _attributes(obj: Any) -> list[Any]:
     try:
         attributes = object.__getattribute__(obj, "__dict__")
     except AttributeError:
+        if cls.__module__ == "numpy" and cls.__name__ == "ndarray" and obj.dtype == object:
+            return list(obj.flat)
         return gc.get_referents(obj)
     if MARKS in attributes or hasattr(cls, MARKS):
         names = marked(obj)
@@ -79,6 +84,6 @@ def _attributes(obj: Any) -> list[Any]:
 
 
 def may_lead_back(state: object, tensor: torch.Tensor) -> bool:
-    """Whether a tensor's attributes reach it again. Anything that owns tensors is taken to."""
-    owners = (torch.nn.Module, torch.optim.Optimizer)
+    """Whether a tensor's attributes reach it again. Whatever may own tensors is taken to."""
+    owners = (torch.nn.Module, torch.optim.Optimizer, types.FunctionType)
     return any(obj is tensor or isinstance(obj, owners) for obj in walk(state, {}))

@@ -32,25 +32,25 @@ def as_bytes_view(buffer: Any) -> memoryview:
     return view.cast("B") if view.nbytes else memoryview(b"")
 
 
-def to_bytes(storages: Sequence[torch.UntypedStorage], checksum: bool) -> list[tuple[bytes, int]]:
+def to_bytes(storages: Sequence[torch.UntypedStorage]) -> list[tuple[bytes, int]]:
     """Copies the storages in one batch. Returns the contents and CRC of each."""
     first = storages[0]
     if len(storages) == 1 and first.device == engine.CPU and 0 < first.nbytes() <= _SMALL_BYTES:
         engine.await_pinned(storages)
         data = view_of(first.data_ptr(), first.nbytes()).tobytes()
-        return [(data, crc32(data) if checksum else 0)]
+        return [(data, crc32(data))]
     pieces = engine.outgoing(storages)
     fresh = [new_bytes(size) for size in pieces.sizes]
     pieces.offsets = [address for _, address in fresh]
-    crcs = engine.move(pieces, writing=True, checksum=checksum)
+    crcs = engine.move(pieces, writing=True, checksum=True)
     return [(data, crc) for (data, _), crc in zip(fresh, crcs)]
 
 
-def alias(storage: torch.UntypedStorage, checksum: bool) -> tuple[memoryview, int]:
+def alias(storage: torch.UntypedStorage) -> tuple[memoryview, int]:
     """A view of a host storage's own memory, and its CRC."""
     engine.await_pinned([storage])
     view = view_of(storage.data_ptr(), storage.nbytes(), storage)
-    return view, crc32(view) if checksum else 0
+    return view, crc32(view)
 
 
 def expose(pieces: Pieces, checksum: bool) -> tuple[list[memoryview], list[int]]:

@@ -97,6 +97,7 @@ def test_map_location_moves_tensors_and_the_device_values_of_relocatables():
             "cpu"
         }
         assert outside == device
+    assert fast.loads(fast.dumps([device, obj[0]]), map_location="cpu")[1].device.type == "cpu"
     assert fast.loads(data)[0].bare == torch.device("cuda")
     assert fast.loads(fast.dumps(torch.ones(1)), map_location="cuda").is_cuda
     assert fast.loads(pickle.dumps(tensor), map_location="cpu").is_cpu

@@ -11,7 +11,7 @@ from torch.nn import Module
 from ..._wire import marks
 from ..._wire import objects as wire
 from ..context import Context, Reduced
-from .objects import Step, amend, reserving_ids, state_of
+from .objects import Step, amend, following, reserving_ids, state_of
 
 _BASE_ATTRIBUTES = tuple(vars(Module()))
 _HOOK_TABLES = tuple(name for name in _BASE_ATTRIBUTES if "_hooks" in name)
@@ -30,6 +30,8 @@ def reduce_module(module: Module, context: Context) -> Any:
         reduced = context.usual(module)
     if isinstance(reduced, str):
         return reduced
+    if context.depth:
+        reduced = following(reduced)
     state = state_of(reduced)
     names = marks.marked(module)
     if type(state) is not dict:
@@ -43,7 +45,7 @@ def reduce_module(module: Module, context: Context) -> Any:
             before.append((wire.set_attributes, {name: attributes[name] for name in hooks}))
     if not (names or before or after):
         return reduced
-    return amend(reduced, _blank_out(state, names), after, before)
+    return amend(reduced, _blank_out(marks.without_marked(module, state), names), after, before)
 
 
 def _blank_out(state: Any, names: tuple[str, ...]) -> Any:

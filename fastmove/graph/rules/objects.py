@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copyreg
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+import torch
 
 from ..._wire import marks
 from ..._wire import objects as wire
@@ -14,11 +17,19 @@ Step = tuple[Any, ...]  # a function of the loaded object, then its other argume
 
 def reduce_object(obj: object, context: Context) -> Any:
     reduced = context.usual(obj)
-    names = marks.marked(obj)
-    if not names or isinstance(reduced, str):
+    if isinstance(reduced, str):
         return reduced
     steps = [(marks.note_class,)] if marks.MARKS in getattr(obj, "__dict__", ()) else []
-    return amend(reduced, marks.blank_out(state_of(reduced), names), steps)
+    return amend(reduced, marks.without_marked(obj, state_of(reduced)), steps)
+
+
+def following(reduced: Reduced) -> Reduced:
+    """Gives an object device values of its own: the memo may have one from outside any Root."""
+    state = state_of(reduced)
+    if type(state) is not dict or torch.device not in map(type, state.values()):
+        return reduced
+    fresh = {k: torch.device(str(v)) for k, v in state.items() if type(v) is torch.device}
+    return amend(reduced, {**state, **fresh})
 
 
 def inside_root(rule: Callable[[Any, Context], Any]) -> Callable[[Any, Context], Any]:
@@ -28,7 +39,7 @@ def inside_root(rule: Callable[[Any, Context], Any]) -> Callable[[Any, Context],
         reduced = rule(obj, context)
         if isinstance(reduced, str):
             return reduced
-        counted = _Counted(reduced)
+        counted = _Counted(following(reduced))
         counted.context = context
         context.depth += 1
         return counted
@@ -65,3 +76,8 @@ def reserving_ids(hook_tables: Iterable[Any]) -> list[Step]:
 
 def overrides(cls: type, base: type, *names: str) -> bool:
     return any(getattr(cls, name, None) is not getattr(base, name, None) for name in names)
+
+
+def slots_of(obj: object) -> dict[str, Any]:
+    names = copyreg._slotnames(type(obj))  # type: ignore[attr-defined]
+    return {name: getattr(obj, name) for name in names if hasattr(obj, name)}

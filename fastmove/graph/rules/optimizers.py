@@ -10,7 +10,7 @@ from ..._wire import marks
 from ..._wire import training as wire
 from ..._wire.objects import blank_named
 from ..context import Context
-from .objects import amend, overrides, reserving_ids, state_of
+from .objects import amend, overrides, reserving_ids, slots_of, state_of
 
 
 def reduce_optimizer(optimizer: Optimizer, context: Context) -> Any:
@@ -41,6 +41,8 @@ def reduce_optimizer(optimizer: Optimizer, context: Context) -> Any:
             state = {name: value for name, value in state.items() if value is not step}
         if not overrides(type(optimizer), Optimizer, "__getstate__", "__reduce__"):
             state = {**state, **_extras(optimizer, attributes, state, context)}
+            slots = marks.blank_out(slots_of(optimizer), marks.marked(optimizer))
+            steps += [(setattr, *slot) for slot in _extras(optimizer, slots, {}, context).items()]
         elif tracked and "_opt_called" in attributes:
             steps.append((setattr, "_opt_called", True))
     return amend(reduced, state, steps)

@@ -17,7 +17,7 @@ from ..._wire import training as wire
 from ..._wire.training import Guard, MissingFunction, family, members, missing_attributes
 from ..context import Context
 from ..fingerprint import fingerprint
-from .objects import amend, state_of
+from .objects import Step, amend, state_of
 
 
 def reduce_scheduler(scheduler: LRScheduler, context: Context) -> Any:
@@ -53,7 +53,10 @@ def reduce_scheduler(scheduler: LRScheduler, context: Context) -> Any:
                     "is left out. Give it back with fastmove.rebind() after loading. To save it, "
                     "define it at module level, or pickle with cloudpickle or dill."
                 )
-    return amend(reduced, state, [(wire.guard,)] if any(map(is_incomplete, relatives)) else [])
+    steps: list[Step] = [(wire.guard,)] if any(map(is_incomplete, relatives)) else []
+    if marks.aside and scheduler in marks.aside:
+        steps.append((marks.transient, *marks.aside[scheduler]))
+    return amend(reduced, state, steps)
 
 
 def _is_function(value: object) -> bool:
@@ -167,10 +170,9 @@ def _attach(relatives: list[LRScheduler], optimizer: Optimizer) -> None:
     # A new optimizer joins the schedule where it stands. One with restored state is there already.
     initial = next((m.base_lrs for m in relatives if "base_lrs" in vars(m)), None)
     for index, group in enumerate(groups):
-        if "initial_lr" in group:
+        if "initial_lr" in group or initial is None:
             continue
-        if initial is not None:
-            group["initial_lr"] = initial[index]
+        group["initial_lr"] = initial[index]
         if torch.is_tensor(group["lr"]):
             group["lr"].fill_(rates[index])
         else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 import pickle
 from typing import Any
 
@@ -16,10 +15,15 @@ from ..._wire import tensors as wire
 from ...transfer.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View
 from ..context import SESSION, Context, Description, Reduced
 from ..walk import may_lead_back
-from .objects import amend, overrides, state_of
+from .objects import amend, overrides, slots_of, state_of
 
 _STRIDED = torch.strided
 _STOCK_REDUCERS = (Tensor, Parameter, UninitializedTensorMixin, object)
+# What their constructors restore, so that a lazy module's state dict needs no fastmove.
+_LAZY_STATE: dict[type, set[str]] = {
+    torch.nn.UninitializedParameter: set(),
+    torch.nn.UninitializedBuffer: {"persistent", "_is_buffer"},
+}
 _HAS_NAMES = hasattr(Tensor, "has_names")
 
 
@@ -29,7 +33,7 @@ def reduce_storage(storage: torch.UntypedStorage, context: Context) -> Reduced:
 
 def reduce_typed_storage(storage: torch.TypedStorage, context: Context) -> Reduced:
     # Wrappers come and go, but the untyped storage keeps its identity, and so its sharing.
-    return wire.typed_storage, (storage._untyped_storage, storage.dtype)
+    return wire.typed_storage, (context.handle(storage._untyped_storage), storage.dtype)
 
 
 def check_reach(storage: torch.UntypedStorage, description: Description) -> None:
@@ -48,6 +52,7 @@ def reduce_plain(tensor: Tensor, context: Context) -> Reduced:
     flags = 0 if type(tensor) is Tensor else PARAMETER
     if tensor.requires_grad:
         flags |= REQUIRES_GRAD
+    if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
         _warn_of_hooks(tensor, context)
     return _reduce_view(tensor, flags, context)
 
@@ -57,6 +62,14 @@ def reduce_any(tensor: Tensor, context: Context) -> Any:
     if _has_own_reduce(cls) or overrides(cls, Tensor, "__torch_dispatch__"):
         return _reduce_own_way(tensor, context)
     state = marks.blank_out(_state(tensor), marks.marked(tensor))
+    if (
+        context.for_torch
+        and cls in _LAZY_STATE
+        and _LAZY_STATE[cls] == set(state)
+        and not tensor.is_cuda
+    ):
+        persistent = [state["persistent"]] if state else []
+        return cls, (tensor.requires_grad, tensor.device, tensor.dtype, *persistent)
     with torch._C.DisableTorchFunctionSubclass():
         _warn_of_hooks(tensor, context)
         requires_grad = tensor.requires_grad
@@ -137,13 +150,15 @@ def _reduce_own_way(tensor: Tensor, context: Context) -> Any:
     state = marks.blank_out(state, names)
     if function is torch._utils._rebuild_wrapper_subclass:
         _, dtype, size, strides, offset, layout, device, requires_grad = arguments
-        if not context.for_torch:
+        if not context.for_torch or may_lead_back(state, tensor):
             options = {"dtype": dtype, "strides": strides, "storage_offset": offset}
             options |= {"layout": layout, "requires_grad": requires_grad}
             bare = wire.wrapper, (SESSION, str(device), cls, size, options)
             return _with_attributes(bare, tensor, state, context)
         # As a name it is placed once, by torch's function, and not as a device value too.
         arguments = (*arguments[:6], str(device), requires_grad)
+    elif not overrides(cls, Tensor, "__setstate__") and may_lead_back(state, tensor):
+        return reduced[0], (function, cls, arguments, {}), state, None, None, wire.set_attributes
     return reduced[0], (function, cls, arguments, state)
 
 
@@ -165,8 +180,7 @@ def _with_attributes(reduced: Reduced, tensor: Tensor, state: Any, context: Cont
 def _state(tensor: Tensor) -> Any:
     if overrides(type(tensor), Tensor, "__getstate__"):
         return tensor.__getstate__()
-    names = copyreg._slotnames(type(tensor))  # type: ignore[attr-defined]
-    slots = {name: getattr(tensor, name) for name in names if hasattr(tensor, name)}
+    slots = slots_of(tensor)
     return (tensor.__dict__, slots) if slots else tensor.__dict__
 
 
