@@ -267,6 +267,10 @@ PYBIND11_MODULE(_core, module) {
   module.def("move", &move);
   module.def("scan", &scan);
   module.def("new_bytes", &new_bytes);
+  module.def("copy_to", [](uintptr_t address, const py::bytes& data) {
+    std::string_view contents(data);
+    contents.copy(as_address(address), contents.size());
+  });
   module.def("address_of", &address_of);
   module.def("any_pinned", [](const std::vector<uintptr_t>& addresses) {
     return std::any_of(addresses.begin(), addresses.end(), [](uintptr_t address) {

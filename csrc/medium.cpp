@@ -1,5 +1,8 @@
 #include "medium.h"
 
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -14,6 +17,16 @@ void Memory::write(uint64_t offset, const char* data, size_t size) {
 
 void Memory::read(uint64_t offset, char* data, size_t size) {
   std::memcpy(data, reinterpret_cast<const char*>(offset), size);
+}
+
+// Writing into allocated blocks is faster. Should it fail, the writes say why.
+void File::reserve(uint64_t offset, uint64_t size) {
+  constexpr uint64_t kWorthwhileBytes = 4 << 20;
+  if (size < kWorthwhileBytes) return;
+  struct statfs system;
+  // On tmpfs it would allocate the pages on this one thread.
+  if (fstatfs(descriptor_, &system) != 0 || system.f_type == TMPFS_MAGIC) return;
+  fallocate(descriptor_, FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset), static_cast<off_t>(size));
 }
 
 void File::write(uint64_t offset, const char* data, size_t size) {

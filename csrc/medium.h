@@ -22,6 +22,8 @@ class Medium {
   // Only the calling thread may use it, and in the order of the pieces.
   virtual bool is_sequential() const { return false; }
 
+  // A hint that this range is about to be written.
+  virtual void reserve(uint64_t, uint64_t) {}
   virtual void write(uint64_t offset, const char* data, size_t size) = 0;
   virtual void read(uint64_t offset, char* data, size_t size) = 0;  // all, or EndOfData
 };
@@ -37,6 +39,7 @@ class Memory final : public Medium {
 class File final : public Medium {
  public:
   explicit File(int descriptor) : descriptor_(descriptor) {}
+  void reserve(uint64_t offset, uint64_t size) override;
   void write(uint64_t offset, const char* data, size_t size) override;
   void read(uint64_t offset, char* data, size_t size) override;
 

@@ -185,6 +185,9 @@ class Writer final : public Pipeline {
       const Segment& segment = plan_.segments[i];
       char* to = medium_.is_memory() ? as_address(segment.offset) : buffer + segment.staged;
       if (segment.role == Role::kData) {
+        if (medium_.is_memory() && to != segment.address && segment.size >= kDirectBytes) {
+          prefault(to, segment.size);
+        }
         copy_segment(i, to, segment.device == kHost ? segment.address : buffer + segment.staged);
       } else if (segment.role == Role::kSeal) {
         store_seal(to, is_known(segment.piece, chunk) ? crc_of(segment.piece) : 0);
@@ -244,6 +247,7 @@ class Reader final : public Pipeline {
     if (const Segment& segment = segments[first]; is_direct(segment)) {
       if (segment.role != Role::kData) return first + 1;
       char* to = target(segment);
+      if (segment.device == kHost && segment.size >= kDirectBytes) prefault(to, segment.size);
       fill_segment(first, to, [&](size_t start, size_t size) {
         medium_.read(segment.offset + start, to + start, size);
       });
@@ -270,6 +274,7 @@ std::vector<uint32_t> write_pieces(const Job& job, Medium& sink) {
   if (!job.gaps.dense && !sink.is_memory()) {
     throw std::invalid_argument("only memory can be written in scattered places");
   }
+  sink.reserve(job.gaps.begin, job.gaps.end - job.gaps.begin);
   Writer writer(job, sink);
   std::vector<uint32_t> crcs = writer.run();
   if (job.gaps.seal_distance >= 0) writer.write_late_seals();

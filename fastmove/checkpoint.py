@@ -23,7 +23,6 @@ from .formats.archive.writer import Archive
 from .formats.sniff import Format, sniff
 from .graph.pickler import chosen_module
 from .graph.torch_split import TorchSplitter
-from .transfer import engine
 from .transfer.engine import Progress
 from .transfer.media import Sink, Source, name_of, open_source
 from .transfer.placement import MapLocation, Placement, placement_for
@@ -54,7 +53,7 @@ def save(
         return
     splitter = TorchSplitter(pickle_protocol, module)
     pickled = splitter.graph(obj)
-    archive = Archive(pickled, engine.outgoing(splitter.storages), not _disable_byteorder_record)
+    archive = Archive(pickled, splitter.pieces(), not _disable_byteorder_record)
     write_archive(archive, f, checksum, progress, fsync)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._wire.tensors import storage_number, tensor_number
+from ..transfer.engine import Pieces, outgoing
 from ..transfer.table import Table
 from ..transfer.views import View
 from .context import Description, Reduced
@@ -28,6 +29,7 @@ class Splitter(RuleContext):
         super().__init__(protocol, pickle_module)
         self.table = Table()
         self._numbers: dict[torch.UntypedStorage, int] = {}
+        self._devices: list[torch.device] = []
         self._views: dict[Description, tuple[int, int]] = {}  # number and reach
 
     @property
@@ -42,10 +44,13 @@ class Splitter(RuleContext):
             raise_explained(error, obj, self)
         # Only now: a __getstate__ may have resized a storage that was met earlier.
         self.table.sizes = [storage.nbytes() for storage in self._numbers]
-        devices = [storage.device for storage in self._numbers]
-        names = {device: str(device) for device in set(devices)}
-        self.table.locations = [names[device] for device in devices]
+        self._devices = [storage.device for storage in self._numbers]
+        names = {device: str(device) for device in set(self._devices)}
+        self.table.locations = list(map(names.__getitem__, self._devices))
         return frames
+
+    def pieces(self) -> Pieces:
+        return outgoing(self.storages, self._devices, self.table.sizes)
 
     def number(self, storage: torch.UntypedStorage) -> int:
         return self._numbers.setdefault(storage, len(self._numbers))
@@ -61,10 +66,12 @@ class Splitter(RuleContext):
         return known[0]
 
     def tensor(self, storage: torch.UntypedStorage, description: Description) -> Reduced:
-        table = self.table
-        table.tensor_views.append(self.view_number(storage, description))
-        table.tensor_storages.append(self.number(storage))
-        return tensor_number, (len(table.tensor_views) - 1,)
+        numbers, views = self._numbers, self.table.tensor_views
+        known = self._views.get(description)
+        fits = known is not None and known[1] <= storage.nbytes()
+        views.append(known[0] if known and fits else self.view_number(storage, description))
+        self.table.tensor_storages.append(numbers.setdefault(storage, len(numbers)))
+        return tensor_number, (len(views) - 1,)
 
     def storage(self, storage: torch.UntypedStorage) -> Reduced:
         return storage_number, (self.number(storage),)

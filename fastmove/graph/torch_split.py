@@ -14,7 +14,6 @@ from torch._utils import (
 )
 
 from .._wire import session
-from ..transfer.placement import META
 from ..transfer.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD
 from .context import SESSION, Call, Description, Reduced
 from .split import Splitter
@@ -25,8 +24,8 @@ _CLASSES = {
 }
 
 
-class _Id(list[Any]):
-    """Marks the fields of a persistent id."""
+# ("storage", its class, key, location, count)
+_Id = tuple[str, type, str, str, int]
 
 
 class TorchSplitter(Splitter):
@@ -37,16 +36,22 @@ class TorchSplitter(Splitter):
     def __init__(self, protocol: int, pickle_module: Any) -> None:
         super().__init__(protocol, pickle_module)
         # torch's reader gives a key the dtype with which it first meets it.
-        self._ids: dict[torch.UntypedStorage, tuple[_Id, torch.dtype | None, int]] = {}
+        self._ids: dict[torch.UntypedStorage, _Id] = {}
+        self._sizes: list[int] = []
         self._locations: dict[torch.device, str] = {}
         self._shapes: list[tuple[int, tuple[int, ...], tuple[int, ...]]] = []
 
     def graph(self, obj: object) -> bytes:
-        special = {_Id: tuple, torch.UntypedStorage: self._untyped, torch.TypedStorage: self._typed}
+        ids, untyped, typed = self._ids, torch.UntypedStorage, torch.TypedStorage
 
-        def persistent_id(value: object) -> Any:
-            if type(value) in special:
-                return special[type(value)](value)  # type: ignore[operator]
+        def persistent_id(value: Any) -> _Id | None:
+            cls = type(value)
+            if cls is untyped:
+                return ids.get(value) or self._declare(value, None)
+            if cls is typed:
+                declared = self._declare(value._untyped_storage, value.dtype)
+                # Under another dtype its rule rewraps it.
+                return declared if declared and declared[1] is _CLASSES.get(value.dtype) else None
             return None
 
         self.persistent_id = persistent_id
@@ -54,35 +59,25 @@ class TorchSplitter(Splitter):
             graph = b"".join(self.split(obj))
         finally:
             del self.persistent_id  # a cycle would keep the storages alive
-        if self.table.sizes != [size for _, _, size in self._ids.values()]:
+        if self.table.sizes != self._sizes:
             raise pickle.PicklingError("a storage was resized while the object was being pickled")
         return graph
 
-    def _declare(
-        self, storage: torch.UntypedStorage, dtype: torch.dtype | None
-    ) -> tuple[_Id, torch.dtype | None, int]:
-        known = self._ids.get(storage)
-        if known is None:
-            size, device = storage.nbytes(), storage.device
-            location = self._locations.get(device) or self._locations.setdefault(
-                device, str(device)
-            )
-            if dtype is None or dtype not in _CLASSES or size % dtype.itemsize:
-                cls, count, dtype = torch.UntypedStorage, size, None
-            else:
-                cls, count = _CLASSES[dtype], size // dtype.itemsize
-            fields = _Id(("storage", cls, str(self.number(storage)), location, count))
-            known = self._ids[storage] = fields, dtype, size
-        return known
-
-    def _untyped(self, storage: torch.UntypedStorage) -> Any:
-        return None if storage.device.type == "meta" else tuple(self._declare(storage, None)[0])
-
-    def _typed(self, typed: torch.TypedStorage) -> Any:
-        if typed._untyped_storage.device.type == "meta":
+    def _declare(self, storage: torch.UntypedStorage, dtype: torch.dtype | None) -> _Id | None:
+        """None for a meta storage."""
+        if storage in self._ids:
+            return self._ids[storage]
+        size, device = storage.nbytes(), storage.device
+        location = self._locations.get(device) or self._locations.setdefault(device, str(device))
+        if location == "meta":
             return None
-        fields, dtype, _ = self._declare(typed._untyped_storage, typed.dtype)
-        return tuple(fields) if dtype is typed.dtype else None  # else its rule rewraps it
+        if dtype is None or dtype not in _CLASSES or size % dtype.itemsize:
+            cls, count = torch.UntypedStorage, size
+        else:
+            cls, count = _CLASSES[dtype], size // dtype.itemsize
+        self._sizes.append(size)
+        declared = self._ids[storage] = "storage", cls, str(self.number(storage)), location, count
+        return declared
 
     def storage(self, storage: torch.UntypedStorage) -> Reduced:
         """Only a meta storage, which has no record, gets here."""
@@ -99,14 +94,14 @@ class TorchSplitter(Splitter):
 
         function: Any
         arguments: tuple[Any, ...]
-        if storage.device == META:
+        declared = self._declare(storage, dtype)
+        if declared is None:
             function, arguments = _rebuild_meta_tensor_no_storage, (dtype, *shape[1:], own_grad)
         else:
-            fields, declared, _ = self._declare(storage, dtype)
-            if dtype is declared:
-                function, arguments = _rebuild_tensor_v2, (fields, *shape, own_grad, None)
+            if declared[1] is _CLASSES.get(dtype):
+                function, arguments = _rebuild_tensor_v2, (storage, *shape, own_grad, None)
             else:
-                function, arguments = _rebuild_tensor_v3, (fields, *shape, False, None, dtype)
+                function, arguments = _rebuild_tensor_v3, (storage, *shape, False, None, dtype)
             if flags & (CONJUGATE | NEGATIVE):
                 bits = ("conj", CONJUGATE), ("neg", NEGATIVE)
                 arguments += ({name: True for name, bit in bits if flags & bit},)

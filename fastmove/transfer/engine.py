@@ -43,7 +43,13 @@ class Pieces:
         return Pieces(addresses, sizes, devices, owners=[self.owners])
 
     def __add__(self, other: Pieces) -> Pieces:
-        return Pieces(*(mine + vars(other)[name] for name, mine in vars(self).items()))
+        return Pieces(
+            self.addresses + other.addresses,
+            self.sizes + other.sizes,
+            self.devices + other.devices,
+            self.offsets + other.offsets,
+            [self.owners, other.owners],
+        )
 
 
 def ordinal(device: torch.device) -> int | None:
@@ -68,22 +74,30 @@ def current_streams(devices: Iterable[int]) -> dict[int, int]:
     return {d: torch.cuda.current_stream(d).cuda_stream for d in set(devices) if d != HOST}
 
 
-def outgoing(storages: Sequence[torch.UntypedStorage]) -> Pieces:
-    """The storages' bytes as they are after the work queued so far. Meta storages have none."""
+def outgoing(
+    storages: Sequence[torch.UntypedStorage],
+    places: list[torch.device] | None = None,
+    sizes: list[int] | None = None,
+) -> Pieces:
+    """The storages' bytes as they are after the work queued so far. Meta storages have none.
+
+    A caller that has just asked each storage for its device and size can pass them on.
+    """
     storages = list(storages)
-    places = [storage.device for storage in storages]
+    places = places or [storage.device for storage in storages]
     ordinals = {place: ordinal(place) for place in set(places)}
     if CPU in ordinals:
         await_pinned(s for s, place in zip(storages, places) if place == CPU)
     if None in ordinals.values():
+        sizes = None
         for i, place in enumerate(places):
             if ordinals[place] is None:
                 storages[i] = torch.UntypedStorage() if place.type == "meta" else storages[i].cpu()
     numbers = {place: HOST if number is None else number for place, number in ordinals.items()}
     return Pieces(
         [storage.data_ptr() for storage in storages],
-        [storage.nbytes() for storage in storages],
-        [numbers[place] for place in places],
+        sizes or [storage.nbytes() for storage in storages],
+        list(map(numbers.__getitem__, places)),
         owners=[storages],
     )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import fcntl
 import io
@@ -79,7 +78,7 @@ class BytesSink:
         return self._address - size
 
     def write(self, data: bytes) -> None:
-        ctypes.memmove(self._claim(len(data)), data, len(data))
+        core.copy_to(self._claim(len(data)), data)
 
     def move(self, pieces: Pieces, length: int, **how: Any) -> list[int]:
         return engine.move(pieces, None, self._claim(length), length, writing=True, **how)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import importlib
 import io
 import itertools
@@ -45,6 +46,21 @@ def unpack(header: bytes, body: bytes, out_of_band: Sequence[Any], options: Read
     return Reader(source, Header.parse(header, source.name)).load(options, out_of_band)
 
 
+def _parse(table: bytes, header: Header, name: str) -> tuple[Index, list[int], list[int]]:
+    """The index, and the size and offset of each storage's data."""
+    index = Index.parse(table, header, name)
+    sizes = index.inline_sizes()
+    offsets, data_bytes = lay_out(sizes, BODY_START + header.table_bytes + header.graph_bytes)
+    if data_bytes != header.data_bytes:
+        raise damaged(name, "its table and its header disagree on the size of the data")
+    return index, sizes, offsets
+
+
+# Small messages tend to repeat their shapes, and checking a table costs more than their data.
+_SMALL_TABLE_BYTES = 1024
+_parse_repeated = functools.lru_cache(maxsize=64)(_parse)
+
+
 class Reader:
     """Reads and checks all that precedes the data. Nothing is allocated on a size's say-so."""
 
@@ -58,12 +74,9 @@ class Reader:
         needed = header.body_bytes + (header.buffers + 3 if self._whole else 0)
         if source.size is not None and needed > source.size - source.position:
             raise cut_short(self._name, "the record", needed, source.size - source.position)
-        self.index = Index.parse(self._read(header.table_bytes, "its table"), header, self._name)
-        self._sizes = self.index.inline_sizes()
-        start = BODY_START + header.table_bytes + header.graph_bytes
-        self._offsets, data_bytes = lay_out(self._sizes, start)
-        if data_bytes != header.data_bytes:
-            raise damaged(self._name, "its table and its header disagree on the size of the data")
+        table = bytes(self._read(header.table_bytes, "its table"))
+        parse = _parse_repeated if len(table) <= _SMALL_TABLE_BYTES else _parse
+        self.index, self._sizes, self._offsets = parse(table, header, self._name)
         self.graph = self._read(header.graph_bytes, "its graph")
 
     def _read(self, size: int, part: str) -> bytes | memoryview:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...graph.split import Splitter
-from ...transfer import buffers, engine
+from ...transfer import buffers
 from ...transfer.checksum import combined, crc32
 from ...transfer.engine import Pieces
 from ...transfer.media import BytesSink, Sink
@@ -35,7 +35,7 @@ class _Record:
         frames = splitter.split(
             obj, **({"buffer_callback": self._offer} if buffer_callback else {})
         )
-        table, self._data = splitter.table, engine.outgoing(splitter.storages)
+        table, self._data = splitter.table, splitter.pieces()
         self._outside: dict[int, int] = {}  # the CRC of each storage that travels out of band
         if buffer_callback:
             self._send_out_of_band(checksum)

@@ -17,7 +17,11 @@ from ..context import SESSION, Context, Description, Reduced
 from ..walk import may_lead_back
 from .objects import amend, overrides, slots_of, state_of
 
-_STRIDED = torch.strided
+_REAL_DTYPES = frozenset(
+    dtype
+    for name, dtype in vars(torch).items()
+    if isinstance(dtype, torch.dtype) and not (dtype.is_complex or name.startswith("q"))
+)
 _STOCK_REDUCERS = (Tensor, Parameter, UninitializedTensorMixin, object)
 # What their constructors restore, so that a lazy module's state dict needs no fastmove.
 _LAZY_STATE: dict[type, set[str]] = {
@@ -45,16 +49,29 @@ def check_reach(storage: torch.UntypedStorage, description: Description) -> None
         )
 
 
-def reduce_plain(tensor: Tensor, context: Context) -> Reduced:
-    """The hot path: an exact Tensor or Parameter, most often with nothing attached."""
-    if tensor.__dict__ or not _is_view(tensor):
+def reduce_plain(tensor: Any, context: Context) -> Reduced:
+    """The hot path: an exact Tensor or Parameter, dense and with nothing attached.
+
+    Each question put to torch costs as much as copying a kilobyte, so it asks as few as it can.
+    """
+    dtype = tensor.dtype
+    if (
+        dtype not in _REAL_DTYPES
+        or tensor.__dict__
+        or tensor._backward_hooks
+        or tensor._post_accumulate_grad_hooks
+        or not (tensor.is_cpu or tensor.is_cuda)
+        or tensor.is_neg()
+        or (_HAS_NAMES and tensor.has_names())
+    ):
         return reduce_any(tensor, context)
-    flags = 0 if type(tensor) is Tensor else PARAMETER
-    if tensor.requires_grad:
-        flags |= REQUIRES_GRAD
-    if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
-        _warn_of_hooks(tensor, context)
-    return _reduce_view(tensor, flags, context)
+    flags = tensor.requires_grad * REQUIRES_GRAD | (type(tensor) is not Tensor) * PARAMETER
+    try:
+        storage = tensor.untyped_storage()  # sparse tensors have none
+        description = dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), flags
+    except RuntimeError:  # and nested ones have no shape
+        storage = None
+    return reduce_any(tensor, context) if storage is None else context.tensor(storage, description)
 
 
 def reduce_any(tensor: Tensor, context: Context) -> Any:
@@ -84,7 +101,7 @@ def reduce_any(tensor: Tensor, context: Context) -> Any:
 def _is_view(tensor: Any) -> bool:
     """Whether a storage, a shape and flags say all there is to say."""
     return (
-        tensor.layout is _STRIDED
+        tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_nested or (_HAS_NAMES and tensor.has_names()))
         and (tensor.is_cpu or tensor.is_cuda or tensor.device.type in ("meta", "mps", "xpu"))
     )
