@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
 import importlib.metadata
+import mmap
 import os
 import platform
 import re
@@ -35,10 +37,44 @@ def resident_bytes(field: str = "VmRSS") -> int:
     return int(_field("/proc/self/status", rf"^{field}:\s*(\d+)") or 0) << 10
 
 
-def reset_peak() -> int | None:
-    """Restarts VmHWM and returns the resident bytes, or None if the kernel does not allow it."""
+def _trim_heap() -> None:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def _forget_huge_page_advice() -> None:
+    """Advice outlives the allocation that it was given for, and would speed up the next caller."""
+    if _huge_pages() != "madvise":
+        return
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    maps = Path("/proc/self/maps").read_text()
+    for start, end in re.findall(r"^(\w+)-(\w+) .*\[heap\]$", maps, re.MULTILINE):
+        madvise(int(start, 16), int(end, 16) - int(start, 16), mmap.MADV_NOHUGEPAGE)
+
+
+def _huge_pages() -> str | None:
+    return _field("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]")
+
+
+def level_memory(nbytes: int) -> None:
+    """Gives the next call the same memory whoever ran before it.
+
+    Otherwise it may inherit a heap that is already faulted in, or pages that a virtual machine has
+    handed back to its host, and either changes its time several times over.
+    """
+    _trim_heap()
+    _forget_huge_page_advice()
+    size = min(3 * nbytes, nbytes + (1 << 30))
+    with mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as pages:
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        pages[:: mmap.PAGESIZE] = bytes(-(-size // mmap.PAGESIZE))
+
+
+def reset_peak() -> int | None:
+    """Restarts VmHWM and returns the resident bytes, or None if the kernel does not allow it."""
+    _trim_heap()
     try:
         Path("/proc/self/clear_refs").write_text("5")
     except OSError:
@@ -57,7 +93,7 @@ def hardware() -> dict[str, Any]:
         "cpu": _field("/proc/cpuinfo", r"^model name\s*: (.*)") or platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
         "memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"),
-        "huge_pages": _field("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]"),
+        "huge_pages": _huge_pages(),
         "kernel": platform.release(),
         "gpu": torch.cuda.get_device_name() if has_real_gpu() else None,
     }

@@ -22,6 +22,8 @@ from .contenders.base import Contender, Step
 from .equality import WrongResultError
 from .plans import Plan
 
+TINY_BYTES = 1 << 20
+
 Entry = dict[str, Any]
 Probe = Callable[[Step], contextlib.AbstractContextManager[object]]
 
@@ -72,7 +74,8 @@ def rows(
 
 
 class Stopwatch:
-    def __init__(self, on_gpu: bool) -> None:
+    def __init__(self, on_gpu: bool, nbytes: int) -> None:
+        self.nbytes = nbytes
         self.synchronize = torch.cuda.synchronize if on_gpu else lambda: None
         self.seconds: dict[Step, list[float]] = defaultdict(list)
         self.peaks: dict[Step, Entry] = {}
@@ -83,6 +86,9 @@ class Stopwatch:
         gc.collect()
         if first := step not in self.peaks:
             fastmove.empty_cache()
+        if self.nbytes >= TINY_BYTES:
+            machine.level_memory(self.nbytes)
+        if first:
             resident = machine.reset_peak()
         start = default_timer()
         yield
@@ -100,10 +106,11 @@ class Stopwatch:
 
 
 def race(
-    contenders: list[Contender], plan: Plan, on_gpu: bool, tiny: bool = False
+    contenders: list[Contender], plan: Plan, on_gpu: bool, nbytes: int = 0
 ) -> dict[str, list[Entry]]:
     """Times each contender once a round, in a new order each round. Round 0 is the first call."""
-    stopwatch, order = Stopwatch(on_gpu), random.Random(0)
+    tiny = nbytes < TINY_BYTES
+    stopwatch, order = Stopwatch(on_gpu, nbytes), random.Random(0)
     failures = {index: contender.not_run for index, contender in enumerate(contenders)}
     spent_s = dict.fromkeys(failures, 0.0)
     gc.collect()

@@ -16,14 +16,16 @@ from .plans import Plan, Selection
 from .workloads import Workload
 
 TMPFS = Path("/dev/shm")
-TINY_BYTES = 1 << 20
 
 METHOD = (
     "The contenders of a row run in one process, in an order that is shuffled every round. Each "
     "writes the object and reads it back, and the result is compared with the original. "
     "Comparing, freeing and deleting are outside the timing (timeit's timer, garbage collector "
-    "on). The first call follows empty_cache() and malloc_trim() and gives the peak memory; the "
-    "later ones give the median and range, and slow contenders make fewer of them. fastmove runs "
+    "on; the objects that existed before are frozen out of it). Before each call on 1 MiB or "
+    "more, the heap is trimmed, its huge-page advice is reset and free memory is touched, so "
+    "that every contender gets fresh pages at the same price. The first call follows "
+    "empty_cache() and gives the peak memory; the later ones give the median and range, and "
+    "slow contenders make fewer of them. fastmove runs "
     "with checksums on. Every file is written to a new path without fsync and read from the page "
     "cache. Loads marked mmap touch every page but own no memory; all others read into memory "
     "of their own. Loads use weights_only=True for dicts of tensors unless marked otherwise or "
@@ -34,7 +36,7 @@ METHOD = (
 
 def collect(plan: Plan, selection: Selection, parent: Path | None, gpu: str) -> dict[str, Any]:
     def race(workload: Workload, contenders: list[Contender]) -> dict[str, list[measure.Entry]]:
-        return measure.race(contenders, plan, workload.on_gpu, workload.nbytes < TINY_BYTES)
+        return measure.race(contenders, plan, workload.on_gpu, workload.nbytes)
 
     start = default_timer()
     results: dict[str, Any] = {

@@ -55,7 +55,10 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
         )
 
     load = partial(fastmove.load, weights_only=safe)
-    found = [entry("ours", "fastmove", fastmove.save, {"fastmove": load})]
+    loads: dict[str, Callable] = {"fastmove": load}
+    if not workload.for_growth:
+        loads["fastmove, mmap"] = lambda name: touched(load(name, mmap=True))
+    found = [entry("ours", "fastmove", fastmove.save, loads)]
     if workload.for_growth:
         return found + ([] if workload.name == "100k" else [limits.raw_file(workload, path, 1)])
 
