@@ -96,7 +96,7 @@ def assert_same(actual, expected):
             assert_same(*pair)
     elif isinstance(expected, torch.Tensor):
         assert _facts(actual) == _facts(expected)
-        assert torch.equal(_bytes(actual), _bytes(expected))
+        assert expected.is_meta or torch.equal(_bytes(actual), _bytes(expected))
     else:
         assert actual == expected
 

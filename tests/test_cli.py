@@ -176,6 +176,7 @@ def test_out_of_band_data_is_reported_as_unchecked(run, put):
     assert run("verify", put(data))[1]["files"][0]["checksums"] == "some"
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_torchscript(listed, run, put):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

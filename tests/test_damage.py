@@ -97,3 +97,13 @@ def test_sizes_are_checked_before_allocating(load, changes, monkeypatch):
     monkeypatch.delattr(torch, "empty_strided")
     with pytest.raises(CorruptDataError):
         load(forged(**changes))
+
+
+@pytest.mark.parametrize("position", [1000, 3 << 20, -1000])
+def test_a_long_graph_is_checked_throughout(load, position):
+    obj = [bytes(range(256)) * (24 << 10), torch.arange(3)]
+    data = bytearray(fast.dumps(obj))
+    assert load(bytes(data))[0] == obj[0]
+    data[position] ^= 1
+    with pytest.raises(CorruptDataError, match="its graph does not match"):
+        load(bytes(data))

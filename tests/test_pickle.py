@@ -294,3 +294,20 @@ def test_ctrl_c_stops_the_engine_between_chunks():
         else:
             raise SystemExit("not interrupted")
     """)
+
+
+def test_small_records_that_look_alike_stay_distinct():
+    base = torch.arange(8.0)
+    tensors = (
+        *(base, base + 1, base.int(), base.view(2, 4), base.view(4, 2).T, base[:4], base[4:]),
+        *(base[:4].clone(), base.to("meta"), torch.nn.Parameter(base)),
+    )
+    objects = [*([t] for t in tensors), [base, base[:]], [base, base.clone()], ["text", base]]
+    for obj in objects * 2:
+        for protocol, checksum in ((4, True), (5, True), (4, False)):
+            data = fast.dumps(obj, protocol, checksum=checksum)
+            assert data[1] == protocol
+            loaded = fast.loads(data)
+            assert_same(loaded, obj)
+            if isinstance(obj[0], torch.Tensor) and len(obj) == 2:
+                assert shares(*loaded) == shares(*obj)

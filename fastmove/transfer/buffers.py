@@ -14,6 +14,7 @@ from .engine import HOST, Pieces
 from .extension import core
 
 _SMALL_BYTES = 256 << 10  # copied faster than the engine starts
+_THREADED_CRC_BYTES = 4 << 20
 
 
 def new_bytes(size: int) -> tuple[bytes, int]:
@@ -50,7 +51,17 @@ def alias(storage: torch.UntypedStorage) -> tuple[memoryview, int]:
     """A view of a host storage's own memory, and its CRC."""
     engine.await_pinned([storage])
     view = view_of(storage.data_ptr(), storage.nbytes(), storage)
-    return view, crc32(view)
+    return view, crc_of(view)
+
+
+def crc_of(buffer: bytes | memoryview) -> int:
+    """On several threads, if it is large."""
+    if len(buffer) < _THREADED_CRC_BYTES:
+        return crc32(buffer)
+    pieces = Pieces()
+    pieces.add_buffer(buffer)
+    pieces.offsets = pieces.addresses  # a piece that is moved onto itself is only checksummed
+    return engine.move(pieces, writing=True, checksum=True)[0]
 
 
 def expose(pieces: Pieces, checksum: bool) -> tuple[list[memoryview], list[int]]:
@@ -62,9 +73,8 @@ def expose(pieces: Pieces, checksum: bool) -> tuple[list[memoryview], list[int]]
         starts = list(accumulate((-(-size // 64) * 64 for size in remote.sizes), initial=0))
         copy = core.Lease(starts.pop(), settings.current.options)
         remote.offsets = [copy.address + start for start in starts]
-    # A piece that is moved onto itself is only checksummed.
     aliased = pieces.select(host)
-    aliased.offsets = aliased.addresses
+    aliased.offsets = aliased.addresses  # only checksummed
     crcs = engine.move(aliased + remote, writing=True, checksum=checksum)
     from_host = zip(aliased.offsets, crcs)
     from_device = zip(remote.offsets, crcs[len(host) :])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import pickle
@@ -24,6 +25,7 @@ _HEADER_BYTES = _FIELDS.size + _CRC.size
 _BODY = struct.Struct("<cQ")  # BINBYTES8 and its length
 BODY_START = 2 + len(SIGNATURE) + 1 + _HEADER_BYTES + _BODY.size
 _ALIGNMENT = 64
+_FEW_ROWS = 64
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -133,6 +135,41 @@ class Index(NamedTuple):
             return sizes
         outside = set(self.outside)
         return [0 if i in outside or locations[i] == "meta" else n for i, n in enumerate(sizes)]
+
+
+class Layout(NamedTuple):
+    """All of a record that follows from its sizes alone."""
+
+    header: Header
+    head: bytes  # the opening and the table
+    offsets: list[int]  # of the storages, from the start of the data
+    ending: bytes
+    size: int
+
+    @staticmethod
+    def of(index: Index, protocol: int, checksum: bool, buffers: int, graph_bytes: int) -> Layout:
+        table = index.table
+        if len(table.sizes) + len(table.tensor_views) > _FEW_ROWS or index.outside:
+            return _layout(index, protocol, checksum, buffers, graph_bytes)
+        columns = tuple(map(tuple, vars(table).values()))
+        return _repeated_layout(columns, index.unpickler, protocol, checksum, buffers, graph_bytes)
+
+
+def _layout(index: Index, protocol: int, checksum: bool, buffers: int, graph_bytes: int) -> Layout:
+    table = index.encode()
+    offsets, data_bytes = lay_out(index.inline_sizes(), BODY_START + len(table) + graph_bytes)
+    header = Header(
+        *(VERSION, protocol, checksum, len(offsets), buffers),
+        *(len(table), graph_bytes, data_bytes, crc32(table)),
+    )
+    size = BODY_START + header.body_bytes + len(header.ending)
+    return Layout(header, header.opening() + table, offsets, header.ending, size)
+
+
+# Small messages tend to repeat their shapes, and encoding a table costs more than their data.
+@functools.lru_cache(maxsize=64)
+def _repeated_layout(columns: tuple[Any, ...], unpickler: str | None, *rest: Any) -> Layout:
+    return _layout(Index(Table(*map(list, columns)), [], unpickler), *rest)
 
 
 def _are_below(numbers: Any, limit: int) -> bool:

@@ -16,7 +16,6 @@ from typing import Any
 from ..._wire.tensors import numbered
 from ...errors import cut_short, damaged
 from ...transfer import buffers
-from ...transfer.checksum import crc32
 from ...transfer.engine import Pieces, Progress
 from ...transfer.media import MemorySource, Source
 from ...transfer.placement import MapLocation, placement_for
@@ -151,7 +150,7 @@ class Reader:
         if not (header.checksummed and checksum):
             return None
         graph_crc, *crcs = struct.unpack(f"<{header.storages + 1}I", trailer)
-        if crc32(self.graph) != graph_crc:
+        if buffers.crc_of(self.graph) != graph_crc:
             raise damaged(self._name, "its graph does not match its checksum")
         return crcs
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import pickle
 import struct
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 from ...graph.split import Splitter
@@ -13,7 +13,7 @@ from ...transfer import buffers
 from ...transfer.checksum import combined, crc32
 from ...transfer.engine import Pieces
 from ...transfer.media import BytesSink, Sink
-from .layout import BODY_START, VERSION, Header, Index, lay_out
+from .layout import Index, Layout
 
 _SMALL_BYTES = 64 << 10  # a record that is cheaper to write with one call
 
@@ -40,21 +40,18 @@ class _Record:
         if buffer_callback:
             self._send_out_of_band(checksum)
 
-        self._graph = Pieces()
+        # A graph of one frame is short, and goes out with the header. Others join the transfer.
+        self._short_graph = frames.pop() if len(frames) == 1 else b""
+        self._frames = Pieces()
         for frame in frames:
-            self._graph.add_buffer(frame)
-        *self._graph.offsets, graph_bytes = itertools.accumulate(self._graph.sizes, initial=0)
+            self._frames.add_buffer(frame)
+        *self._frames.offsets, self._frame_bytes = accumulate(self._frames.sizes, initial=0)
         unpickler = getattr(pickle_module, "Unpickler", pickle.Unpickler)
         needs = None if unpickler in (pickle.Unpickler, pickle._Unpickler) else unpickler.__module__
-        self._table = Index(table, list(self._outside), needs).encode()
-        start = BODY_START + len(self._table) + graph_bytes
-        offsets, data_bytes = lay_out(self._data.sizes, start)
-        self._data.offsets = [graph_bytes + offset for offset in offsets]
-        self.header = Header(
-            *(VERSION, protocol, checksum, len(table.sizes), self._buffer_count),
-            *(len(self._table), graph_bytes, data_bytes, crc32(self._table)),
-        )
-        self.size = BODY_START + self.header.body_bytes + len(self.header.ending)
+        index = Index(table, list(self._outside), needs)
+        graph_bytes = len(self._short_graph) + self._frame_bytes
+        self._layout = Layout.of(index, protocol, checksum, self._buffer_count, graph_bytes)
+        self.size = self._layout.size
 
     def _offer(self, buffer: pickle.PickleBuffer) -> bool:
         assert self._buffer_callback
@@ -73,19 +70,23 @@ class _Record:
             self._data.add_buffer(view)
 
     def write(self, sink: Sink | BytesSink) -> None:
-        header = self.header
-        sink.write(header.opening() + self._table)
-        length = header.graph_bytes + header.data_bytes
-        crcs = sink.move(self._graph + self._data, length, checksum=bool(header.checksummed))
+        header, head, offsets, ending, _ = self._layout
+        sink.write(head + self._short_graph)
+        pieces, frames = self._data, self._frames
+        pieces.offsets = offsets
+        if frames.sizes:
+            pieces = frames + pieces
+            pieces.offsets = frames.offsets + [self._frame_bytes + offset for offset in offsets]
+        length = self._frame_bytes + header.data_bytes
+        crcs = sink.move(pieces, length, checksum=bool(header.checksummed))
         trailer = b""
         if header.checksummed:
-            frames = len(self._graph.sizes)
-            graph_crc = combined(crcs[:frames], self._graph.sizes)
-            crcs = crcs[frames:]
+            graph_crc = combined(crcs, frames.sizes) if frames.sizes else crc32(self._short_graph)
+            del crcs[: len(frames.sizes)]
             for index, crc in self._outside.items():
                 crcs[index] = crc
             trailer = struct.pack(f"<{len(crcs) + 1}I", graph_crc, *crcs)
-        sink.write(trailer + header.ending)
+        sink.write(trailer + ending)
 
     def to_bytes(self) -> bytes:
         sink = BytesSink(self.size)
