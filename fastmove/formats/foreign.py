@@ -34,11 +34,8 @@ def load_placed(file: Any, source: Source, placement: Placement, trust: Trust) -
     return follow_devices(through_torch(file, source, where, trust), placement)
 
 
-def check_legacy(source: Source) -> tuple[bytes, Scan]:
-    """Checks the sizes in torch's legacy format: five pickles, then each storage with its count.
-
-    Returns the fourth pickle, which is the graph.
-    """
+def check_legacy(source: Source) -> None:
+    """Checks the sizes in torch's legacy format: five pickles, then each storage with its count."""
     size, wanted = source.measure(), 1 << 16
     while True:
         source.seek(0)
@@ -53,7 +50,7 @@ def check_legacy(source: Source) -> tuple[bytes, Scan]:
         if wanted >= size:
             raise CorruptDataError(f"{source.name} is cut short or damaged before its data starts.")
         wanted *= 8
-    graph, found = pickles[3]
+    _, found = pickles[3]  # the graph
     try:
         listed = set(IdReader(io.BytesIO(pickles[4][0])).load())
     except Exception:
@@ -67,7 +64,6 @@ def check_legacy(source: Source) -> tuple[bytes, Scan]:
         raise damaged(
             source.name, f"a tensor reaches past the end of storage {found.keys[overrun]}"
         )
-    return graph, found
 
 
 def load_safetensors(source: Source, placement: Placement) -> dict[str, torch.Tensor]:

@@ -112,7 +112,8 @@ def await_pinned(storages: Iterable[torch.UntypedStorage]) -> None:
     if drives_cuda():
         pinned = core.any_pinned([storage.data_ptr() for storage in storages])
     else:
-        pinned = any(storage.is_pinned() for storage in storages)
+        probe = torch.empty(0, dtype=torch.uint8, device=CPU)  # a storage's own is_pinned warns
+        pinned = any(probe.set_(storage).is_pinned() for storage in storages)
     for index in range(torch.cuda.device_count() if pinned else 0):
         # Asking for the stream of a device without a context would create one.
         if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
