@@ -13,6 +13,7 @@ import torch
 import fastmove
 from tests.fuzz import properties
 from tests.fuzz.properties import saved, unzipped, zipped
+from tests.support import LEGACY_NEEDS_TRUST
 
 ROUNDS = {"zip": 2000, "legacy": 1500, "header": 3000, "table": 3000}
 ROUNDS |= dict.fromkeys(("graph0", "graph1", "graph2"), 1000)
@@ -20,6 +21,8 @@ ROUNDS |= dict.fromkeys(("graph0", "graph1", "graph2"), 1000)
 
 @pytest.mark.parametrize("name", ROUNDS)
 def test_mutated_input(name):
+    if name == "legacy" and LEGACY_NEEDS_TRUST:
+        pytest.skip("this torch would have to run the mutated pickles' code")
     check, seeds = properties.Targets().all[name]
     assert all(map(check, seeds))
     generator = random.Random(0)

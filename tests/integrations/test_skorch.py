@@ -10,7 +10,7 @@ from torch import nn
 
 import fastmove
 
-from ..support import ROUTES, assert_same
+from ..support import LEGACY_NEEDS_TRUST, ROUTES, assert_same
 
 skorch = pytest.importorskip("skorch")
 import cloudpickle  # noqa: E402
@@ -143,6 +143,7 @@ def test_other_bases_keep_their_state_methods():
     assert_linked(loaded)
 
 
+@pytest.mark.skipif(LEGACY_NEEDS_TRUST, reason="skorch cannot load its own state on this torch")
 def test_a_state_from_before_the_mixin_loads():
     stock = make(skorch.NeuralNetRegressor).fit(X, Y)
     net = object.__new__(Regressor)
