@@ -6,12 +6,14 @@ import collections
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .targets import MAIN, Results, Target, judge
+from .targets import MAIN, RIVALS, Results, Target, judge
 
 START, END = "<!-- results:start -->", "<!-- results:end -->"
 SIGNS = {">=": "≥", ">": ">", "<=": "≤"}
 COUNTS_NOTE = "These are counts from simulated devices. They say nothing about speed."
 STOCK = {"dumps": "pickle", "loads": "pickle", "save": "torch", "load": "torch"}
+PICKLES = RIVALS["stock pickle"]
+HEADLINED = ("fastmove", "fastmove, mmap", "save_async")
 
 
 def duration(seconds: float) -> str:
@@ -75,20 +77,24 @@ def _overview(rows: list[dict], jobs: Sequence[str]) -> str:
 
     lines = []
     for row in (row for job in jobs for row in rows if row["job"] == job):
-        peers, limit = ran(row, "peer"), _fastest(ran(row, "limit"))
-        names = ("torch",) if STOCK.get(row["job"]) == "torch" else ("pickle 4", "pickle 5")
-        stock = _fastest(e for e in peers if e["name"] in names)
-        for ours in (e for e in ran(row, "ours") if e["name"] in ("fastmove", "save_async")):
+        for ours in (e for e in ran(row, "ours") if e["name"] in HEADLINED):
+            mapped = "mmap" in ours["name"]
+            peers = [e for e in ran(row, "peer") if ("mmap" in e["name"]) == mapped]
+            limit = None if mapped else _fastest(ran(row, "limit"))
+            names = ("torch", "torch, mmap") if STOCK.get(row["job"]) == "torch" else PICKLES
+            stock = _fastest(e for e in peers if e["name"] in names)
             figures = duration(ours["median_s"]), against(ours, stock)
             rest = against(ours, _fastest(peers), True), limit and duration(limit["median_s"])
-            lines.append((row["job"], label(row), *figures, *(cell or "-" for cell in rest)))
+            job = row["job"] + ", mmap" * mapped
+            lines.append((job, label(row), *figures, *(cell or "-" for cell in rest)))
     return _table(("Job", "Workload", "fastmove", "vs stock", "vs fastest peer", "Limit"), lines)
 
 
 OVERVIEW_NOTE = (
     "Warm medians. A ratio is the other's time over fastmove's. Stock is the faster of pickle's "
-    "protocols 4 and 5, or default `torch.save` and `torch.load`. `stall` is how long "
-    "`save_async` holds the caller."
+    "protocols 4 and 5, or default `torch.save` and `torch.load`. Mapped loads, which check "
+    "no data and own no memory, are compared with each other. `stall` is how long `save_async` "
+    "holds the caller."
 )
 
 

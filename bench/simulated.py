@@ -54,8 +54,9 @@ def count(workload: Workload, contenders: list[Contender]) -> dict[str, list[mea
         torch.cuda.synchronize()
         with cudasim.counting() as grown:
             yield
-        counts[step] = {name: grown[name] for name in COUNTERS}
-        counts[step]["pool_pinned_peak_bytes"] = pool_usage()[1]
+        # The peak is the first cycle's. Later a write would be charged for what a read pinned.
+        counts.setdefault(step, {"pool_pinned_peak_bytes": pool_usage()[1]})
+        counts[step] |= {name: grown[name] for name in COUNTERS}
 
     failures = {}
     for index, contender in enumerate(contenders):
