@@ -38,7 +38,7 @@ def storage(
     if view.nbytes != size:
         raise damaged("the pickle", f"a storage of {size:,} bytes came with {view.nbytes:,}")
     result = torch.UntypedStorage(size, device=device)
-    check = crc is not None and not buffers.is_live(view)
+    check = crc is not None
     if session.uploads.fill(result, view, check) != crc and check:
         raise damaged("the pickle", f"a storage of {size:,} bytes does not match its checksum")
     return finish(result) if finish else result

@@ -25,7 +25,7 @@ from .rules.objects import overrides
 from .rules.tensors import check_reach
 from .walk import walk
 
-_ALIAS_BYTES = 1024  # smaller storages are not worth a buffer of their own
+_BUFFER_BYTES = 1024  # smaller storages are not worth a buffer of their own
 _TRUSTED_PACKAGES = frozenset(("torch", "numpy", "fastmove", *sys.stdlib_module_names))
 
 
@@ -113,13 +113,11 @@ class StreamContext(RuleContext):
 
     def _read(self, storage: torch.UntypedStorage) -> _Contents:
         device, size = storage.device, storage.nbytes()
-        as_buffer = self.protocol >= 5 and size >= _ALIAS_BYTES
+        as_buffer = self.protocol >= 5 and size >= _BUFFER_BYTES
         data: Any
         if device.type != "cpu":
             data, crc = self._prefetcher.take(storage)
-        elif as_buffer:
-            data, crc = buffers.alias(storage)
-        else:
+        else:  # a copy: the pickler reads it later, and the checksum has to match what it reads
             ((data, crc),) = buffers.to_bytes([storage])
         key = id(storage), size, crc, as_buffer, self._checksum
         contents = _written.get(key)

@@ -47,13 +47,6 @@ def to_bytes(storages: Sequence[torch.UntypedStorage]) -> list[tuple[bytes, int]
     return [(data, crc) for (data, _), crc in zip(fresh, crcs)]
 
 
-def alias(storage: torch.UntypedStorage) -> tuple[memoryview, int]:
-    """A view of a host storage's own memory, and its CRC."""
-    engine.await_pinned([storage])
-    view = view_of(storage.data_ptr(), storage.nbytes(), storage)
-    return view, crc_of(view)
-
-
 def crc_of(buffer: bytes | memoryview) -> int:
     """On several threads, if it is large."""
     if len(buffer) < _THREADED_CRC_BYTES:

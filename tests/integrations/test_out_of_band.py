@@ -66,3 +66,16 @@ def test_local_classes_and_lambdas_travel_too():
     model.trainer = Trainer(lambda o: torch.optim.lr_scheduler.LambdaLR(o, lambda n: 0.5**n))
     header, buffers = send(model)
     assert pickle.loads(header, buffers=buffers).trainer.train(3) == model.trainer.train(3)
+
+
+@pytest.mark.parametrize("in_band", [True, False])
+def test_a_tensor_may_change_while_the_pickler_holds_its_buffer(in_band):
+    tensor, buffers = torch.zeros(100_000), []
+
+    def train_on(buffer):
+        tensor.add_(1)
+        return in_band or buffers.append(buffer)
+
+    header = cloudpickle.dumps(fastmove.portable(tensor), 5, buffer_callback=train_on)
+    loaded = pickle.loads(header, buffers=[bytes(buffer.raw()) for buffer in buffers])
+    assert tensor.all() and not loaded.any()
