@@ -101,8 +101,14 @@ class Placement:
         if isinstance(self.where, dict) and value.type in self.where:
             return self.device(value.type)
         known = (name for name in self._routes if name.startswith(f"{value.type}:"))
-        device = self.device(next(known, f"{value.type}:0"))
-        return value if device.type == value.type else device
+        origin = next(known, f"{value.type}:0")
+        device = self.device(origin)
+        if device.type != value.type:
+            return device
+        # With no index it means the current device, and only map_location overrides that.
+        mapped = origin in self.where if isinstance(self.where, dict) else self.where is not None
+        current = getattr(torch.get_device_module(device), "current_device", int)
+        return device if mapped and device.index != current() else value
 
     def _decide(self, location: str) -> Route:
         where = self.where

@@ -101,3 +101,22 @@ def test_map_location_moves_tensors_and_the_device_values_of_relocatables():
     assert fast.loads(data)[0].bare == torch.device("cuda")
     assert fast.loads(fast.dumps(torch.ones(1)), map_location="cuda").is_cuda
     assert fast.loads(pickle.dumps(tensor), map_location="cpu").is_cpu
+
+
+@pytest.mark.two_devices
+@pytest.mark.parametrize("dumps", [fast.dumps, pickle.dumps])
+@pytest.mark.parametrize(
+    ("where", "current", "expected"),
+    [
+        ("cuda:1", 0, "cuda:1"),
+        ({"cuda:0": "cuda:1"}, 0, "cuda:1"),
+        ("cuda:0", 1, "cuda:0"),
+        ("cuda:1", 1, "cuda"),
+        ({"cuda:1": "cpu"}, 1, "cuda"),
+        (None, 1, "cuda"),
+    ],
+)
+def test_a_device_with_no_index_follows_map_location(dumps, where, current, expected):
+    data = dumps(Box(torch.device("cuda"), tensor=torch.ones(2).to("cuda:0")))
+    with torch.cuda.device(current):
+        assert fast.loads(data, map_location=where).value == torch.device(expected)
