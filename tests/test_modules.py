@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import pickle
 import threading
 
@@ -6,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
+from torch.optim import swa_utils
 from torch.utils.hooks import RemovableHandle
 
 import fastmove
@@ -144,3 +146,32 @@ def test_transient_under_a_rearranged_state(trip):
     fastmove.transient(Versioned, "lock")
     frozen, versioned = trip([Frozen(1, threading.Lock()), Versioned(2, lock=threading.Lock())])
     assert (frozen.kept, frozen.lock, versioned.value, versioned.lock) == (1, None, 2, None)
+
+
+@every_route
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"avg_fn": swa_utils.get_ema_avg_fn(0.9)},
+        {"multi_avg_fn": swa_utils.get_ema_multi_avg_fn(0.8)},
+        {"avg_fn": swa_utils.get_swa_avg_fn()},
+        {"multi_avg_fn": swa_utils.get_swa_multi_avg_fn()},
+    ],
+)
+def test_an_averaged_model_goes_on_averaging(trip, keywords):
+    averaged = swa_utils.AveragedModel(nn.Linear(2, 2), **keywords)
+    averaged.update_parameters(nn.Linear(2, 2))
+    loaded, update = trip(averaged), nn.Linear(2, 2)
+    for model in (averaged, loaded):
+        model.update_parameters(update)
+    assert_same(loaded.state_dict(), averaged.state_dict())
+
+
+@pytest.mark.parametrize("unwrap", [False, True])
+def test_a_wrapper_around_an_average_is_not_mistaken_for_it(unwrap):
+    average = swa_utils.get_ema_avg_fn(0.9)
+    doubled = functools.wraps(average.__wrapped__ if unwrap else average)(
+        lambda *arguments: 2 * average(*arguments)
+    )
+    with pytest.raises(pickle.PicklingError, match="avg_fn"):
+        fastmove.pickle.dumps(swa_utils.AveragedModel(nn.Linear(2, 2), avg_fn=doubled))

@@ -14,10 +14,10 @@ import torch
 from .pickler import Discard, DryContext, RuleContext, dump
 from .rules.modules import MEMBER_TABLES
 
-_CURE = "Mark it with fastmove.transient(), or remove it."
+_CURE = "Remove it, or mark it with fastmove.transient() to load it as None."
 _FUNCTION_CURE = (
     "Define it at module level, pass pickle_module=cloudpickle, or mark it with "
-    "fastmove.transient()."
+    "fastmove.transient() to load it as None."
 )
 
 

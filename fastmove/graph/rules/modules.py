@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.optim import swa_utils
 
 from ..._wire import marks
 from ..._wire import objects as wire
-from ..context import Context, Reduced
+from ..context import Call, Context, Reduced
 from .objects import Step, amend, following, reserving_ids, state_of
 
 _BASE_ATTRIBUTES = tuple(vars(Module()))
 _HOOK_TABLES = tuple(name for name in _BASE_ATTRIBUTES if "_hooks" in name)
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 _DYNAMO = "torch._dynamo.eval_frame"
+_AVERAGERS = tuple(f"get_{kind}_{many}avg_fn" for kind in ("ema", "swa") for many in ("", "multi_"))
 
 
 def reduce_module(module: Module, context: Context) -> Any:
@@ -34,6 +36,9 @@ def reduce_module(module: Module, context: Context) -> Any:
         reduced = following(reduced)
     state = state_of(reduced)
     names = marks.marked(module)
+    if type(state) is dict and isinstance(module, swa_utils.AveragedModel):
+        state = state | {k: _averager(state[k]) for k in ("avg_fn", "multi_avg_fn") if k in state}
+        reduced = amend(reduced, state)
     if type(state) is not dict:
         if _is_defined_in(module, "__getstate__", "torch.ao."):
             # Quantized convolutions save their own fields and forget that they are modules.
@@ -84,6 +89,20 @@ def _reduce_unparametrized(module: Module, context: Context) -> Reduced:
     if function.__name__ == "__newobj__":  # a pickler insists that this gets the object's class
         function, arguments = wire.blank, (cls,)
     return function, arguments, *rest
+
+
+def _averager(function: Any) -> Any:
+    """For one of torch's EMA and SWA closures, the call that makes it. Others pass through."""
+    inner = getattr(function, "__wrapped__", function)
+    name = getattr(inner, "__qualname__", "").partition(".")[0]
+    if name not in _AVERAGERS or not (inspect.isfunction(function) and inspect.isfunction(inner)):
+        return function
+    factory = getattr(swa_utils, name)
+    model = factory()
+    if (function.__code__, inner.__code__) != (model.__code__, inspect.unwrap(model).__code__):
+        return function
+    values = inspect.getclosurevars(inner).nonlocals
+    return Call(factory, *(values[name] for name in inspect.signature(factory).parameters))
 
 
 def reduce_wrapped_hook(wrapped: Any, context: Context) -> Reduced:
