@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -27,6 +28,15 @@ void File::reserve(uint64_t offset, uint64_t size) {
   // On tmpfs it would allocate the pages on this one thread.
   if (fstatfs(descriptor_, &system) != 0 || system.f_type == TMPFS_MAGIC) return;
   fallocate(descriptor_, FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset), static_cast<off_t>(size));
+  reserved_ = true;  // even a failed call may have taken blocks
+}
+
+// Truncating a file to its own size frees the blocks past its end.
+void File::unreserve() noexcept {
+  struct stat status;
+  if (reserved_ && fstat(descriptor_, &status) == 0) {
+    reserved_ = ftruncate(descriptor_, status.st_size) != 0;
+  }
 }
 
 void File::write(uint64_t offset, const char* data, size_t size) {

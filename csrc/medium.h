@@ -24,6 +24,8 @@ class Medium {
 
   // A hint that this range is about to be written.
   virtual void reserve(uint64_t, uint64_t) {}
+  // After a failure: gives back what was reserved and not written.
+  virtual void unreserve() noexcept {}
   virtual void write(uint64_t offset, const char* data, size_t size) = 0;
   virtual void read(uint64_t offset, char* data, size_t size) = 0;  // all, or EndOfData
 };
@@ -40,11 +42,13 @@ class File final : public Medium {
  public:
   explicit File(int descriptor) : descriptor_(descriptor) {}
   void reserve(uint64_t offset, uint64_t size) override;
+  void unreserve() noexcept override;
   void write(uint64_t offset, const char* data, size_t size) override;
   void read(uint64_t offset, char* data, size_t size) override;
 
  private:
   int descriptor_;
+  bool reserved_ = false;
 };
 
 }  // namespace fastmove

@@ -275,10 +275,15 @@ std::vector<uint32_t> write_pieces(const Job& job, Medium& sink) {
     throw std::invalid_argument("only memory can be written in scattered places");
   }
   sink.reserve(job.gaps.begin, job.gaps.end - job.gaps.begin);
-  Writer writer(job, sink);
-  std::vector<uint32_t> crcs = writer.run();
-  if (job.gaps.seal_distance >= 0) writer.write_late_seals();
-  return crcs;
+  try {
+    Writer writer(job, sink);
+    std::vector<uint32_t> crcs = writer.run();
+    if (job.gaps.seal_distance >= 0) writer.write_late_seals();
+    return crcs;
+  } catch (...) {
+    sink.unreserve();
+    throw;
+  }
 }
 
 std::vector<uint32_t> read_pieces(const Job& job, Medium& source) {

@@ -131,7 +131,9 @@ def _trust(weights_only: bool | None, pickle_module: Any, keywords: dict[str, An
     weights_only = force or (pickle_module is None if weights_only is None else weights_only)
     if weights_only and pickle_module is not None:
         raise RuntimeError("Can not safely load weights when explicit pickle_module is specified")
-    own = pickle_module is None or getattr(pickle_module, "__name__", "") == "fastmove.pickle"
+    # cloudpickle has no Unpickler, because the standard one reads what it writes.
+    name = getattr(pickle_module, "__name__", "")
+    own = pickle_module is None or name in ("fastmove.pickle", "cloudpickle")
     return Trust(weights_only, pickle if own else pickle_module, keywords)
 
 

@@ -6,6 +6,7 @@ import io
 import os
 import pickle
 import pickletools
+import resource
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -311,3 +312,27 @@ def test_small_records_that_look_alike_stay_distinct():
             assert_same(loaded, obj)
             if isinstance(obj[0], torch.Tensor) and len(obj) == 2:
                 assert shares(*loaded) == shares(*obj)
+
+
+def test_a_failed_dump_holds_no_hidden_disk_space(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with open(tmp_path / "f", "wb") as file, pytest.raises(OSError, match="too large"):
+            fast.dump(torch.zeros(8 << 20), file)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (tmp_path / "f").stat().st_blocks * 512 <= 2 << 20
+
+
+def test_a_checkpoint_is_pointed_to_its_loader():
+    file = io.BytesIO()
+    fastmove.save(torch.ones(2), file)
+    with pytest.raises(pickle.UnpicklingError, match=r"is a zip.*fastmove\.load"):
+        fast.loads(file.getvalue())
+
+
+def test_a_checkpoint_loads_with_the_module_that_saved_it():
+    file = io.BytesIO()
+    fastmove.save([lambda: 7, torch.ones(2)], file, cloudpickle)
+    assert fastmove.load(io.BytesIO(file.getvalue()), pickle_module=cloudpickle)[0]() == 7

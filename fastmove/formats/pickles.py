@@ -13,6 +13,7 @@ from ..transfer.buffers import as_bytes_view
 from ..transfer.media import MemorySource, name_of, open_source
 from ..transfer.placement import placement_for
 from . import envelope
+from .archive.structs import LOCAL_MAGIC
 from .envelope import SIGNATURE, ReadOptions
 from .stock import Substitutes, substituting
 
@@ -121,6 +122,8 @@ def diagnosed(error: Exception, head: bytes, name: str) -> Exception:
     """What an unpickler's error means, given how the data began."""
     if head and len(head) < _OPENING_BYTES and _may_be_record(head):
         return cut_short(name, "its header", _OPENING_BYTES, len(head))
+    if head.startswith(LOCAL_MAGIC):
+        return CorruptDataError(f"{name} is a zip, not a pickle. Open it with fastmove.load.")
     differences = sum(a != b for a, b in zip(head[2:], SIGNATURE))
     if len(head) >= _OPENING_BYTES // 2 and differences <= 4 and not is_record(head):
         return damaged(name, "its first bytes are not quite those of a fastmove record")
