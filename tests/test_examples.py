@@ -14,7 +14,8 @@ from .support import ROOT, assert_same, quiet
 
 
 def run(name, environment=os.environ):
-    environment = {**environment, "PYTHONPATH": str(ROOT)}
+    path = os.pathsep.join(filter(None, (str(ROOT), environment.get("PYTHONPATH"))))
+    environment = {**environment, "PYTHONPATH": path}
     command = [sys.executable, ROOT / "examples" / name]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
