@@ -11,8 +11,8 @@ from . import chart, report
 from .plans import JOBS, PLANS, SIMULATED, Selection
 
 MODES = {
-    "quick": "about two minutes (the default)",
-    "full": "adds 5 GB, 100,000 tensors and host memory; needs 16 GB of memory and 6 GB of disk",
+    "quick": "the main workloads, in two or three minutes (the default)",
+    "full": "every workload and peer, and host memory; needs 16 GB of memory and 6 GB of disk",
     "smoke": "tiny workloads, to check that the suite works",
 }
 WORKLOADS = tuple(dict.fromkeys((*PLANS["full"].cpu, *PLANS["full"].gpu, *SIMULATED, "sweep")))
@@ -50,7 +50,7 @@ def main(arguments: list[str] | None = None) -> None:
         from .results import collect  # imports torch, which a report does not need
 
         plan = PLANS[options.mode or "quick"]
-        if absent := set(options.workload) - {*plan.cpu, *plan.gpu, *SIMULATED, "sweep"}:
+        if absent := set(options.workload) - {*plan.cpu, *plan.gpu, *plan.simulated, "sweep"}:
             parser.error(f"{', '.join(sorted(absent))} needs --full")
         selection = Selection(tuple(options.workload), tuple(options.job), tuple(options.contender))
         measured = collect(plan, selection, options.dir, options.gpu)

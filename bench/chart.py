@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from .plans import MAIN
 from .report import STOCK, duration, label, ran
-from .targets import MAIN, Results
+from .targets import Results
 
 COLOURS = {"ours": "#0072b2", "peer": "#a6a6a6", "limit": "#e69f00"}
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import product
 
 JOBS = ("dumps", "loads", "save", "load", "snapshot", "restore", "stall", "copy", "memory")
 
-WITH_TENSORS = ("gpt2", "mixed", "small", "resnet50", "trainer", "one")
+MAIN = ("gpt2", "mixed", "small")
+WITH_TENSORS = (*MAIN, "resnet50", "trainer", "one")
 COMMON = (*WITH_TENSORS, "plain", "plain-bytes")
-GROWTH = ("500mb", "5gb", "100k")
+GROWTH = ("5gb", "100k")
+TENTH = ", a tenth"  # ends the name of a contender that gets a tenth of a growth workload
 SIMULATED = ("mixed", "small", "module-1k", "1gib")
 VERY_SLOW_S = 10
 
@@ -23,6 +26,7 @@ class Plan:
     budget_s: float
     sweep_counts: tuple[int, ...]
     sweep_bytes: tuple[int, ...]
+    simulated: tuple[str, ...] = SIMULATED
     footprint: bool = False
     shrink: int = 1
     omit: tuple[tuple[str, str], ...] = ()  # workloads and contenders that take too long
@@ -39,14 +43,15 @@ class Plan:
 PLANS = {
     "quick": Plan(
         "quick",
-        cpu=COMMON,
-        gpu=WITH_TENSORS,
-        rounds=7,
-        least_rounds=2,
+        cpu=(*MAIN, "one"),
+        gpu=(*MAIN, "one"),
+        rounds=5,
+        least_rounds=1,
         budget_s=0.5,
         sweep_counts=(1, 10, 100, 1000),
         sweep_bytes=(4 << 10, 64 << 10, 1 << 20),
-        omit=(("gpt2", "tensorizer"), ("small", "tensorizer")),
+        simulated=("small", "module-1k"),
+        omit=tuple(product(("gpt2", "small"), ("tensorizer", "pickle 4", "torch, CRC off"))),
     ),
     "full": Plan(
         "full",

@@ -6,7 +6,8 @@ import collections
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .targets import MAIN, RIVALS, Results, Target, judge
+from .plans import MAIN, TENTH
+from .targets import RIVALS, Results, Target, judge
 
 START, END = "<!-- results:start -->", "<!-- results:end -->"
 SIGNS = {">=": "≥", ">": ">", "<=": "≤"}
@@ -80,7 +81,8 @@ def _overview(rows: list[dict], jobs: Sequence[str]) -> str:
         for ours in (e for e in ran(row, "ours") if e["name"] in HEADLINED):
             mapped = "mmap" in ours["name"]
             peers = [e for e in ran(row, "peer") if ("mmap" in e["name"]) == mapped]
-            limit = None if mapped else _fastest(ran(row, "limit"))
+            limits = (e for e in ran(row, "limit") if not e["name"].endswith(TENTH))
+            limit = None if mapped else _fastest(limits)
             names = ("torch", "torch, mmap") if STOCK.get(row["job"]) == "torch" else PICKLES
             stock = _fastest(e for e in peers if e["name"] in names)
             figures = duration(ours["median_s"]), against(ours, stock)

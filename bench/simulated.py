@@ -16,7 +16,7 @@ from tests import cudasim
 
 from . import children, measure, suite
 from .contenders.base import Contender, Step
-from .plans import SIMULATED, Plan, Selection
+from .plans import Plan, Selection
 from .workloads import Workload
 
 COUNTERS = ("host_waits", "copy_calls", "batch_calls", "pageable_bytes", "pinned_allocs")
@@ -39,7 +39,7 @@ def run(plan: Plan, selection: Selection, directory: Path) -> dict[str, Any]:
 
 
 def count_all(plan: Plan, selection: Selection, directory: Path) -> dict[str, Any]:
-    rows = suite.run(SIMULATED, "cuda:0", plan, selection, directory, count)
+    rows = suite.run(plan.simulated, "cuda:0", plan, selection, directory, count)
     return {"counts": rows + suite.sweep("cuda:0", plan, selection, count)}
 
 

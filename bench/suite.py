@@ -13,7 +13,7 @@ from . import workloads
 from .contenders import HEATS, batching
 from .contenders.base import Contender
 from .measure import Entry
-from .plans import Plan, Selection
+from .plans import TENTH, Plan, Selection
 from .workloads import Workload
 
 SWEEP_LIMIT_BYTES = 256 << 20
@@ -45,6 +45,11 @@ def _unless_omitted(contender: Contender, workload: str, plan: Plan) -> Contende
     return contender
 
 
+def _as_tenth(contender: Contender) -> Contender:
+    write, *reads = (dataclasses.replace(s, name=s.name + TENTH) for s in contender.steps)
+    return dataclasses.replace(contender, write=write, reads=tuple(reads))
+
+
 def run(
     names: tuple[str, ...],
     device: str,
@@ -60,6 +65,8 @@ def run(
         workload, title = workloads.build(name, plan.shrink, device), workloads.BUILDERS[name][0]
         for heat in heats:
             contenders = [_unless_omitted(c, name, plan) for c in heat(workload, directory)]
+            if workload.for_growth:  # in the same race, so that both meet the same machine
+                contenders += map(_as_tenth, heat(workload.tenth(), directory))
             for row in _rows(workload, title, contenders, selection, judge):
                 if (earlier := found.setdefault((name, row["job"]), row)) is not row:
                     earlier["entries"] += row["entries"]

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from .plans import MAIN, TENTH
+
 Results = dict[str, Any]
 
 RELATIONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le}
-MAIN = ("gpt2", "mixed", "small")
 
 
 @dataclass(frozen=True)
@@ -97,11 +98,10 @@ def _cpu(results: Results) -> Iterator[Target]:
         (memory, ("plain", "plain-bytes"), "stock pickle", "<=", 1.5),
     ):
         yield from _speed(results, *specification)
-    for what, *pair in (("bytes", "5gb", "500mb"), ("tensors", "100k", "small")):
+    for what, workload in (("bytes", "5gb"), ("tensors", "100k")):
         for job in memory + files:
-            times = (
-                _least(find_row(results["timings"], "cpu", w, job), ("fastmove",)) for w in pair
-            )
+            row = find_row(results["timings"], "cpu", workload, job)
+            times = _least(row, ("fastmove",)), _least(row, ("fastmove" + TENTH,))
             yield Target(f"time for ten times the {what}", job, _ratio(*times), "<=", 12)
     beyond = {e["call"]: e["beyond_object_bytes"] / 1e6 for e in results["footprint"]}
     for call in ("pickle.dump", "pickle.load", *files):

@@ -14,7 +14,7 @@ import torch
 from . import machine, workloads
 from .contenders import HEATS
 from .contenders.base import Contender, Step
-from .plans import PLANS
+from .plans import COMMON, PLANS, WITH_TENSORS
 
 pytest.importorskip("pytest_benchmark")
 
@@ -24,8 +24,8 @@ _build = functools.lru_cache(maxsize=1)(workloads.build)
 
 def _cases() -> list[Any]:
     """Lists the steps by building every heat for a shrunk workload."""
-    plan, cases = PLANS["quick"], []
-    devices = {"cpu": plan.cpu, "cuda:0": plan.gpu if machine.has_real_gpu() else ()}
+    cases = []
+    devices = {"cpu": COMMON, "cuda:0": WITH_TENSORS if machine.has_real_gpu() else ()}
     for device, name in ((key, name) for key, names in devices.items() for name in names):
         workload = workloads.build(name, PLANS["smoke"].shrink, device)
         for heat in HEATS.values():

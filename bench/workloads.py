@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
@@ -41,6 +42,9 @@ class Workload:
     @property
     def for_growth(self) -> bool:
         return self.name in GROWTH
+
+    def tenth(self) -> Workload:
+        return Workload(self.name, dict(islice(self.obj.items(), len(self.obj) // 10)), self.device)
 
 
 def tensors_in(obj: Any) -> Iterator[torch.Tensor]:
@@ -106,7 +110,6 @@ BUILDERS: dict[str, tuple[str, Builder]] = {
         "16 MB of bytes, no tensors",
         lambda s, d: [random.Random(0).randbytes(16_000_000 // s)],
     ),
-    "500mb": ("10 tensors of 50 MB", lambda s, d: uniform(10, 50_000_000 // s, d)),
     "5gb": ("100 tensors of 50 MB", lambda s, d: uniform(100, 50_000_000 // s, d)),
     "100k": ("100,000 tensors of 4 KiB", lambda s, d: uniform(100_000 // s, 4096, d)),
     "7b": ("7B parameters in bf16", _7b),
