@@ -21,7 +21,7 @@ from .formats.archive.graph import Trust
 from .formats.archive.reader import Records
 from .formats.archive.writer import Archive
 from .formats.sniff import Format, sniff
-from .graph.pickler import chosen_module
+from .graph.pickler import chosen_module, unpickling_module
 from .graph.torch_split import TorchSplitter
 from .transfer.engine import Progress
 from .transfer.media import Sink, Source, name_of, open_source
@@ -131,10 +131,7 @@ def _trust(weights_only: bool | None, pickle_module: Any, keywords: dict[str, An
     weights_only = force or (pickle_module is None if weights_only is None else weights_only)
     if weights_only and pickle_module is not None:
         raise RuntimeError("Can not safely load weights when explicit pickle_module is specified")
-    # cloudpickle has no Unpickler, because the standard one reads what it writes.
-    name = getattr(pickle_module, "__name__", "")
-    own = pickle_module is None or name in ("fastmove.pickle", "cloudpickle")
-    return Trust(weights_only, pickle if own else pickle_module, keywords)
+    return Trust(weights_only, unpickling_module(pickle_module), keywords)
 
 
 def _load_zip(

@@ -14,7 +14,7 @@ from .files.progress import ProgressArgument
 from .files.saving import path_of
 from .formats.archive import graph
 from .formats.archive.writer import Archive
-from .graph.pickler import chosen_module
+from .graph.pickler import chosen_module, unpickling_module
 from .graph.torch_split import TorchSplitter
 from .transfer import engine
 from .transfer.engine import Pieces
@@ -54,8 +54,7 @@ class Snapshot:
 
             return Contents(table, placement, fill)
 
-        unpickler = getattr(self._module, "Unpickler", pickle.Unpickler)
-        trust = graph.Trust(False, pickle if unpickler is pickle.Unpickler else self._module)
+        trust = graph.Trust(False, unpickling_module(self._module))
         return graph.load(self._graph, "the snapshot", store, placement_for(map_location), trust)
 
     def save(

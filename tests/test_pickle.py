@@ -10,6 +10,7 @@ import resource
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import cloudpickle
 import dill
@@ -332,7 +333,8 @@ def test_a_checkpoint_is_pointed_to_its_loader():
         fast.loads(file.getvalue())
 
 
-def test_a_checkpoint_loads_with_the_module_that_saved_it():
+@pytest.mark.parametrize("module", [cloudpickle, SimpleNamespace(Pickler=cloudpickle.Pickler)])
+def test_a_checkpoint_loads_with_the_module_that_saved_it(module):
     file = io.BytesIO()
-    fastmove.save([lambda: 7, torch.ones(2)], file, cloudpickle)
-    assert fastmove.load(io.BytesIO(file.getvalue()), pickle_module=cloudpickle)[0]() == 7
+    fastmove.save([lambda: 7, torch.ones(2)], file, module)
+    assert fastmove.load(io.BytesIO(file.getvalue()), pickle_module=module)[0]() == 7

@@ -53,6 +53,14 @@ def chosen_module(pickle_module: Any) -> Any:
     return pickle_module
 
 
+def unpickling_module(pickle_module: Any) -> Any:
+    """The module that reads for this one. cloudpickle and its like have only a Pickler."""
+    if pickle_module is None or hasattr(pickle_module, "Pickler"):
+        chosen = chosen_module(pickle_module)
+        return chosen if hasattr(chosen, "Unpickler") else pickle
+    return pickle_module
+
+
 @functools.lru_cache(maxsize=16)
 def subclass(base: Any) -> Any:
     """One whose instances take attributes, which the C pickler's do not."""

@@ -14,6 +14,7 @@ from ..graph.callers import dump_frame, identify
 from ..graph.scope import scope_at
 from ..graph.walk import walk
 from ..module import Relocatable
+from ..transfer.placement import current_index
 
 __all__ = ["RelocatableNet"]
 
@@ -96,8 +97,7 @@ def _follow(setting: Any, landed: torch.device) -> Any:
     """The setting as the user wrote it if that is still true, otherwise the new device."""
     device = torch.device("cuda", setting) if isinstance(setting, int) else torch.device(setting)
     if device.type == landed.type and device.index is None and landed.index is not None:
-        backend = torch.get_device_module(device)
-        device = torch.device(device.type, getattr(backend, "current_device", int)())
+        device = torch.device(device.type, current_index(device))
     if device == landed or device.type == landed.type == "cpu":
         return setting
     return landed if isinstance(setting, torch.device) else str(landed)

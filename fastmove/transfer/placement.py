@@ -107,8 +107,7 @@ class Placement:
             return device
         # With no index it means the current device, and only map_location overrides that.
         mapped = origin in self.where if isinstance(self.where, dict) else self.where is not None
-        current = getattr(torch.get_device_module(device), "current_device", int)
-        return device if mapped and device.index != current() else value
+        return device if mapped and device.index != current_index(device) else value
 
     def _decide(self, location: str) -> Route:
         where = self.where
@@ -157,6 +156,11 @@ class Placement:
                 DeviceFallbackWarning,
             )
         return target
+
+
+def current_index(device: torch.device) -> int:
+    """That of the current device of the same type."""
+    return getattr(torch.get_device_module(device), "current_device", int)()
 
 
 def _exists(device: torch.device) -> bool:

@@ -75,8 +75,8 @@ class _Record:
         pieces, frames = self._data, self._frames
         pieces.offsets = offsets
         if frames.sizes:
+            pieces.offsets = [self._frame_bytes + offset for offset in offsets]
             pieces = frames + pieces
-            pieces.offsets = frames.offsets + [self._frame_bytes + offset for offset in offsets]
         length = self._frame_bytes + header.data_bytes
         crcs = sink.move(pieces, length, checksum=bool(header.checksummed))
         trailer = b""
