@@ -8,6 +8,7 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
+from ...graph.pickler import unpickling_module
 from ...graph.split import Splitter
 from ...transfer import buffers
 from ...transfer.checksum import combined, crc32
@@ -46,7 +47,7 @@ class _Record:
         for frame in frames:
             self._frames.add_buffer(frame)
         *self._frames.offsets, self._frame_bytes = accumulate(self._frames.sizes, initial=0)
-        unpickler = getattr(pickle_module, "Unpickler", pickle.Unpickler)
+        unpickler = unpickling_module(pickle_module).Unpickler
         needs = None if unpickler in (pickle.Unpickler, pickle._Unpickler) else unpickler.__module__
         index = Index(table, list(self._outside), needs)
         graph_bytes = len(self._short_graph) + self._frame_bytes
