@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <memory>
 #include <system_error>
 
 #include "capture.h"
@@ -118,7 +119,8 @@ std::vector<uint32_t> move(bool writing, const std::vector<uintptr_t>& addresses
   constexpr auto kPollInterval = std::chrono::milliseconds(50);
   constexpr uint64_t kReadThroughBytes = 8192;
   int descriptor = py::isinstance<py::int_>(medium) ? medium.cast<int>() : -1;
-  Job job;
+  auto on_heap = std::make_unique<Job>();  // `progress` may switch greenlets
+  Job& job = *on_heap;
   job.pieces = to_pieces(addresses, sizes, devices, offsets, base);
   job.gaps = {length.has_value(),        base,
               base + length.value_or(0), descriptor >= 0 ? kReadThroughBytes : 0,
@@ -137,11 +139,24 @@ std::vector<uint32_t> move(bool writing, const std::vector<uintptr_t>& addresses
     });
     polled = std::chrono::steady_clock::now();
   };
-  auto run = [&](Medium&& other) {
-    return writing ? write_pieces(job, other) : read_pieces(job, other);
-  };
-  if (medium.is_none()) return run(Memory());
-  return descriptor >= 0 ? run(File(descriptor)) : run(PythonStream(medium, gil));
+  std::unique_ptr<Medium> other;
+  if (medium.is_none()) {
+    other = std::make_unique<Memory>();
+  } else if (descriptor >= 0) {
+    other = std::make_unique<File>(descriptor);
+  } else {
+    other = std::make_unique<PythonStream>(medium, gil);
+  }
+  return writing ? write_pieces(job, *other) : read_pieces(job, *other);
+}
+
+// A host storage's contents. The GIL is held from asking for the address to the end of the copy,
+// so no other Python thread can move the storage in between.
+py::bytes copy_out(py::handle storage) {
+  auto size = storage.attr("nbytes")().cast<size_t>();
+  char* address = as_address(storage.attr("data_ptr")().cast<uintptr_t>());
+  if (size && !address) throw std::invalid_argument("a storage has a size but no memory");
+  return size ? py::bytes(address, size) : py::bytes();
 }
 
 py::tuple new_bytes(size_t size, const Options& options) {
@@ -267,6 +282,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("move", &move);
   module.def("scan", &scan);
   module.def("new_bytes", &new_bytes);
+  module.def("copy_out", &copy_out);
   module.def("copy_to", [](uintptr_t address, const py::bytes& data) {
     std::string_view contents(data);
     contents.copy(as_address(address), contents.size());

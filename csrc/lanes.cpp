@@ -10,12 +10,13 @@ namespace fastmove {
 void run_lanes(size_t count, Tickets& tickets, const std::function<void(size_t)>& work) {
   if (count <= 1) return work(0);
   std::vector<std::exception_ptr> errors(count);
-  auto guarded = [&](size_t lane) {
+  // By value, so that no lane refers to this stack frame.
+  auto guarded = [work, tickets = &tickets, errors = errors.data()](size_t lane) {
     try {
       work(lane);
     } catch (...) {
       errors[lane] = std::current_exception();
-      tickets.cancel();
+      tickets->cancel();
     }
   };
   std::vector<std::thread> threads;

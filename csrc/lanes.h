@@ -29,6 +29,9 @@ class Tickets {
 
 // Calls work(0) on this thread and work(1) ... work(count - 1) on new ones, or on fewer if the
 // system refuses threads. An exception cancels the tickets, and is rethrown once all have ended.
+//
+// work(0) may call Python, and a greenlet switch there overwrites this thread's stack until it
+// switches back. So the tickets, and all that `work` refers to, must be on the heap.
 void run_lanes(size_t count, Tickets& tickets, const std::function<void(size_t)>& work);
 
 }  // namespace fastmove

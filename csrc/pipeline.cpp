@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstring>
 #include <deque>
+#include <memory>
 #include <optional>
 
 #include "lanes.h"
@@ -20,7 +21,8 @@ constexpr size_t kHostChunkBytes = size_t{1} << 20;  // staged within cache
 
 char* as_address(uint64_t offset) { return reinterpret_cast<char*>(offset); }
 
-// What both directions share: the plan, the streams, the ring and the lanes.
+// What both directions share: the plan, the streams, the ring and the lanes. It lives on the
+// heap, for the reason given in lanes.h.
 class Pipeline {
  public:
   Pipeline(const Job& job, Medium& medium) : job_(job), medium_(medium) {
@@ -53,9 +55,9 @@ class Pipeline {
   virtual ~Pipeline() = default;
 
   std::vector<uint32_t> run() {
-    Tickets tickets(plan_.chunks.size());
+    tickets_.emplace(plan_.chunks.size());
     try {
-      run_lanes(lanes_, tickets, [&](size_t lane) { run_lane(lane, tickets); });
+      run_lanes(lanes_, *tickets_, [this](size_t lane) { run_lane(lane, *tickets_); });
     } catch (...) {
       for (auto& [device, stream] : streams_) {
         if (!stream.drain()) ring_->condemn();
@@ -137,6 +139,7 @@ class Pipeline {
  private:
   std::map<int, cuda::PrivateStream> streams_;
   std::optional<Ring> ring_;
+  std::optional<Tickets> tickets_;
   std::vector<uint32_t> segment_crcs_;  // each written by the lane that has its chunk
   std::atomic<uint64_t> done_bytes_{0};
 };
@@ -276,9 +279,9 @@ std::vector<uint32_t> write_pieces(const Job& job, Medium& sink) {
   }
   sink.reserve(job.gaps.begin, job.gaps.end - job.gaps.begin);
   try {
-    Writer writer(job, sink);
-    std::vector<uint32_t> crcs = writer.run();
-    if (job.gaps.seal_distance >= 0) writer.write_late_seals();
+    auto writer = std::make_unique<Writer>(job, sink);
+    std::vector<uint32_t> crcs = writer->run();
+    if (job.gaps.seal_distance >= 0) writer->write_late_seals();
     return crcs;
   } catch (...) {
     sink.unreserve();
@@ -288,7 +291,7 @@ std::vector<uint32_t> write_pieces(const Job& job, Medium& sink) {
 
 std::vector<uint32_t> read_pieces(const Job& job, Medium& source) {
   if (job.options.huge_pages) advise_huge_pages(job.pieces);
-  return Reader(job, source).run();
+  return std::make_unique<Reader>(job, source)->run();
 }
 
 }  // namespace fastmove

@@ -27,6 +27,7 @@ struct Job {
 
 // Both return each piece's CRC (zeros without `crc`). Device copies start after the work queued on
 // the caller's streams. Whether they return or throw, no thread or copy is left running.
+// If `poll` can switch stacks, the job and the medium must be on the heap.
 std::vector<uint32_t> write_pieces(const Job& job, Medium& sink);
 std::vector<uint32_t> read_pieces(const Job& job, Medium& source);
 

@@ -14,18 +14,21 @@ from torch.utils.serialization import config
 from .errors import CorruptDataError, warn
 from .files import background
 from .files.progress import ProgressArgument, reporting
-from .files.saving import opened, path_of
+from .files.saving import Target, path_of
 from .formats import envelope, foreign, pickles
 from .formats.archive import graph, store
 from .formats.archive.graph import Trust
 from .formats.archive.reader import Records
-from .formats.archive.writer import Archive
+from .formats.archive.writer import Archive, checked_alignment
 from .formats.sniff import Format, sniff
 from .graph.pickler import chosen_module, unpickling_module
 from .graph.torch_split import TorchSplitter
-from .transfer.engine import Progress
+from .transfer import steady
+from .transfer.engine import Pieces, Progress
 from .transfer.media import Sink, Source, name_of, open_source
 from .transfer.placement import MapLocation, Placement, placement_for
+
+_torch_save = torch.serialization.save  # `torch.save` itself may have been set to the one below
 
 
 def save(
@@ -36,25 +39,25 @@ def save(
     _use_new_zipfile_serialization: bool = True,
     _disable_byteorder_record: bool = False,
     *,
-    checksum: bool = True,
+    checksum: bool | None = None,
     progress: ProgressArgument = False,
     fsync: bool = False,
 ) -> None:
     """Like `torch.save`. A path is replaced atomically: if this fails, the old file stays whole.
 
     `progress` is True for a bar, or a function of the bytes done and their total. `fsync` makes
-    the file survive a power loss.
+    the file survive a power loss. `checksum` defaults to torch's `get_crc32_options()`.
     """
     module = chosen_module(pickle_module)
+    writer = Writer(f, checksum, progress, fsync, not _disable_byteorder_record)
     wait_for_earlier_saves(f)
     if not _use_new_zipfile_serialization or torch.serialization._serialization_tls.skip_data:
-        with opened(f, fsync) as file:
-            torch.save(obj, file, module, pickle_protocol, _use_new_zipfile_serialization)
+        with writer.target.opened() as file:
+            _torch_save(obj, file, module, pickle_protocol, _use_new_zipfile_serialization)
         return
     splitter = TorchSplitter(pickle_protocol, module)
     pickled = splitter.graph(obj)
-    archive = Archive(pickled, splitter.pieces(), not _disable_byteorder_record)
-    write_archive(archive, f, checksum, progress, fsync)
+    steady.holding(splitter.storages, lambda: writer.write(pickled, splitter.pieces()))
 
 
 def wait_for_earlier_saves(target: object) -> None:
@@ -62,11 +65,30 @@ def wait_for_earlier_saves(target: object) -> None:
         background.queue.wait_for(path)
 
 
-def write_archive(
-    archive: Archive, target: Any, checksum: bool, progress: ProgressArgument, fsync: bool
-) -> None:
-    with opened(target, fsync) as file, reporting(progress, archive.size, "saving") as report:
-        archive.write(Sink(file), checksum, report)
+class Writer:
+    """One save's target and options, as they stand at its call. Another thread may do the writing,
+    and would not see torch's settings for this one."""
+
+    def __init__(
+        self,
+        f: Any,
+        checksum: bool | None,
+        progress: ProgressArgument,
+        fsync: bool,
+        byteorder: bool = True,
+    ) -> None:
+        self.target = Target(f, fsync)
+        self._checksum = bool(config.save.compute_crc32 if checksum is None else checksum)
+        self._progress = progress
+        self._layout = checked_alignment(config.save.storage_alignment), byteorder
+
+    def write(self, pickled: bytes, storages: Pieces) -> None:
+        archive = Archive(pickled, storages, *self._layout)
+        with (
+            self.target.opened() as file,
+            reporting(self._progress, archive.size, "saving") as report,
+        ):
+            archive.write(Sink(file), self._checksum, report)
 
 
 def load(
@@ -131,7 +153,9 @@ def _trust(weights_only: bool | None, pickle_module: Any, keywords: dict[str, An
     weights_only = force or (pickle_module is None if weights_only is None else weights_only)
     if weights_only and pickle_module is not None:
         raise RuntimeError("Can not safely load weights when explicit pickle_module is specified")
-    return Trust(weights_only, unpickling_module(pickle_module), keywords)
+    trust = Trust(weights_only, unpickling_module(pickle_module), keywords)
+    trust.check_keywords()
+    return trust
 
 
 def _load_zip(

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from .checkpoint import wait_for_earlier_saves, write_archive
+from .checkpoint import Writer, wait_for_earlier_saves
 from .files import background
 from .files.progress import ProgressArgument
 from .files.saving import path_of
 from .formats.archive import graph
-from .formats.archive.writer import Archive
 from .graph.pickler import chosen_module, unpickling_module
 from .graph.torch_split import TorchSplitter
 from .transfer import engine
@@ -61,16 +60,17 @@ class Snapshot:
         self,
         path: Any,
         *,
-        checksum: bool = True,
+        checksum: bool | None = None,
         progress: ProgressArgument = False,
         fsync: bool = False,
     ) -> None:
         """Writes what `fastmove.save` would have written."""
+        writer = Writer(path, checksum, progress, fsync)
         wait_for_earlier_saves(path)
-        self._write(path, checksum, progress, fsync)
+        self._write(writer)
 
-    def _write(self, path: Any, checksum: bool, progress: ProgressArgument, fsync: bool) -> None:
-        write_archive(Archive(self._graph, self._open().pieces()), path, checksum, progress, fsync)
+    def _write(self, writer: Writer) -> None:
+        writer.write(self._graph, self._open().pieces())
 
     def close(self) -> None:
         """Returns the memory to the pool. `fastmove.empty_cache()` releases it from there."""
@@ -97,7 +97,7 @@ def save_async(
     pickle_module: Any = pickle,
     pickle_protocol: int = 2,
     *,
-    checksum: bool = True,
+    checksum: bool | None = None,
     progress: ProgressArgument = False,
     fsync: bool = False,
 ) -> Future[None]:
@@ -108,15 +108,17 @@ def save_async(
     name = path_of(path)
     if name is None:
         raise TypeError("save_async needs a path. For a stream, use snapshot(obj).save(stream)")
-    target = os.path.join(os.getcwd(), name)  # the folder may change before the save runs
+    if not os.path.isabs(name):  # the folder may change before the save runs
+        name = os.path.join(os.getcwd(), name)
+    writer = Writer(name, checksum, progress, fsync)
 
     def capture() -> Callable[[], None]:
         captured = Snapshot(obj, pickle_module, pickle_protocol)
 
         def write() -> None:
             with captured:
-                captured._write(target, checksum, progress, fsync)
+                captured._write(writer)
 
         return write
 
-    return background.queue.submit(target, capture)
+    return background.queue.submit(os.path.realpath(name), capture)

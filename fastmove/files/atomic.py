@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import secrets
 import stat
 from collections.abc import Iterator
 from typing import BinaryIO
+
+from .turns import Turn
 
 _DESCRIPTOR_PATHS = ("/proc/", "/dev/fd/", "/dev/stdout", "/dev/stderr")
 
 
 @contextlib.contextmanager
-def replacing(path: str, fsync: bool) -> Iterator[BinaryIO]:
+def replacing(path: str, turn: Turn, fsync: bool) -> Iterator[BinaryIO]:
     """Like `open(path, "wb")`, but the old file stays whole unless the block succeeds."""
     try:
         old = os.stat(path)
@@ -28,9 +29,8 @@ def replacing(path: str, fsync: bool) -> Iterator[BinaryIO]:
     if old is not None:
         os.close(os.open(path, os.O_WRONLY))  # renaming would ignore that it is read-only
 
-    target = os.path.realpath(path)
+    target, temporary = turn.target, turn.temporary
     folder = os.path.dirname(target)
-    temporary = os.path.join(folder, f".fastmove-{secrets.token_hex(8)}.tmp")
     try:
         descriptor, named = _create(folder, temporary)
     except OSError as error:
@@ -46,7 +46,7 @@ def replacing(path: str, fsync: bool) -> Iterator[BinaryIO]:
                 os.fsync(descriptor)
             if not named:
                 _link(descriptor, temporary)
-        os.replace(temporary, target)
+        turn.replace()
     except BaseException as error:
         with contextlib.suppress(OSError):
             os.unlink(temporary)

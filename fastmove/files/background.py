@@ -1,25 +1,47 @@
-"""The one thread that writes files in the background, in the order of the calls."""
+"""Writing files in the background, one at a time, in the order of the calls.
+
+A KeyboardInterrupt or a signal handler can arrive between any two steps of a caller. So callers
+hold no lock that anyone else needs for long, and hand a job over in one call that cannot be split.
+Threads of our own, which get no signals, do the rest.
+"""
 
 from __future__ import annotations
 
+import _thread
 import collections
+import contextlib
+import itertools
+import multiprocessing.util
 import os
 import threading
 import traceback
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import Any
 
 from ..errors import warn
 
 MAX_PENDING = 2
+_RECHECK_S = 0.05
+
+_failures = itertools.count(1)
 
 
 class _Future(Future[None]):
     """Warns, when it is freed or at exit, of an error that nobody has asked for."""
 
-    unseen: weakref.finalize[..., _Future] | None = None
+    _unseen: Any = None
+
+    def fail(self, path: str, error: BaseException) -> None:
+        # Numbered, because Python shows a warning with the same text only once.
+        message = f"saving {path} in the background failed: {error!r} (failure {next(_failures)})"
+        if multiprocessing.util.is_exiting():
+            warn(message, RuntimeWarning)
+        else:  # unlike weakref's finalizers, these also run when a worker process exits
+            arguments = message, RuntimeWarning
+            self._unseen = multiprocessing.util.Finalize(self, warn, arguments, exitpriority=0)
+        self.set_exception(error)
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
@@ -27,102 +49,121 @@ class _Future(Future[None]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        if self.unseen:
-            self.unseen.detach()
+        if self._unseen:
+            self._unseen.cancel()
         return error
 
 
-@dataclass(eq=False)
 class _Job:
-    path: str
-    future: _Future
-    write: Callable[[], None] | None = None  # None while the object is being captured
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.caller = threading.get_ident()
+        self.capturing = threading.Lock()  # a `with` block frees it whatever happens
+        self.queued = False  # from the hand-over until its file is complete
+        self.ended: SimpleQueue[None] = SimpleQueue()  # wakes one waiter. Others look again soon.
+        self.work: tuple[Callable[[], None], _Future] | None = None
+
+    def can_be_awaited(self) -> bool:
+        """A capture on this very thread has been interrupted by the code that is asking."""
+        return (self.capturing.locked() and self.caller != threading.get_ident()) or self.queued
 
 
 class _Queue:
     def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._jobs: collections.deque[_Job] = collections.deque()
-        self._worker: threading.Thread | None = None
+        self._jobs: list[_Job] = []  # in the order of the calls
+        self._captured: collections.deque[_Job] = collections.deque()
+        self._writing = threading.RLock()
+        self._writer: int | None = None
 
     def submit(self, path: str, capture: Callable[[], Callable[[], None]]) -> Future[None]:
         """Waits for room, then calls `capture`, whose result does the writing."""
-        job = _Job(os.path.realpath(path), _Future())
-        with self._changed:
-            self._wait_until(lambda: len(self._jobs) < MAX_PENDING)
+        job, future = _Job(path), _Future()
+        with job.capturing:
             self._jobs.append(job)
-        try:
-            write = capture()
-        except BaseException:
-            self._remove(job)
-            raise
-        with self._changed:
-            job.write = write
-            self._changed.notify_all()
-            if self._worker is not None:
-                return job.future
-            # Not a daemon, so exit waits for it. Once exit has begun, nothing would.
-            if threading.main_thread().is_alive():
-                worker = threading.Thread(target=self._work, name="fastmove-save", daemon=False)
-                try:
-                    worker.start()
-                    self._worker = worker
-                    return job.future
-                except RuntimeError:
-                    pass
-            self._worker = threading.current_thread()
-        self._work()
-        return job.future
+            jobs = self._pending()
+            self._await(jobs[: jobs.index(job)], MAX_PENDING - 1)
+            job.work = capture(), future
+            if not self._hand_over(job):
+                self._work()
+        return future
 
     def wait_for(self, path: str) -> None:
         """Returns once the saves to this path that have been asked for are over."""
-        if not self._jobs:
-            return
-        path = os.path.realpath(path)
-        with self._changed:
-            earlier = [job for job in self._jobs if job.path == path]
-            self._wait_until(lambda: not any(job in self._jobs for job in earlier))
+        if jobs := self._pending():
+            path = os.path.realpath(path)
+            self._await([job for job in jobs if job.path == path], 0)
 
-    def _wait_until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            # A future's callback runs on the worker, which cannot wait for itself.
-            if threading.current_thread() is self._worker and self._jobs[0].write:
-                self._run(self._jobs[0])
+    def _pending(self) -> list[_Job]:
+        for job in self._jobs[:]:
+            if not (job.capturing.locked() or job.queued):
+                with contextlib.suppress(ValueError):
+                    self._jobs.remove(job)
+        return self._jobs[:]
+
+    def _await(self, jobs: list[_Job], allowed: int) -> None:
+        while len(jobs := [job for job in jobs if job.can_be_awaited()]) > allowed:
+            if self._writer != threading.get_ident():
+                with contextlib.suppress(Empty):
+                    jobs[0].ended.get(timeout=_RECHECK_S)
+            elif self._captured:  # a callback runs on the writer, which cannot wait for itself
+                self._run(self._captured.popleft())
             else:
-                self._changed.wait()
+                return
+
+    def _hand_over(self, job: _Job) -> bool:
+        """Queues the job. Returns whether a thread has been started for it."""
+        outcome: SimpleQueue[bool] = SimpleQueue()
+
+        # Thread.start has steps of its own that an interrupt must not split.
+        def start() -> None:
+            self._enqueue(job)
+            try:  # not a daemon, so exit waits for it
+                threading.Thread(target=self._work, name="fastmove-save", daemon=False).start()
+                outcome.put(True)
+            except RuntimeError:
+                outcome.put(False)
+
+        if threading.main_thread().is_alive():  # once exit has begun, nothing would wait
+            try:
+                _thread.start_new_thread(start, ())
+            except RuntimeError:
+                pass
+            else:
+                return outcome.get()
+        self._enqueue(job)
+        return False
+
+    def _enqueue(self, job: _Job) -> None:
+        job.queued = True
+        self._captured.append(job)
 
     def _work(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: not self._jobs or self._jobs[0].write)
-                if not self._jobs:
-                    self._worker = None
-                    return
-            self._run(self._jobs[0])
+        with self._writing:
+            previous, self._writer = self._writer, threading.get_ident()
+            try:
+                while self._captured:
+                    self._run(self._captured.popleft())
+            finally:
+                self._writer = previous
 
     def _run(self, job: _Job) -> None:
-        future, error = job.future, None
+        assert job.work
+        (write, future), job.work, error = job.work, None, None
         started = future.set_running_or_notify_cancel()
         try:
-            if started and job.write:
-                job.write()
+            if started:
+                write()
         except BaseException as caught:
             error = caught
             traceback.clear_frames(error.__traceback__)  # they hold the snapshot
-            message = f"saving {job.path} in the background failed: {error!r}"
-            future.unseen = weakref.finalize(future, warn, message, RuntimeWarning)
-        job.write = None
-        self._remove(job)
+        del write
+        job.queued = False
+        job.ended.put(None)
         if error is not None:
-            future.set_exception(error)
+            future.fail(job.path, error)
         elif started:
             future.set_result(None)
-        del job, future, error  # the traceback holds this frame
-
-    def _remove(self, job: _Job) -> None:
-        with self._changed:
-            self._jobs.remove(job)
-            self._changed.notify_all()
+        del future, error  # the traceback holds this frame
 
 
 queue = _Queue()

@@ -14,11 +14,13 @@ from ..transfer.scan import Scan, scan
 from .archive.graph import Trust
 from .stock import DeviceMap, IdReader, follow_devices
 
+_torch_load = torch.serialization.load  # `torch.load` itself may have been set to fastmove's
+
 
 def through_torch(file: Any, source: Source, where: Any, trust: Trust) -> Any:
     source.seek(0)
     module = None if trust.weights_only else trust.pickle_module
-    return torch.load(
+    return _torch_load(
         file, where, module, weights_only=trust.weights_only, mmap=False, **trust.keywords
     )
 

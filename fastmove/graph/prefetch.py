@@ -53,7 +53,7 @@ class Prefetcher:
                     break
                 batch[storage] = None
             self._hints.pop()
-        self._ready.update(zip(batch, buffers.to_bytes(list(batch))))
+        self._ready.update(zip(batch, buffers.copies_of(list(batch))))
 
     def watch(self, call: Callable[[], T]) -> T:
         """Runs a user's pickling method. If it uses torch, what was copied ahead may be stale."""

@@ -118,7 +118,7 @@ class StreamContext(RuleContext):
         if device.type != "cpu":
             data, crc = self._prefetcher.take(storage)
         else:  # a copy: the pickler reads it later, and the checksum has to match what it reads
-            ((data, crc),) = buffers.to_bytes([storage])
+            data, crc = buffers.copy_of(storage)
         key = id(storage), size, crc, as_buffer, self._checksum
         contents = _written.get(key)
         if contents is None:

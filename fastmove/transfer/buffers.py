@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import engine, settings
+from . import engine, settings, steady
 from .checksum import crc32
 from .engine import HOST, Pieces
 from .extension import core
@@ -33,18 +33,26 @@ def as_bytes_view(buffer: Any) -> memoryview:
     return view.cast("B") if view.nbytes else memoryview(b"")
 
 
-def to_bytes(storages: Sequence[torch.UntypedStorage]) -> list[tuple[bytes, int]]:
-    """Copies the storages in one batch. Returns the contents and CRC of each."""
-    first = storages[0]
-    if len(storages) == 1 and first.device == engine.CPU and 0 < first.nbytes() <= _SMALL_BYTES:
-        engine.await_pinned(storages)
-        data = view_of(first.data_ptr(), first.nbytes()).tobytes()
-        return [(data, crc32(data))]
-    pieces = engine.outgoing(storages)
-    fresh = [new_bytes(size) for size in pieces.sizes]
-    pieces.offsets = [address for _, address in fresh]
-    crcs = engine.move(pieces, writing=True, checksum=True)
-    return [(data, crc) for (data, _), crc in zip(fresh, crcs)]
+def copy_of(storage: torch.UntypedStorage) -> tuple[bytes, int]:
+    """The contents and CRC of one storage."""
+    if storage.nbytes() > _SMALL_BYTES or storage.device != engine.CPU:
+        return copies_of([storage])[0]
+    engine.await_pinned([storage])
+    data = core.copy_out(storage)
+    return data, crc32(data)
+
+
+def copies_of(storages: Sequence[torch.UntypedStorage]) -> list[tuple[bytes, int]]:
+    """The same for several, in one batch."""
+
+    def copy() -> list[tuple[bytes, int]]:
+        pieces = engine.outgoing(storages)
+        fresh = [new_bytes(size) for size in pieces.sizes]
+        pieces.offsets = [address for _, address in fresh]
+        crcs = engine.move(pieces, writing=True, checksum=True)
+        return [(data, crc) for (data, _), crc in zip(fresh, crcs)]
+
+    return steady.holding(storages, copy)
 
 
 def crc_of(buffer: bytes | memoryview) -> int:

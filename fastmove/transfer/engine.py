@@ -11,6 +11,7 @@ import torch
 from . import settings
 from .checksum import engine_crc
 from .extension import core
+from .steady import Origins
 
 HOST = -1
 CPU = torch.device("cpu")
@@ -28,6 +29,8 @@ class Pieces:
     devices: list[int] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
     owners: list[object] = field(default_factory=list)
+    # Those of the pieces that are live storages. `move` checks that they have stayed in place.
+    origins: tuple[Origins, ...] = ()
 
     def add_buffer(self, buffer: Any) -> None:
         view = memoryview(buffer)
@@ -40,7 +43,7 @@ class Pieces:
         """Some of the pieces, without their offsets."""
         columns = self.addresses, self.sizes, self.devices
         addresses, sizes, devices = ([column[i] for i in indices] for column in columns)
-        return Pieces(addresses, sizes, devices, owners=[self.owners])
+        return Pieces(addresses, sizes, devices, owners=[self.owners], origins=self.origins)
 
     def __add__(self, other: Pieces) -> Pieces:
         return Pieces(
@@ -49,6 +52,7 @@ class Pieces:
             self.devices + other.devices,
             self.offsets + other.offsets,
             [self.owners, other.owners],
+            self.origins + other.origins,
         )
 
 
@@ -81,7 +85,8 @@ def outgoing(
 ) -> Pieces:
     """The storages' bytes as they are after the work queued so far. Meta storages have none.
 
-    A caller that has just asked each storage for its device and size can pass them on.
+    Call it, and move the result, inside `steady.holding`. A caller that has just asked each storage
+    for its device and size can pass them on.
     """
     storages = list(storages)
     places = places or [storage.device for storage in storages]
@@ -94,11 +99,14 @@ def outgoing(
             if ordinals[place] is None:
                 storages[i] = torch.UntypedStorage() if place.type == "meta" else storages[i].cpu()
     numbers = {place: HOST if number is None else number for place, number in ordinals.items()}
+    addresses = list(map(torch.UntypedStorage.data_ptr, storages))
+    sizes = sizes or list(map(torch.UntypedStorage.nbytes, storages))
     return Pieces(
-        [storage.data_ptr() for storage in storages],
-        sizes or [storage.nbytes() for storage in storages],
+        addresses,
+        sizes,
         list(map(numbers.__getitem__, places)),
         owners=[storages],
+        origins=(Origins(storages, addresses, sizes),),
     )
 
 
@@ -137,7 +145,9 @@ def move(
     The medium is memory, a file descriptor or a stream's callback. With a `length`, the bytes
     between the pieces are moved too: csrc/plan.h explains `gaps` and `seal_distance`.
     """
-    return core.move(
+    for origins in pieces.origins:
+        origins.check()
+    crcs = core.move(
         writing,
         pieces.addresses,
         pieces.sizes,
@@ -153,6 +163,9 @@ def move(
         settings.current.options,
         progress,
     )
+    for origins in pieces.origins:
+        origins.check()
+    return crcs
 
 
 def empty_cache() -> None:

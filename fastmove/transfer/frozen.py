@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from . import engine, settings
+from . import engine, settings, steady
 from .engine import HOST, Pieces
 from .extension import core
 
@@ -27,6 +27,9 @@ class Frozen:
     memory, while the caller goes on. The memory returns to the pool with the last reference."""
 
     def __init__(self, storages: Sequence[torch.UntypedStorage]) -> None:
+        steady.holding(storages, lambda: self._copy(storages))
+
+    def _copy(self, storages: Sequence[torch.UntypedStorage]) -> None:
         live = engine.outgoing(storages)
         options = settings.current.options
         self._sizes = live.sizes

@@ -37,6 +37,18 @@ class Trust:
     pickle_module: Any = pickle
     keywords: dict[str, Any] = field(default_factory=dict)  # for the unpickler
 
+    def check_keywords(self) -> None:
+        """Not every file reaches an unpickler, and a misspelt argument must not go unnoticed."""
+        if self.keywords:
+            module = restricted if self.weights_only else self.pickle_module
+            try:
+                module.Unpickler(io.BytesIO(), **self.keywords)
+            except TypeError as error:
+                raise TypeError(
+                    f"load() passes {', '.join(self.keywords)} on to the unpickler, which says: "
+                    f"{error}. Check the spelling."
+                ) from None
+
 
 def load(graph: bytes, name: str, store: Store, placement: Placement, trust: Trust) -> Any:
     found = scan(graph)

@@ -9,8 +9,6 @@ from __future__ import annotations
 import struct
 import sys
 
-from torch.utils.serialization import config
-
 from ...transfer.engine import Pieces, Progress
 from ...transfer.media import Sink
 from . import structs
@@ -22,6 +20,7 @@ _DESCRIPTOR = struct.Struct("<4s4xII")  # the engine fills in the CRC
 _DESCRIPTOR_64 = struct.Struct("<4s4xQQ")
 _DESCRIPTOR_MAGIC = b"PK\7\x08"
 _EXTRA = struct.Struct("<2sH")
+_MAX_ALIGNMENT = 1 << 16
 
 
 def _zip64_extra(size: int, offset: int) -> bytes:
@@ -29,11 +28,20 @@ def _zip64_extra(size: int, offset: int) -> bytes:
     return struct.pack(f"<HH{len(fields)}Q", 1, 8 * len(fields), *fields) if fields else b""
 
 
+def checked_alignment(alignment: int) -> int:
+    """The padding lies in a record's extra field, whose length has 16 bits."""
+    if type(alignment) is not int or not 1 <= alignment <= _MAX_ALIGNMENT:
+        raise ValueError(
+            f"torch's storage_alignment is {alignment!r}, and a zip can align its records to "
+            f"between 1 and {_MAX_ALIGNMENT:,} bytes. Set it to a number in that range."
+        )
+    return alignment
+
+
 class Archive:
     """Every offset is known before any data moves, so records are written in parallel."""
 
-    def __init__(self, graph: bytes, storages: Pieces, byteorder: bool = True) -> None:
-        alignment = config.save.storage_alignment
+    def __init__(self, graph: bytes, storages: Pieces, alignment: int, byteorder: bool) -> None:
         before = {
             "data.pkl": graph,
             ".format_version": b"1",
@@ -65,6 +73,11 @@ class Archive:
             position += padding
             offsets.append(position)
             extra += _EXTRA.pack(b"FB", padding) + b"Z" * padding
+            if len(extra) >= _MAX_ALIGNMENT:
+                raise ValueError(
+                    f"a zip has no room for the padding that aligns {name.decode()} to "
+                    f"{alignment:,} bytes. Set torch's storage_alignment to 32,768 or less."
+                )
             flags = _DESCRIBED if size else _UTF8
             gaps += LOCAL.pack(LOCAL_MAGIC, flags, 0, 0, 0, 0, len(name), len(extra)), name, extra
             if size:

@@ -6,15 +6,17 @@ import pickle
 import struct
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 from ...graph.pickler import unpickling_module
 from ...graph.split import Splitter
-from ...transfer import buffers
+from ...transfer import buffers, steady
 from ...transfer.checksum import combined, crc32
 from ...transfer.engine import Pieces
 from ...transfer.media import BytesSink, Sink
 from .layout import Index, Layout
+
+T = TypeVar("T")
 
 _SMALL_BYTES = 64 << 10  # a record that is cheaper to write with one call
 
@@ -30,15 +32,28 @@ class _Record:
         checksum: bool,
         buffer_callback: Callable[[pickle.PickleBuffer], Any] | None,
     ) -> None:
+        self._checksum = checksum
         self._buffer_callback = buffer_callback
         self._buffer_count = 0
-        splitter = Splitter(protocol, pickle_module)
-        frames = splitter.split(
+        self._splitter = Splitter(protocol, pickle_module)
+        self._graph = self._splitter.split(
             obj, **({"buffer_callback": self._offer} if buffer_callback else {})
         )
+
+    def deliver(self, how: Callable[[_Record], T]) -> T:
+        """Lays the record out and calls `how` to write it, while its storages stay in place."""
+
+        def work() -> T:
+            self._lay_out()
+            return how(self)
+
+        return steady.holding(self._splitter.storages, work)
+
+    def _lay_out(self) -> None:
+        splitter, frames, checksum = self._splitter, self._graph, self._checksum
         table, self._data = splitter.table, splitter.pieces()
         self._outside: dict[int, int] = {}  # the CRC of each storage that travels out of band
-        if buffer_callback:
+        if self._buffer_callback:
             self._send_out_of_band(checksum)
 
         # A graph of one frame is short, and goes out with the header. Others join the transfer.
@@ -47,11 +62,13 @@ class _Record:
         for frame in frames:
             self._frames.add_buffer(frame)
         *self._frames.offsets, self._frame_bytes = accumulate(self._frames.sizes, initial=0)
-        unpickler = unpickling_module(pickle_module).Unpickler
+        unpickler = unpickling_module(splitter.pickle_module).Unpickler
         needs = None if unpickler in (pickle.Unpickler, pickle._Unpickler) else unpickler.__module__
         index = Index(table, list(self._outside), needs)
         graph_bytes = len(self._short_graph) + self._frame_bytes
-        self._layout = Layout.of(index, protocol, checksum, self._buffer_count, graph_bytes)
+        self._layout = Layout.of(
+            index, splitter.protocol, checksum, self._buffer_count, graph_bytes
+        )
         self.size = self._layout.size
 
     def _offer(self, buffer: pickle.PickleBuffer) -> bool:
@@ -63,7 +80,7 @@ class _Record:
     def _send_out_of_band(self, checksum: bool) -> None:
         data = self._data
         views, crcs = buffers.expose(data, checksum)
-        self._data = Pieces()
+        self._data = Pieces(origins=data.origins)
         for index, view in enumerate(views):
             if view.nbytes and not self._offer(pickle.PickleBuffer(view)):
                 self._outside[index] = crcs[index]
@@ -102,14 +119,18 @@ def dumps(
     checksum: bool = True,
     buffer_callback: Any = None,
 ) -> bytes:
-    return _Record(obj, protocol, pickle_module, checksum, buffer_callback).to_bytes()
+    return _Record(obj, protocol, pickle_module, checksum, buffer_callback).deliver(
+        _Record.to_bytes
+    )
 
 
 def dump(
     obj: object, sink: Sink, protocol: int, pickle_module: Any, checksum: bool, buffer_callback: Any
 ) -> None:
-    record = _Record(obj, protocol, pickle_module, checksum, buffer_callback)
-    if record.size <= _SMALL_BYTES:
-        sink.write(record.to_bytes())
-    else:
-        record.write(sink)
+    def write(record: _Record) -> None:
+        if record.size <= _SMALL_BYTES:
+            sink.write(record.to_bytes())
+        else:
+            record.write(sink)
+
+    _Record(obj, protocol, pickle_module, checksum, buffer_callback).deliver(write)
