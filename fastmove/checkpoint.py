@@ -172,14 +172,18 @@ def _load_zip(
         fallback = None if torch.cuda.is_available() else "cpu"
         return foreign.through_torch(file, source, placement.where or fallback, trust)
     pickled = store.read_graph(records, checksum)
-    if torch.serialization._serialization_tls.skip_data or torch._guards.active_fake_mode():
+    for_torch = torch.serialization._serialization_tls.skip_data or torch._guards.active_fake_mode()
+    swapped = store.needs_byte_swap(records)
+    if trust.weights_only and (for_torch or swapped):
+        graph.rehearse(pickled, source.name, source.measure())
+    if for_torch:
         return foreign.through_torch(file, source, placement.where, trust)
-    if store.needs_byte_swap(records):
+    if swapped:
         for number in range(len(records.names) if checksum else 0):
             records.read(number)
         return foreign.load_placed(file, source, placement, trust)
     storages = store.ZipStore(records, mapped, checksum, progress)
-    return graph.load(pickled, source.name, storages, placement, trust)
+    return graph.load(pickled, source.name, storages, placement, trust, source.measure())
 
 
 def _load_other(
@@ -194,7 +198,9 @@ def _load_other(
     if kind is Format.SAFETENSORS:
         return foreign.load_safetensors(source, placement)
     if kind is Format.LEGACY:
-        foreign.check_legacy(source)
+        for pickled in foreign.check_legacy(source):
+            if trust.weights_only:
+                graph.rehearse(pickled, source.name, source.measure())
     if kind in (Format.LEGACY, Format.TAR):
         return foreign.load_placed(file, source, placement, trust)
     if trust.weights_only:

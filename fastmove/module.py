@@ -10,7 +10,7 @@ import torch
 from . import _record
 from ._wire.objects import same
 from .formats import envelope
-from .graph.callers import dump_frame, identify
+from .graph.callers import Kind, identify, identify_beyond_wrappers
 from .graph.context import Root
 from .graph.scope import Scope, scope_at
 
@@ -23,16 +23,20 @@ class Relocatable(Root):
     `copy`, `torch.save` and multiprocessing the class behaves as it would without the mixin.
     """
 
-    __slots__ = ()
-
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        frame = dump_frame(sys._getframe().f_back)
-        if scope := scope_at(frame):
+        frame = sys._getframe().f_back
+        is_wrapped = type(self).__reduce_ex__ is not _UNWRAPPED
+        scope = None if is_wrapped else scope_at(frame)
+        # If the scope's own root comes again, the scope may be that of a dump that has failed.
+        if scope and scope.root_id != id(self):
             return scope.reduce_entered(self)
-        caller = identify(frame)
-        if caller.kind != "pickler":
+        caller = identify_beyond_wrappers(self, frame) if is_wrapped else identify(frame)
+        if caller.kind is not Kind.PICKLER:
             return super().__reduce_ex__(protocol)
-        return Scope(frame, int(protocol), caller.pickle_module).enclose(self)
+        return Scope(int(protocol), caller.pickle_module).enclose(self, is_wrapped)
+
+
+_UNWRAPPED = Relocatable.__reduce_ex__
 
 
 class Module(Relocatable, torch.nn.Module):
@@ -49,11 +53,14 @@ class _Portable(Root):
         self.obj = obj
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        frame = dump_frame(sys._getframe().f_back)
+        frame = sys._getframe().f_back
         caller = identify(frame)
-        if scope_at(frame) or caller.kind in ("own", "plain"):
+        if caller.kind is Kind.OTHER or scope_at(frame):
             return same, (self.obj,)
-        scope = Scope(frame, int(protocol), caller.pickle_module)
-        return scope.enclose_value(
-            self.obj, lambda: (_record.loads, (envelope.dumps(self, 4, caller.pickle_module),))
-        )
+
+        def by_value() -> Any:
+            return _record.loads, (envelope.dumps(self, 4, caller.pickle_module),)
+
+        if caller.kind is Kind.PROCESS:
+            return by_value()
+        return Scope(int(protocol), caller.pickle_module).enclose_value(self.obj, by_value)

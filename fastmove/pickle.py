@@ -14,12 +14,12 @@ from pickle import DEFAULT_PROTOCOL, HIGHEST_PROTOCOL, PickleBuffer, UnpicklingE
 from typing import TYPE_CHECKING, Any
 
 from . import _record
-from ._wire import session
+from ._wire import objects, session
 from .errors import CorruptDataError
 from .formats import envelope, pickles, stock
+from .graph.inline import dump_inline, persistent_id_of
 from .graph.pickler import chosen_module, subclass
-from .graph.rules.objects import overrides
-from .graph.stream import StreamContext, dump_inline
+from .graph.stream import Handles, Ledger, StreamContext
 from .transfer.media import MemorySource, Sink
 from .transfer.placement import MapLocation, placement_for
 
@@ -31,6 +31,9 @@ else:
 
 
 __all__ = list(_stock.__all__)  # type: ignore[attr-defined]
+
+# They only frame what the Pickler class writes, so a `find_class` is not asked about them.
+_FRAMING = {(f.__module__, f.__name__): f for f in (session.Session, session.finish, objects.same)}
 
 _BufferCallback = Callable[[PickleBuffer], Any] | None
 
@@ -86,7 +89,7 @@ def dump(
     else:
         keywords = {} if fix_imports else {"fix_imports": False}  # cloudpickle has no such keyword
         pickler = subclass(module.Pickler)(file, protocol, **keywords)
-        dump_inline(pickler, pickler.dump, obj, StreamContext(protocol, module, checksum, set()))
+        dump_inline(pickler, pickler.dump, obj, StreamContext(protocol, module, checksum, Ledger()))
 
 
 def loads(
@@ -143,6 +146,7 @@ class Pickler(_stock.Pickler):
             chosen_module(pickle_module),
             checksum,
         )
+        self.__written: Handles = {}
         self.__other = None
         if self.__settings[1] is not _stock:
             other = subclass(self.__settings[1].Pickler)
@@ -152,17 +156,18 @@ class Pickler(_stock.Pickler):
         if sys._getframe(1).f_globals.get("__name__") == "torch.serialization":
             super().dump(obj)  # as torch.save's pickle_module, which takes the storages itself
             return
-        context = StreamContext(*self.__settings, set())
+        context = StreamContext(*self.__settings, Ledger(self.__written))
         if self.__other is None:
             dump_inline(self, super().dump, obj, context)
             return
-        if overrides(type(self), _stock.Pickler, "persistent_id"):
-            self.__other.persistent_id = self.persistent_id
+        if persistent_id := persistent_id_of(self):
+            self.__other.persistent_id = persistent_id
         own = getattr(self, "reducer_override", None), getattr(self, "dispatch_table", None)
         dump_inline(self.__other, self.__other.dump, obj, context, *own)
 
     def clear_memo(self) -> None:
         super().clear_memo()
+        self.__written.clear()
         if self.__other is not None:
             self.__other.clear_memo()
 
@@ -197,8 +202,8 @@ class Unpickler(_stock.Unpickler):
                 return lambda header, body, *rest: envelope.unpack(header, body, rest, options)
             if (module, name) == (_record.__name__, "loads"):
                 return lambda record: envelope.read(MemorySource(record, "the pickle"), options)
-            if module == session.__name__ and name in ("Session", "finish"):
-                return getattr(session, name)  # they only frame what the Pickler class writes
+            if (module, name) in _FRAMING:
+                return _FRAMING[module, name]
             return substitutes.swap(own(module, name))
 
         if type(self).find_class is not _stock.Unpickler.find_class:

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 import fastmove
+from fastmove.graph import loans
 from fastmove.graph.fingerprint import fingerprint
 
 from .support import Box, Net, assert_same, shares
@@ -86,9 +87,9 @@ class Copying(Box):
 
 
 @pytest.fixture(autouse=True)
-def nothing_stays_registered():
+def no_scope_stays_open():
     yield
-    assert torch.UntypedStorage not in copyreg.dispatch_table
+    assert not loans.borrowers
 
 
 @every_pickler

@@ -239,7 +239,6 @@ def test_threads():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(24)))
-    assert torch.Tensor not in copyreg.dispatch_table
 
 
 def test_import_is_inert():

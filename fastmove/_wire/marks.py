@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-import inspect
 import weakref
-from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
@@ -61,43 +58,3 @@ def marked(obj: object) -> tuple[str, ...]:
         for cls in type(obj).__mro__:
             names += vars(cls).get(MARKS, ())
     return names
-
-
-def blank_out(state: Any, names: tuple[str, ...]) -> Any:
-    """A copy of a state, which is a dict or a pair of them, with None for the named attributes."""
-    if not names:
-        return state
-    if type(state) is tuple and len(state) == 2:
-        return tuple(blank_out(part, names) for part in state)
-    if not isinstance(state, dict):
-        return state
-    state = copy.copy(state)
-    state.update({name: None for name in names if name in state})
-    return state
-
-
-def without_marked(obj: object, state: Any) -> Any:
-    """Like `blank_out`, also for a state that the object's `__getstate__` has rearranged."""
-    names = marked(obj)
-    if not names:
-        return state
-    present = {name: inspect.getattr_static(obj, name, None) for name in names}
-    present |= {
-        k: getattr(obj, k, None) for k, v in present.items() if inspect.ismemberdescriptor(v)
-    }
-    if isinstance(state, dict) and all(k in state or v is None for k, v in present.items()):
-        return blank_out(state, names)
-    own = {id(value) for value in getattr(obj, "__dict__", {}).values()}
-    # A number cannot be told from an equal one elsewhere, so only its key gives it away.
-    targets = {id(v) for v in present.values() if not isinstance(v, (int, float))}
-
-    def scrub(value: Any, depth: int) -> Any:
-        if id(value) in targets:
-            return None
-        if depth == 0 or id(value) in own or type(value) not in (dict, list, tuple):
-            return value
-        if type(value) is not dict:
-            return type(value)(scrub(item, depth - 1) for item in value)
-        return {k: None if k in names else scrub(v, depth - 1) for k, v in value.items()}
-
-    return blank_out(scrub(state, 3), names)

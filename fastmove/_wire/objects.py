@@ -22,8 +22,12 @@ def blank(cls: type[T]) -> T:
     return cls.__new__(cls)
 
 
+def named(module: str, name: str) -> Any:
+    return operator.attrgetter(name)(importlib.import_module(module))
+
+
 def blank_named(module: str, name: str) -> Any:
-    return blank(operator.attrgetter(name)(importlib.import_module(module)))
+    return blank(named(module, name))
 
 
 def run(obj: object, steps: Iterable[tuple[Any, ...]]) -> None:

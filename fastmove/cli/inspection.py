@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..formats.archive.limits import BYTES_PER_BYTE, FREE_BYTES
 from .names import named
 from .survey import surveying
 from .tensors import Storage
 from .text import Report, counted, size, table
+
+_ROW_BYTES = 1000
 
 
 def report(path: str) -> Report:
@@ -15,17 +18,22 @@ def report(path: str) -> Report:
     with surveying(path) as survey:
         objects = survey.objects
         root = objects[0][0] if len(objects) == 1 else [root for root, _ in objects]
-        rows = [
-            {
-                "name": name,
-                "dtype": tensor.dtype,
-                "shape": list(tensor.shape),
-                "device": tensor.storage.device,
-                "bytes": tensor.size,
-                "storage": numbers.setdefault(tensor.storage, len(numbers)),
-            }
-            for name, tensor in named(root, (t for _, tensors in objects for t in tensors))
-        ]
+        room = FREE_BYTES + BYTES_PER_BYTE * survey.size
+        rows = []
+        for name, tensor in named(root, (t for _, tensors in objects for t in tensors)):
+            room -= _ROW_BYTES + 16 * (len(name) + len(tensor.storage.device) + len(tensor.shape))
+            if room < 0:
+                raise ValueError("it lists far more tensors than its size can account for")
+            rows.append(
+                {
+                    "name": name,
+                    "dtype": tensor.dtype,
+                    "shape": list(tensor.shape),
+                    "device": tensor.storage.device,
+                    "bytes": tensor.size,
+                    "storage": numbers.setdefault(tensor.storage, len(numbers)),
+                }
+            )
     return {
         "format": survey.format,
         "file_bytes": survey.size,

@@ -18,9 +18,11 @@ _Edge = tuple[str | None, Any, bool]
 def named(root: Any, tensors: Iterable[Tensor]) -> Iterator[tuple[str, Tensor]]:
     """A tensor gets a row for each reference to it, but a container is entered only once."""
     seen, listed = {id(root)}, set()
-    pending = [("", root, False, True)]
+    # A name is joined only when its turn comes: a long list's would not fit in memory together.
+    pending: list[tuple[str, str | None, Any, bool, bool]] = [("", None, root, False, True)]
     while pending:
-        path, value, is_state, enter = pending.pop()
+        parent, last, value, is_state, enter = pending.pop()
+        path = _joined(parent, last)
         if isinstance(value, Tensor):
             listed.add(value)
             yield path, value
@@ -29,7 +31,7 @@ def named(root: Any, tensors: Iterable[Tensor]) -> Iterator[tuple[str, Tensor]]:
             new = id(child) not in seen
             if isinstance(child, Tensor) or (new and isinstance(child, (Node, list, tuple))):
                 seen.add(id(child))
-                children.append((_joined(path, step), child, child_is_state, new))
+                children.append((path, step, child, child_is_state, new))
         pending += reversed(children)
     yield from (("", tensor) for tensor in tensors if tensor not in listed)  # such as dict keys
 

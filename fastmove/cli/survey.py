@@ -82,7 +82,7 @@ def _zip(survey: Survey, source: Source, file: IO[bytes]) -> None:
     store.numbers_of(records, list(machine.keyed), sizes)
     if store.is_torchscript(records):
         survey.format = "torchscript"
-        machine = _in_memory(records.read(records.numbers["constants.pkl"]))
+        machine = _in_memory(store.read_pickle(records, "constants.pkl", True))
         constants = machine.run()
         for key, (storage, _) in machine.keyed.items():
             number = records.numbers.get(f"constants/{key}", records.numbers.get(f"data/{key}"))

@@ -15,6 +15,7 @@ from ..transfer.views import View, dtype_named
 from .symbolic import OUT_OF_BAND, Blob, Global, Machine, Node
 
 _MAX_DIMENSIONS = 256
+_FREE_DIMENSIONS = 1 << 22  # of all tensors together, and one more for each byte of the pickle
 _MAX_WRAPPERS = 4
 _STOCK_HEAD_BYTES = 1024
 _PACKED = (torch.quint4x2, torch.quint2x4)  # several elements in a byte
@@ -92,6 +93,7 @@ class Rebuilder(Machine):
         self.keyed: dict[str, tuple[Storage, int]] = {}  # with the size of an element
         self.inline: list[Inline] = []
         self.out_of_band = 0
+        self._dimensions = 0
         self._claimed: dict[int, Tensor] = {}  # by the offset of their bytes
 
     def persistent(self, identifier: Any) -> Any:
@@ -140,6 +142,9 @@ class Rebuilder(Machine):
                 return self._stock_storage(arguments[0])
         if (tensor := _tensor(name, arguments)) is None:
             return Node(arguments)
+        self._dimensions += len(tensor.shape)
+        if self._dimensions > _FREE_DIMENSIONS + self.end:
+            raise ValueError("it describes far more tensors than its size can account for")
         self.tensors.append(tensor)
         return tensor
 

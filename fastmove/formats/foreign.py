@@ -36,8 +36,9 @@ def load_placed(file: Any, source: Source, placement: Placement, trust: Trust) -
     return follow_devices(through_torch(file, source, where, trust), placement)
 
 
-def check_legacy(source: Source) -> None:
-    """Checks the sizes in torch's legacy format: five pickles, then each storage with its count."""
+def check_legacy(source: Source) -> list[bytes]:
+    """Checks the sizes in torch's legacy format, and returns its five pickles. After those comes
+    each storage with its count."""
     size, wanted = source.measure(), 1 << 16
     while True:
         source.seek(0)
@@ -66,6 +67,7 @@ def check_legacy(source: Source) -> None:
         raise damaged(
             source.name, f"a tensor reaches past the end of storage {found.keys[overrun]}"
         )
+    return [pickled for pickled, _ in pickles]
 
 
 def load_safetensors(source: Source, placement: Placement) -> dict[str, torch.Tensor]:

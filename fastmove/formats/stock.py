@@ -7,15 +7,17 @@ import contextlib
 import functools
 import io
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from .._wire import session
 from .._wire.tensors import typed_storage
 from ..errors import cut_short, damaged
-from ..transfer.placement import Placement, placement_for
+from ..transfer.placement import Placement
 from ..transfer.scan import storage_dtype
 
 
@@ -27,12 +29,16 @@ class Substitutes:
         self._placement = placement
         self._mentions = mentions
         self._session = session.Session()
+        self._until_loaded = contextlib.ExitStack()
+        self._follows_devices = False
 
     def swap(self, found: Any) -> Any:
         if found is torch.storage._load_from_bytes:
             return self._storage
-        if found is torch.device and any(map(self._mentions, (b"cuda", b"mps", b"xpu"))):
-            return _FollowingDevice
+        if found is torch.device and not self._follows_devices:
+            self._follows_devices = True
+            if any(map(self._mentions, (b"cuda", b"mps", b"xpu"))):
+                self._until_loaded.enter_context(_FollowingDevices(self._placement))
         return found
 
     def _storage(self, data: bytes) -> Any:
@@ -54,7 +60,7 @@ class Substitutes:
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        with self._placement, placing_wrappers(self._placement):
+        with self._placement, placing_wrappers(self._placement), self._until_loaded:
             yield
         self._session.uploads.finish()
 
@@ -69,22 +75,26 @@ def substituting(base: Any) -> Any:
     return type("Unpickler", (base,), {"find_class": find_class})
 
 
-class _LikeDevice(type):
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, torch.device)
+class _FollowingDevices(TorchFunctionMode):
+    """Makes the devices that an unpickler builds exist here.
 
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is torch.device
+    It steps into the calls of `torch.device`. A stand-in for the class would end up in the result
+    wherever a pickle holds the class itself.
+    """
 
-    def __hash__(cls) -> int:
-        return hash(torch.device)
+    def __init__(self, placement: Placement) -> None:
+        super().__init__()
+        self._placement = placement
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # Other code that calls the class, such as a __setstate__, names it. An unpickler does not.
+        if func is torch.device and "device" not in sys._getframe(1).f_code.co_names:
+            return self._placement.follow(result, always=False)
+        return result
 
 
-class _FollowingDevice(metaclass=_LikeDevice):
-    """Builds devices that exist here. It also passes for the class, should a pickle hold that."""
-
-    def __new__(cls, *args: Any) -> Any:
-        return placement_for().follow(torch.device(*args), always=False)
+_FollowingDevice = torch.device  # stored pickles may name it
 
 
 class IdReader(pickle.Unpickler):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +18,11 @@ Description = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int, int]
 
 
 class Root:
-    """The base of Relocatable and of portable()'s wrapper."""
+    """The base of Relocatable and of portable()'s wrapper.
 
-    __slots__ = ()
+    It has no `__slots__`. With them, an instance's layout would differ from that of a class without
+    the mixin, and assigning to `__class__`, as FSDP2 and lazy modules do, would be refused.
+    """
 
 
 class Call:
@@ -32,7 +35,40 @@ class Call:
         return self._reduced
 
 
+class Later:
+    """Has its reduce value made only when a pickler gets to it."""
+
+    __slots__ = ("_make",)
+
+    def __init__(self, make: Callable[[], Reduced]) -> None:
+        self._make = make
+
+    def __reduce_ex__(self, protocol: Any) -> Reduced:
+        return self._make()
+
+
 SESSION = Call(Session)
+
+
+class Extent:
+    """True while a pickler is saving a certain reduce value, which it frees when it is done."""
+
+    class _Covered(tuple[Any, ...]):
+        token: object
+
+    def __init__(self) -> None:
+        self._token: Callable[[], object] = lambda: None
+
+    def __bool__(self) -> bool:
+        return self._token() is not None
+
+    def cover(self, reduced: Reduced) -> Reduced:
+        if self:
+            return reduced
+        covered = self._Covered(reduced)
+        covered.token = set()
+        self._token = weakref.ref(covered.token)
+        return covered
 
 
 class Context(abc.ABC):
@@ -44,8 +80,23 @@ class Context(abc.ABC):
     def __init__(self, protocol: int, pickle_module: Any) -> None:
         self.protocol = protocol
         self.pickle_module = pickle_module
-        self.depth = 0  # how many Roots are being saved
+        self._root = Extent()
+        self._met: set[int] = set()
         self.without_optimizer: set[int] = set()  # ids of nested schedulers
+
+    @property
+    def inside_root(self) -> bool:
+        return bool(self._root)
+
+    def enter_root(self, reduced: Reduced) -> Reduced:
+        return self._root.cover(reduced)
+
+    def meets_again(self, obj: object) -> bool:
+        """Whether this was asked of the object before. Its memo keeps a pickler from reducing an
+        object twice, unless the arguments of its reduce value lead back to it."""
+        again = id(obj) in self._met
+        self._met.add(id(obj))
+        return again
 
     @abc.abstractmethod
     def tensor(self, storage: torch.UntypedStorage, description: Description) -> Reduced:

@@ -6,13 +6,14 @@ import collections
 import functools
 import pickle
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 
 from .pickler import Discard, DryContext, RuleContext, dump
-from .rules.modules import MEMBER_TABLES
+from .rules.transients import MEMBER_TABLES
 
 _CURE = "Remove it, or mark it with fastmove.transient() to load it as None."
 _FUNCTION_CURE = (
@@ -21,11 +22,21 @@ _FUNCTION_CURE = (
 )
 
 
-def raise_explained(error: Exception, root: object, context: RuleContext) -> NoReturn:
-    """Raises a PicklingError with the path to the culprit, or else the error as it is."""
+def raise_explained(root: object, context: RuleContext) -> NoReturn:
+    """For the error being handled, raises a PicklingError with the path to the culprit if it can.
+
+    No frame keeps the error in a local: its traceback has the frame, and that cycle would keep the
+    object alive until the next collection.
+    """
+    if message := _message(sys.exc_info()[1], root, context):
+        raise explained(sys.exc_info()[0], message) from sys.exc_info()[1]
+    raise
+
+
+def _message(error: Any, root: object, context: RuleContext) -> str | None:
     trail = [] if isinstance(error, (MemoryError, OSError, Warning)) else _trail(root, context)
     if not trail:
-        raise error
+        return None
     culprit = trail[-1]
     kind = type(culprit)
     name = kind.__qualname__
@@ -38,8 +49,7 @@ def raise_explained(error: Exception, root: object, context: RuleContext) -> NoR
     ):
         cure = ""  # a rule's own refusal has its own cure
     cause = str(error).rstrip(".")
-    message = f"cannot pickle {_path(trail)} ({name}): {cause}. {cure}".rstrip()
-    raise explained(type(error), message) from error
+    return f"cannot pickle {_path(trail)} ({name}): {cause}. {cure}".rstrip()
 
 
 def explained(original: Any, message: str) -> Exception:
@@ -91,7 +101,9 @@ def _trail(root: object, context: RuleContext) -> list[Any]:
     except RecursionError:
         pass
     except Exception:
-        return trail
+        return trail[:]
+    finally:
+        trail.clear()  # the class refers to it, and only the collector frees a class
     return []
 
 

@@ -12,15 +12,12 @@ from typing import Any
 import torch
 
 from .context import Context, Description, Reduced
+from .loans import lent_reducer
 from .rules import Rule, rule_for
 from .rules.tensors import check_reach
 from .walk import ATOMS
 
 Override = Callable[[Any], Any]
-
-
-class Lent:
-    """The base of the reducers that fastmove itself puts into copyreg for a while."""
 
 
 def override_for(context: RuleContext, fallback: Override | None, table: Any = None) -> Override:
@@ -33,7 +30,7 @@ def override_for(context: RuleContext, fallback: Override | None, table: Any = N
         try:
             rule = rules[cls]
         except KeyError:
-            taken = cls in reducers and not isinstance(reducers.get(cls), Lent)
+            taken = cls in reducers and reducers[cls] is not lent_reducer
             rule = rules[cls] = None if taken else context.rule_for(cls)
         if rule is not None:
             return rule(obj, context)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -15,45 +15,71 @@ T = TypeVar("T")
 _FIRST_WINDOW_BYTES = 16 << 20
 _LEAST_WINDOW_BYTES = 64 << 10
 _MOST_WINDOW_BYTES = 256 << 20
+_LEAST_COST_BYTES = 4 << 10  # what handling a storage costs, however small it is
 
 
 class Prefetcher:
-    """Hints may be wrong, so the bytes copied ahead are bounded. They grow while all are used."""
+    """The storages that it expects may never be asked for, so it copies a bounded window of them.
+    The window grows while all of it is used, and shrinks to what was used when some is not."""
 
-    def __init__(self, written: set[int]) -> None:
-        """`written` has the ids of the storages that the pickler has saved, and gains the rest."""
-        self._written = written
-        self._hints: list[torch.UntypedStorage] = []  # the next is last
+    def __init__(self) -> None:
+        self._expected: list[torch.UntypedStorage | None] = []  # None is a barrier
+        self._positions: dict[torch.UntypedStorage, int] = {}  # of those not yet taken
         self._ready: dict[torch.UntypedStorage, tuple[bytes, int]] = {}
-        self._window = _FIRST_WINDOW_BYTES // 2
+        self._window = _FIRST_WINDOW_BYTES
+        self._filled_window = False
+        self._used = 0
 
-    def hint(self, storages: Iterable[torch.UntypedStorage]) -> None:
-        """These will be asked for next, in this order."""
-        self._hints += reversed(list(storages))
+    def expect(self, storage: torch.UntypedStorage) -> None:
+        if storage not in self._positions:
+            self._positions[storage] = len(self._expected)
+            self._expected.append(storage)
+
+    def expect_barrier(self) -> None:
+        """Code that cannot be watched runs at this point, so nothing is copied across it."""
+        self._expected.append(None)
 
     def take(self, storage: torch.UntypedStorage) -> tuple[bytes, int]:
         """A storage's contents and CRC."""
         if storage not in self._ready:
-            self._fetch(storage)
-        self._written.add(id(storage))
+            if self._filled_window and not self._ready:
+                self._window = min(2 * self._window, _MOST_WINDOW_BYTES)
+            batch = [storage, *self._neighbours(storage)]
+            self._ready.update(zip(batch, buffers.copies_of(batch)))
+        self._positions.pop(storage, None)
+        self._used += _cost(storage)
         return self._ready.pop(storage)
 
-    def _fetch(self, wanted: torch.UntypedStorage) -> None:
-        if not self._ready:
-            self._window = min(2 * self._window, _MOST_WINDOW_BYTES)
-        batch = {wanted: None}
-        room = self._window
-        while self._hints:
-            storage = self._hints[-1]
-            due = storage not in batch and storage not in self._ready
-            # One that could fill the window by itself gains nothing from company.
-            if due and id(storage) not in self._written and storage.nbytes() <= self._window // 2:
-                room -= storage.nbytes()
-                if room < 0:
+    def _neighbours(self, wanted: torch.UntypedStorage) -> list[torch.UntypedStorage]:
+        """Those expected after it, and then those before it: a state may have been reordered."""
+        start = self._positions.get(wanted)
+        if start is None:
+            return []
+        found, room = [], self._window
+        for positions in (range(start + 1, len(self._expected)), range(start - 1, -1, -1)):
+            for position in positions:
+                storage = self._expected[position]
+                if storage is None or storage in self._ready:
                     break
-                batch[storage] = None
-            self._hints.pop()
-        self._ready.update(zip(batch, buffers.copies_of(list(batch))))
+                # One that could fill the window by itself gains nothing from company.
+                due = (
+                    self._positions.get(storage) == position and _cost(storage) <= self._window / 2
+                )
+                room -= _cost(storage) if due else _LEAST_COST_BYTES
+                if room < 0 or (position < start and not due):
+                    break
+                if due:
+                    found.append(storage)
+        self._filled_window = room < 0
+        return found
+
+    def discard(self) -> None:
+        """Forgets what was copied ahead, because the storages may change from here on."""
+        if self._ready:
+            self._ready = {}
+            self._window = min(max(self._used, _LEAST_WINDOW_BYTES), self._window)
+            self._filled_window = False
+        self._used = 0
 
     def watch(self, call: Callable[[], T]) -> T:
         """Runs a user's pickling method. If it uses torch, what was copied ahead may be stale."""
@@ -62,10 +88,12 @@ class Prefetcher:
         with _Watcher() as watcher:
             result = call()
         if watcher.used:
-            self.hint(self._ready)
-            self._ready.clear()
-            self._window = max(self._window // 8, _LEAST_WINDOW_BYTES)
+            self.discard()
         return result
+
+
+def _cost(storage: torch.UntypedStorage) -> int:
+    return max(storage.nbytes(), _LEAST_COST_BYTES)
 
 
 class _Watcher(TorchFunctionMode):

@@ -1,104 +1,73 @@
-"""Applying the rules under someone else's pickler, while it saves one Relocatable.
+"""Applying the rules under someone else's pickler, while it saves one root.
 
-Such a pickler consults `copyreg`, which is global and matches exact types. So a scope lends
-`copyreg` a reducer for each type in its object, and that reducer acts only when it is called by
-the very dump that opened the scope.
+A root's `__reduce_ex__` changes nothing outside its reduce value. That value carries steps, and it
+is the pickler that takes them, by saving them in order:
+
+1. *Opening.* It is shown the ledger that was last used from the same anchor. If its memo does not
+   have that one, it gets a new one. Then the scope starts to answer for the classes that it lends.
+2. The root's state.
+3. *Closing*, after which the loaded pickle waits for its uploads.
+
+If the dump fails in between, the pickler frees the reduce value, and with it a token on which the
+scope's life hangs. Should something keep the token, the scope stays open for later dumps from that
+anchor. They are then written with the rules, and still with their own values: see stream.py.
 """
 
 from __future__ import annotations
 
-import collections
-import copyreg
-import os
-import sys
+import functools
+import pickle
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from .._wire import objects, session
-from .callers import Anchor, anchor_of, dump_frame
-from .context import SESSION, Reduced, Root
-from .pickler import Lent
-from .rules import BASIC_TYPES, Rule
+from .._wire import marks, objects, session
+from ..errors import warn
+from . import loans
+from .callers import Anchor, anchor_of
+from .carriers import Carrier, Opening
+from .context import SESSION, Call, Later, Reduced, Root
+from .rules import BASIC_TYPES, Rule, modules
 from .rules.objects import amend, state_of
-from .stream import StreamContext
+from .stream import HOLDERS, Ledger, StreamContext
+from .walk import ATOMS, walk
 
-_TABLE: dict[type, Any] = copyreg.dispatch_table  # type: ignore[attr-defined]
-
-_open: weakref.WeakValueDictionary[Anchor, Scope] = weakref.WeakValueDictionary()
-# Each pickler's memo keeps its own entry alive, from one root to the next.
-_histories: weakref.WeakValueDictionary[Anchor, _History] = weakref.WeakValueDictionary()
-_loans: collections.Counter[type] = collections.Counter()
-_lock = threading.RLock()  # re-entered when the collector closes a scope
-os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+_ledgers: dict[Anchor, weakref.ref[Ledger]] = {}
 
 
 def scope_at(frame: FrameType | None) -> Scope | None:
-    return _open.get(anchor_of(frame))
-
-
-class _Reducer(Lent):
-    def _reduce_lent(self, obj: object) -> Any:
-        scope = scope_at(dump_frame(sys._getframe().f_back))
-        # Protocol 2's reduce values suit every protocol, and copy too.
-        return obj.__reduce_ex__(2) if scope is None else scope.reduce(obj)
-
-    __call__ = _reduce_lent
-
-
-_REDUCER = _Reducer()
-
-
-class _History(set[int]):
-    """The storages written so far. Only a hint: it keeps a shared one from being copied again."""
-
-    __hash__ = object.__hash__  # type: ignore[assignment]
-
-    def __reduce__(self) -> Reduced:
-        return tuple, ()
+    """The open scope of the dump that made this call."""
+    return loans.borrowers.get(anchor_of(frame)) if loans.borrowers else None
 
 
 class Scope(StreamContext):
-    """Owned by the root's reduce value. It closes after the root's state, or when that is freed."""
+    inside_root = True
 
-    def __init__(self, frame: FrameType | None, protocol: int, pickle_module: Any) -> None:
-        self._lent: set[type] = set()
-        self._anchor = anchor_of(frame)
-        self._history = _histories.setdefault(self._anchor, _History())
-        super().__init__(protocol, pickle_module, True, self._history)
-        self.depth = 1
-        self.expects_loans = True
+    def __init__(self, protocol: int, pickle_module: Any) -> None:
+        super().__init__(protocol, pickle_module, True, Ledger())
+        self.root_id = 0
+        self._was_reached = False
         self._rules: dict[type, Rule | None] = {}
+        self._settled: set[type] = set()
         self._entered: object = None
-        self._rules[_End] = lambda end, _: end.reach()
-        self.lend((*BASIC_TYPES, _End))
+        self._anchor: Anchor | None = None  # while it is open
+        self._outer: Scope | None = None
+        self._token: Callable[[], object] = lambda: None
+        self._contents: object = None  # to be walked on opening
+
+    def enter_root(self, reduced: Reduced) -> Reduced:
+        return reduced
 
     def rule_for(self, cls: type) -> Rule | None:
         if cls not in self._rules:
             self._rules[cls] = super().rule_for(cls)
         return self._rules[cls]
 
-    def discover(self, root: object) -> set[type]:
-        found = super().discover(root)
-        self.lend(cls for cls in found - self._lent if self.rule_for(cls))
-        return found
-
-    def lend(self, classes: Iterable[type]) -> None:
-        for cls in classes:
-            with _lock:
-                if _TABLE.setdefault(cls, _REDUCER) is _REDUCER:
-                    self._lent.add(cls)
-                    _loans[cls] += 1
-
     def reduce(self, obj: object) -> Any:
-        try:
-            rule = self.rule_for(type(obj))
-            return rule(obj, self) if rule else self.usual(obj)
-        except BaseException:
-            self.close()  # a traceback holds this frame, and a retry must not find the scope open
-            raise
+        rule = self.rule_for(type(obj))
+        return rule(obj, self) if rule else self.usual(obj)
 
     def reduce_entered(self, root: Root) -> Any:
         """For the mixin's `__reduce_ex__`. A subclass's own is running already, if it has one."""
@@ -109,97 +78,152 @@ class Scope(StreamContext):
             self._entered = None
 
     def _ask(self, obj: Any) -> Any:
-        if obj is self._entered:
+        # Also for a twin that a rule has made of the root.
+        if self._entered is not None and isinstance(obj, Root):
             return super(Root, obj).__reduce_ex__(self.protocol)  # type: ignore[misc]
         return super()._ask(obj)
 
-    def enclose(self, root: Root) -> Any:
-        """The root's reduce value, which keeps this scope open until the root is saved."""
+    def discover(self, root: object) -> list[Any]:
+        found = [] if self._anchor is None else super().discover(root)
+        for obj in found:
+            if (cls := type(obj)) in self._settled:
+                continue
+            if self.rule_for(cls) is None or self._reaches_mixin(cls):
+                self._settled.add(cls)
+            elif self._needs_entry(obj):
+                self._settled.add(cls)
+                loans.lend(cls)
+        return found
+
+    @staticmethod
+    def _reaches_mixin(cls: type) -> bool:
+        return Root in cls.__mro__ and not loans.ignores_protocol(cls)
+
+    def _needs_entry(self, obj: object) -> bool:
+        if marks.marked(obj):
+            return True
+        cls = type(obj)
+        return loans.ignores_protocol(cls) and (
+            self.has_user_code(cls) or not modules.is_ordinary(obj)
+        )
+
+    def enclose(self, root: Root, is_wrapped: bool) -> Any:
+        """The root's reduce value, with the steps in it.
+
+        `is_wrapped` says that the class's own `__reduce_ex__` gets it first. That may look at it
+        or edit it, so it keeps its usual shape wherever it can.
+        """
         reduced = self.reduce_entered(root)
         if isinstance(reduced, str):
             return reduced
-        reduced = amend(reduced, state_of(reduced))
+        reduced, hook_id = _without_hook_step(reduced)
+        function, arguments, state = *reduced[:2], state_of(reduced)
         # Items come as iterators, which cannot be looked into.
         items = [None if part is None else list(part) for part in reduced[3:5]]
-        self.discover((reduced[1], items, reduced[2]))
-        state = reduced[2]
-        reduced = (*reduced[:3], *(None if i is None else iter(i) for i in items), *reduced[5:])
-        if type(state) is dict and len(reduced) == 5:
-            carrier: Any = _State(state)
-        else:
-            reduced = amend(reduced, state, [(objects.same,)])
-            carrier = _Steps(reduced[2])
-        carrier.scope = self
-        _open[self._anchor] = self
-        return (*reduced[:2], carrier, *reduced[3:])
+        reduced = *reduced[:3], *(None if i is None else iter(i) for i in items), *reduced[5:]
+        by_value = self.pickle_module is not pickle  # then even a class may hold tensors
+        opens_early = by_value or any(items) or not all(map(_is_trivial, arguments))
+        if state is None:
+            if not opens_early:
+                return reduced
+            reduced = amend(reduced, None, [(objects.same,)])
+        self.root_id, self._contents = id(root), (arguments, items, reduced[2])
+        carrier = Carrier.of(reduced[2], self, hook_id, is_wrapped)
+        if opens_early:  # the function is the first thing that a pickler saves
+            function = Opening(function, self)
+        if is_wrapped:
+            weakref.finalize(self._token(), self._warn_if_dropped, type(root)).atexit = False
+        return function, arguments, carrier, *reduced[3:]
 
     def enclose_value(self, value: object, by_value: Callable[[], Reduced]) -> Reduced:
-        """A reduce value that unpickles as `value`.
+        """Unpickles as `value`. A pickler that sees no loans gets `by_value()` instead."""
+        self._contents = value
+        chosen = Later(lambda: (objects.same, (value,)) if self._anchor else by_value())
+        return self.around(chosen, self.new_token(), None)
 
-        Some picklers, such as multiprocessing's, copy `copyreg`'s table when they are made, and
-        never see what is lent. They get `by_value()`. A type that is new tells the two apart.
-        """
-        probe = type("Probe", (), {"__reduce_ex__": lambda self, _: self.by_value()})()
-        probe.by_value = by_value  # not on the class, which only the collector frees
-        self._rules[type(probe)] = lambda *_: (objects.same, (value,))
-        self.lend([type(probe)])
-        self.discover(value)
-        _open[self._anchor] = self
-        self.expects_loans = False
-        return self.ending(probe)
+    def new_token(self) -> object:
+        token = set[None]()  # a pickler saves a set without running any Python
+        self._token = weakref.ref(token)
+        return token
 
-    def ending(self, value: object) -> Reduced:
-        """Unpickles as `value`, once the uploads are done."""
-        return session.finish, (SESSION, value, self._history, _End(self))
+    def around(self, value: object, token: object, hook_id: int | None) -> Reduced:
+        """Unpickles as `value`, which is saved inside the scope."""
+        closing = Later(functools.partial(self._close, hook_id))
+        return session.finish, (Opening(SESSION, self), value, closing, token)
 
-    def close(self) -> None:
-        if _open.get(self._anchor) is self:
-            del _open[self._anchor]
-        with _lock:
-            while self._lent:
-                cls = self._lent.pop()
-                _loans[cls] -= 1
-                if not _loans[cls]:
-                    del _loans[cls]
-                    if _TABLE.get(cls) is _REDUCER:
-                        del _TABLE[cls]
+    def opening(self, frame: FrameType | None, then: object) -> Reduced:
+        """Unpickles as `then`. Every new pickler takes the same steps, so the bytes repeat."""
+        if self._was_reached or self._token() is None:
+            return objects.same, (then,)
+        self._was_reached = True
+        anchor = anchor_of(frame)
+        shown = _ledgers.get(anchor, lambda: None)() or self.ledger
+        times = shown.times_reduced
 
-    __del__ = close
+        def check_ledger() -> Reduced:
+            if shown.times_reduced == times == 1:
+                return self._open(anchor, shown, then)
+            ledger, probe = Ledger(), loans.Probe()
+            _ledgers[anchor] = weakref.ref(ledger, functools.partial(_ledgers.pop, anchor))
 
+            def check_probe() -> Reduced:
+                ledger.sees_loans = probe.sees_loans
+                return self._open(anchor, ledger, then)
 
-class _State(dict[str, Any]):
-    """Still a dict, for a subclass's `__reduce_ex__` that looks at the state or edits it."""
+            return ledger, (Call(probe, Later(check_probe)),)
 
-    scope: Scope
+        return shown, (Later(check_ledger),)
 
-    def __reduce_ex__(self, protocol: Any) -> Reduced:
-        return vars(self).pop("scope").ending(dict(self)) if vars(self) else (dict, (dict(self),))
-
-
-class _Steps(tuple[Any, ...]):
-    scope: Scope
-
-    def __reduce_ex__(self, protocol: Any) -> Reduced:
-        return vars(self).pop("scope").ending(self[:]) if vars(self) else (tuple, (self[:],))
-
-
-class _End:
-    """The last thing that the pickler saves of a root."""
-
-    def __init__(self, scope: Scope) -> None:
-        self._scope: Scope | None = scope
-
-    def reach(self) -> Reduced:
-        scope, self._scope = self._scope, None
-        if scope is not None:
-            scope.close()
-        return tuple, ()
-
-    def __reduce__(self) -> Reduced:
-        """Reached only by a pickler that has not seen what the scope lent to copyreg."""
-        if self._scope is not None and self._scope.expects_loans:
-            self._scope.warn(
+    def _open(self, anchor: Anchor, ledger: Ledger, then: object) -> Reduced:
+        self.ledger = ledger
+        contents, self._contents = self._contents, None
+        if ledger.sees_loans:
+            self._anchor, self._outer = anchor, loans.borrowers.get(anchor)
+            ledger.prefetcher.discard()
+            for cls in BASIC_TYPES:
+                loans.lend(cls)
+            self.discover(contents)
+            self._token = weakref.ref(self._token(), functools.partial(loans.borrowers.pop, anchor))
+            loans.borrowers[anchor] = self
+        elif self.root_id:
+            self.warn(
                 "this pickler has a dispatch_table of its own, so a Relocatable is written as "
                 "torch would. Use fastmove.pickle.Pickler, or wrap it in fastmove.portable()."
             )
-        return self.reach()
+        return objects.same, (then,)
+
+    def _close(self, hook_id: int | None) -> Reduced:
+        self.close()
+        return (tuple, ()) if hook_id is None else (objects.reserve_hook_ids, (None, hook_id))
+
+    def close(self) -> None:
+        anchor, outer = self._anchor, self._outer
+        self._anchor, self._outer, self._token = None, None, lambda: None
+        self.ledger.prefetcher.discard()
+        if anchor is not None and loans.borrowers.get(anchor) is self:
+            if outer is not None and outer._token() is not None:
+                loans.borrowers[anchor] = outer
+            else:
+                del loans.borrowers[anchor]
+
+    def _warn_if_dropped(self, cls: type) -> None:
+        if self._was_reached or any(key[0] == threading.get_ident() for key in [*loans.borrowers]):
+            return
+        if any(issubclass(type(obj), HOLDERS) for obj in walk(self._contents, {})):
+            warn(
+                f"{cls.__name__}.__reduce_ex__ did not pass on the state that it got from super(), "
+                "so its tensors are written as torch would. Edit that state in place instead."
+            )
+
+
+def _is_trivial(argument: object) -> bool:
+    return type(argument) in ATOMS or isinstance(argument, type)
+
+
+def _without_hook_step(reduced: Reduced) -> tuple[Reduced, int | None]:
+    """Takes out the one step that is common, so that a module with hooks needs no state setter."""
+    if len(reduced) == 6 and reduced[5] is objects.run:
+        functions, values = [step[0] for step in reduced[2]], [step[-1] for step in reduced[2]]
+        if functions == [objects.set_state, objects.reserve_hook_ids]:
+            return (*reduced[:2], values[0], *reduced[3:5]), values[1]
+    return reduced, None

@@ -40,8 +40,8 @@ class Splitter(RuleContext):
         frames = Frames()
         try:
             dump(obj, frames, self, **keywords)
-        except Exception as error:
-            raise_explained(error, obj, self)
+        except Exception:
+            raise_explained(obj, self)
         # Only now: a __getstate__ may have resized a storage that was met earlier.
         self.table.sizes = [storage.nbytes() for storage in self._numbers]
         self._devices = [storage.device for storage in self._numbers]

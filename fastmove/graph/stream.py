@@ -1,12 +1,16 @@
-"""The context for a pickle that carries each storage inline, ahead of its users."""
+"""The context for a pickle that carries each storage inline, ahead of its users.
+
+Nothing here can tell for certain when a dump has ended, so no value depends on that. A storage is
+read when the pickler asks for its handle, and a pickler asks once for each object in its memo.
+"""
 
 from __future__ import annotations
 
+import copyreg
 import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,9 +20,9 @@ from .._wire import tensors as wire
 from .._wire.objects import same
 from ..transfer import buffers
 from ..transfer.views import View
-from .context import SESSION, Call, Description, Reduced
-from .explain import raise_explained
-from .pickler import Override, RuleContext, override_for
+from .context import SESSION, Call, Description, Later, Reduced
+from .loans import lent_reducer
+from .pickler import RuleContext
 from .prefetch import Prefetcher
 from .rules import Rule
 from .rules.objects import overrides
@@ -27,71 +31,136 @@ from .walk import walk
 
 _BUFFER_BYTES = 1024  # smaller storages are not worth a buffer of their own
 _TRUSTED_PACKAGES = frozenset(("torch", "numpy", "fastmove", *sys.stdlib_module_names))
+HOLDERS = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)
+
+# By the id of their storage, which they keep alive. Only a pickler's memo owns a handle.
+Handles = dict[int, weakref.ref["Handle"]]
 
 
-class _Contents(Call):
+class Ledger:
+    """What is known about one pickler. It lives in that pickler's memo, and goes with it.
+
+    It unpickles as the identity function, so `(ledger, (value,))` shows it to a pickler just before
+    a value. If it is then reduced a second time, this is another pickler, or one with a new memo.
+    """
+
+    def __init__(self, written: Handles | None = None) -> None:
+        self.times_reduced = 0
+        self.sees_loans = False
+        self._start(written)
+
+    def _start(self, written: Handles | None = None) -> None:
+        self.written = {} if written is None else written
+        self.walked: dict[int, object] = {}
+        self.prefetcher = Prefetcher()
+
+    def forget(self) -> None:
+        self._start()
+
+    def __call__(self, value: object) -> object:
+        return value
+
+    def __reduce__(self) -> Reduced:
+        self.times_reduced += 1
+        if self.times_reduced > 1:
+            self.forget()
+        return same, (same,)
+
+
+class Handle:
     """What a pickler memoizes for a storage. A memo can outlive its dump, so the storage itself
     would not do: a later dump of a new view would get the old values."""
 
-    storage: torch.UntypedStorage  # held, so that its id stays its own
+    __slots__ = ("__weakref__", "_context", "_is_new", "_storage", "_written")
+
+    def __init__(self, storage: torch.UntypedStorage, context: StreamContext) -> None:
+        self._storage = storage
+        self._context = context
+        self._is_new = True
+        self._written: tuple[int, bytes] | None = None  # no copy: the memo has these bytes
+
+    def __reduce_ex__(self, protocol: Any) -> Reduced:
+        storage, ledger = self._storage, self._context.ledger
+        device = storage.device
+        if device.type == "cpu":  # a copy, or the checksum might not match what the pickler reads
+            return self._reduce("cpu", *buffers.copy_of(storage))
+        # The ledger goes first, and drops whatever was copied ahead for another pickler.
+        location = sys.intern(str(device))  # so that the memo writes it once
+        return ledger, (Later(lambda: self._reduce(location, *ledger.prefetcher.take(storage))),)
+
+    def _reduce(self, location: str, data: bytes, crc: int) -> Reduced:
+        context, key = self._context, id(self._storage)
+        size = self._storage.nbytes() if location == "meta" else len(data)
+        self._written = None
+        if self._is_new:
+            self._is_new = False
+            # Under an earlier root, or in an earlier dump. If nothing has changed, they share.
+            earlier = _alive(context.ledger.written, key)
+            if earlier is not None and earlier._written == (size, data):
+                return same, (earlier,)
+            self._written = size, data
+            context.ledger.written[key] = weakref.ref(self)
+        as_buffer = context.protocol >= 5 and len(data) >= _BUFFER_BYTES
+        contents = pickle.PickleBuffer(data) if as_buffer else data
+        arguments = SESSION, location, size, contents, crc if context.checksum else None
+        if context.awaits_uploads:
+            return session.storage, arguments
+        return session.finish, (SESSION, Call(session.storage, *arguments))
 
 
-# Alive as long as some pickler's memo is. A storage that has not changed keeps its sharing.
-_written: weakref.WeakValueDictionary[tuple[object, ...], _Contents] = weakref.WeakValueDictionary()
+def _alive(handles: Handles, key: int) -> Handle | None:
+    reference = handles.get(key)
+    return reference() if reference else None
 
 
 class StreamContext(RuleContext):
     """Tensors and storages pass through the pickler's own memo, so identity holds across the
     whole pickle and not only within one Relocatable."""
 
-    def __init__(
-        self, protocol: int, pickle_module: Any, checksum: bool, written: set[int]
-    ) -> None:
+    # Whether the pickle waits for all its uploads at the end. If not, it waits for each.
+    awaits_uploads = True
+
+    def __init__(self, protocol: int, pickle_module: Any, checksum: bool, ledger: Ledger) -> None:
         super().__init__(protocol, pickle_module)
-        self._checksum = checksum
-        self._prefetcher = Prefetcher(written)
-        self._handles: dict[torch.UntypedStorage, _Contents] = {}
-        self._seen: dict[int, object] = {}
+        self.checksum = checksum
+        self.ledger = ledger
+        self._handles: Handles = {}
         self._views: dict[Description, tuple[tuple[Any, ...], int]] = {}
         self._custom: dict[type, bool] = {}
 
-    def discover(self, root: object) -> set[type]:
-        """Hints at the device storages below an object, and returns the types met."""
-        found = list(walk(root, self._seen))
+    def discover(self, root: object) -> list[Any]:
+        """The objects below this one that are new. The prefetcher learns of their storages."""
+        found = list(walk(root, self.ledger.walked))
         if torch.cuda.is_initialized():
-            self._prefetcher.hint(s for obj in found for s in _device_storages(obj))
-        return set(map(type, found))
+            prefetcher = self.ledger.prefetcher
+            unwatched = set(filter(_has_unwatched_code, set(map(type, found))))
+            for obj in found:
+                if type(obj) in unwatched:
+                    prefetcher.expect_barrier()
+                elif issubclass(type(obj), HOLDERS) and (storage := _on_gpu(obj)) is not None:
+                    prefetcher.expect(storage)
+        return found
 
     def rule_for(self, cls: type) -> Rule | None:
         rule = super().rule_for(cls)
-        if (
-            rule is None
-            and self._has_user_code(cls)
-            and not overrides(cls, object, "__reduce_ex__")
-        ):
+        if rule is None and self.has_user_code(cls) and not overrides(cls, object, "__reduce_ex__"):
             return lambda obj, context: context.usual(obj)
         return rule
 
     def usual(self, obj: object) -> Any:
-        if not self._has_user_code(type(obj)):
+        if not self.has_user_code(type(obj)):
             return self._ask(obj)
-        reduced = self._prefetcher.watch(lambda: self._ask(obj))
+        reduced = self.ledger.prefetcher.watch(lambda: self._ask(obj))
         self.discover(reduced)  # it may hold tensors that did not exist before
         return reduced
 
     def _ask(self, obj: object) -> Any:
         return obj.__reduce_ex__(self.protocol)
 
-    def _has_user_code(self, cls: type) -> bool:
+    def has_user_code(self, cls: type) -> bool:
         if cls not in self._custom:
-            methods = (
-                getattr(cls, m, None) for m in ("__getstate__", "__reduce__", "__reduce_ex__")
-            )
-            self._custom[cls] = any(
-                isinstance(method, types.FunctionType)
-                and str(method.__module__).partition(".")[0] not in _TRUSTED_PACKAGES
-                for method in methods
-            )
+            methods = "__getstate__", "__reduce__", "__reduce_ex__"
+            self._custom[cls] = any(_is_users(getattr(cls, name, None)) for name in methods)
         return self._custom[cls]
 
     def tensor(self, storage: torch.UntypedStorage, description: Description) -> Reduced:
@@ -107,77 +176,33 @@ class StreamContext(RuleContext):
         return same, (self.handle(storage),)
 
     def handle(self, storage: torch.UntypedStorage) -> object:
-        if storage not in self._handles:
-            self._handles[storage] = self._read(storage)
-        return self._handles[storage]
-
-    def _read(self, storage: torch.UntypedStorage) -> _Contents:
-        device, size = storage.device, storage.nbytes()
-        as_buffer = self.protocol >= 5 and size >= _BUFFER_BYTES
-        data: Any
-        if device.type != "cpu":
-            data, crc = self._prefetcher.take(storage)
-        else:  # a copy: the pickler reads it later, and the checksum has to match what it reads
-            data, crc = buffers.copy_of(storage)
-        key = id(storage), size, crc, as_buffer, self._checksum
-        contents = _written.get(key)
-        if contents is None:
-            location = sys.intern(str(device))  # so that the memo writes it once
-            data = pickle.PickleBuffer(data) if as_buffer else data
-            check = crc if self._checksum else None
-            contents = _Contents(session.storage, SESSION, location, size, data, check)
-            contents.storage = storage
-            _written[key] = contents
-        return contents
+        handle = _alive(self._handles, id(storage))
+        if handle is None:
+            handle = Handle(storage, self)
+            self._handles[id(storage)] = weakref.ref(handle)
+        return handle
 
 
-def dump_inline(
-    pickler: Any,
-    dump: Callable[[Any], None],
-    obj: object,
-    context: StreamContext,
-    override: Override | None = None,
-    table: Any = None,
-) -> None:
-    """Runs one dump. The pickler's own hooks come before the rules, and these two before those."""
-    own = getattr(pickler, "reducer_override", None)
-    rules = override_for(context, None, getattr(pickler, "dispatch_table", None))
-
-    def by_table(value: object) -> Any:
-        return table[type(value)](value) if type(value) in table else NotImplemented
-
-    hooks = [hook for hook in (override, own, by_table if table else None, rules) if hook]
-
-    def chained(value: object) -> Any:
-        for hook in hooks:
-            if (reduced := hook(value)) is not NotImplemented:
-                break
-        return reduced
-
-    previous = vars(pickler).get("reducer_override")
-    pickler.reducer_override = chained if len(hooks) > 1 else rules
-    try:
-        context.discover(obj)
-        dump(Call(session.finish, SESSION, obj))
-    except Exception as error:
-        # With hooks that a second run would not have, it could blame the wrong object.
-        if type(pickler).__module__.startswith("fastmove.") and not (previous or override or table):
-            raise_explained(error, obj, context)
-        raise
-    finally:
-        del pickler.reducer_override
-        if previous:
-            pickler.reducer_override = previous
+def _is_users(method: object) -> bool:
+    if method is None or isinstance(method, (types.MethodDescriptorType, types.BuiltinMethodType)):
+        return False
+    return str(getattr(method, "__module__", "")).partition(".")[0] not in _TRUSTED_PACKAGES
 
 
-def _device_storages(obj: Any) -> list[torch.UntypedStorage]:
-    if type(obj) is torch.TypedStorage:
-        obj = obj._untyped_storage
-    if type(obj) is torch.UntypedStorage:
-        return [obj] if obj.device.type == "cuda" else []
-    if not issubclass(type(obj), torch.Tensor):
-        return []
-    if type(obj).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return []
-    with torch._C.DisableTorchFunctionSubclass():
-        return [obj.untyped_storage()] if obj.is_cuda and obj.layout is torch.strided else []
+def _has_unwatched_code(cls: type) -> bool:
+    """Whether a pickler calls a user's code for this class without passing through a rule."""
+    reducer = copyreg.dispatch_table.get(cls, lent_reducer)  # type: ignore[attr-defined]
+    return _is_users(reducer) or _is_users(cls.__reduce_ex__)
+
+
+def _on_gpu(obj: Any) -> torch.UntypedStorage | None:
+    if isinstance(obj, torch.Tensor):
+        if type(obj).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None
+        try:
+            with torch._C.DisableTorchFunctionSubclass():
+                return obj.untyped_storage() if obj.is_cuda else None
+        except RuntimeError:  # a sparse tensor, for one, has no storage
+            return None
+    storage = getattr(obj, "_untyped_storage", obj)
+    return storage if storage.device.type == "cuda" else None

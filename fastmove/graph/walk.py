@@ -31,14 +31,10 @@ def walk(root: object, seen: dict[int, object]) -> Iterator[Any]:
         cls = type(obj)
         if cls in ATOMS or id(obj) in seen:
             continue
-        if cls in _MAPPINGS:
-            if not obj or (ATOMS.issuperset(map(type, obj.values())) and _only_atoms(obj)):
+        if cls in _MAPPINGS or cls in _SEQUENCES:
+            if not obj:
                 continue
-            children = _items(obj)
-        elif cls in _SEQUENCES:
-            if _only_atoms(obj):
-                continue
-            children = list(obj)
+            children = _items(obj) if cls in _MAPPINGS else _unless_atoms(obj)
         elif cls is types.FunctionType and "<" in obj.__qualname__:  # saved by value, if at all
             yield obj
             children = [obj.__defaults__, *(obj.__closure__ or ())]
@@ -51,13 +47,13 @@ def walk(root: object, seen: dict[int, object]) -> Iterator[Any]:
         stack += reversed(children)
 
 
-def _only_atoms(items: Any) -> bool:
-    return ATOMS.issuperset(map(type, items))
+def _unless_atoms(items: Any) -> list[Any]:
+    return [] if ATOMS.issuperset(map(type, items)) else list(items)
 
 
 def _items(mapping: dict[Any, Any]) -> list[Any]:
-    if _only_atoms(mapping):
-        return list(mapping.values())
+    if not _unless_atoms(mapping):
+        return _unless_atoms(mapping.values())
     return [part for pair in list(mapping.items()) for part in pair]
 
 
@@ -65,7 +61,9 @@ def _attributes(obj: Any) -> list[Any]:
     cls = type(obj)
     try:
         attributes = object.__getattribute__(obj, "__dict__")
-    except AttributeError:
+    except Exception:  # a proxy's may be a property
+        attributes = None
+    if not isinstance(attributes, dict):
         if cls.__module__ == "numpy" and cls.__name__ == "ndarray" and obj.dtype == object:
             return list(obj.flat)
         return gc.get_referents(obj)
@@ -81,9 +79,3 @@ def _attributes(obj: Any) -> list[Any]:
         return children + [getattr(obj, name, None) for name in slots]
     # Slots, and the items of a container's subclass.
     return children + [other for other in gc.get_referents(obj) if other is not attributes]
-
-
-def may_lead_back(state: object, tensor: torch.Tensor) -> bool:
-    """Whether a tensor's attributes reach it again. Whatever may own tensors is taken to."""
-    owners = (torch.nn.Module, torch.optim.Optimizer, types.FunctionType)
-    return any(obj is tensor or isinstance(obj, owners) for obj in walk(state, {}))

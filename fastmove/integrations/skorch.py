@@ -10,8 +10,7 @@ import torch
 from skorch import NeuralNet
 
 from .. import pickle
-from ..graph.callers import dump_frame, identify
-from ..graph.scope import scope_at
+from ..graph.callers import Kind, identify_beyond_wrappers
 from ..graph.walk import walk
 from ..module import Relocatable
 from ..transfer.placement import current_index
@@ -57,9 +56,8 @@ class RelocatableNet(Relocatable):
             vars(self)["device"] = None
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        frame = dump_frame(sys._getframe().f_back)
-        caller = identify(frame)
-        if caller.kind == "process" and not scope_at(frame):
+        caller = identify_beyond_wrappers(self, sys._getframe().f_back)
+        if caller.kind is Kind.PROCESS:
             # By value, as in skorch. In shared memory, a worker's fit would change this net.
             return pickle.loads, (pickle.dumps(self, pickle_module=caller.pickle_module),)
         return super().__reduce_ex__(protocol)

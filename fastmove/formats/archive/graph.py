@@ -19,7 +19,8 @@ from ...errors import damaged
 from ...transfer.placement import Placement
 from ...transfer.scan import scan, storage_dtype
 from ...transfer.table import Contents, Table
-from ..stock import Substitutes, follow_devices, substituting
+from ..stock import Substitutes, follow_devices, placing_wrappers, substituting
+from . import limits
 
 _validate_sparse: Any = torch._utils._validate_loaded_sparse_tensors
 _VALIDATION_TAKES_TRUST = "weights_only" in inspect.signature(_validate_sparse).parameters
@@ -50,7 +51,10 @@ class Trust:
                 ) from None
 
 
-def load(graph: bytes, name: str, store: Store, placement: Placement, trust: Trust) -> Any:
+def load(
+    graph: bytes, name: str, store: Store, placement: Placement, trust: Trust, file_bytes: int = 0
+) -> Any:
+    """`file_bytes` sets the limits under `weights_only`."""
     found = scan(graph)
     table = found.table
     if (overrun := table.first_overrun()) is not None:
@@ -62,12 +66,13 @@ def load(graph: bytes, name: str, store: Store, placement: Placement, trust: Tru
         return _PlainUnpickler(graph, tensors).load()
 
     substitutes = Substitutes(placement, graph.__contains__)
-    with substitutes.loading():
+    with placement:  # not yet with torch's per-thread state: `progress` may switch greenlets
         contents = store(found.keys, Table(table.sizes, table.locations), placement)
-        storages = _Storages(name, store, placement)
-        storages.ready = {key: contents.storage(i) for i, key in enumerate(found.keys)}
-        del contents
-        unpickler = _unpickler(graph, trust, substitutes)
+    storages = _Storages(name, store, placement)
+    storages.ready = {key: contents.storage(i) for i, key in enumerate(found.keys)}
+    del contents
+    with substitutes.loading():
+        unpickler = _unpickler(graph, trust, substitutes, name, file_bytes)
         unpickler.persistent_load = storages.load
         result = _run(unpickler, trust, name)
         _validate_sparse(
@@ -77,6 +82,32 @@ def load(graph: bytes, name: str, store: Store, placement: Placement, trust: Tru
         if trust.weights_only and b"torch\ndevice\n" in graph:
             result = follow_devices(result, placement)
     return result
+
+
+def rehearse(graph: bytes, name: str, file_bytes: int) -> None:
+    """Checks the limits for a pickle that torch is going to load itself, on unfilled storages."""
+
+    def blank(saved: Any) -> Any:
+        if saved[0] != "storage":
+            return saved[1]  # the legacy format gives a module's class with its source
+        dtype = torch.uint8 if saved[1] is torch.UntypedStorage else saved[1].dtype
+        size = min(saved[4] * torch._utils._element_size(dtype), file_bytes)
+        return storages.setdefault(saved[2], typed_storage(torch.UntypedStorage(size), dtype))
+
+    storages: dict[str, torch.TypedStorage] = {}
+    unpickler = limits.Unpickler(io.BytesIO(graph), file_bytes, name, encoding="utf-8")
+    unpickler.persistent_load = blank  # type: ignore[method-assign]
+    unchecked = torch._utils._sparse_tensors_to_validate
+    count = len(unchecked)
+    try:
+        with placing_wrappers(Placement("cpu")):
+            unpickler.load()
+    except limits.TooLargeError:
+        raise
+    except Exception:
+        pass  # torch is about to report it
+    finally:
+        del unchecked[count:]
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -98,11 +129,13 @@ class _PlainUnpickler(pickle.Unpickler):
     persistent_load = staticmethod(len)  # type: ignore[assignment]
 
 
-def _unpickler(graph: bytes, trust: Trust, substitutes: Substitutes) -> Any:
+def _unpickler(
+    graph: bytes, trust: Trust, substitutes: Substitutes, name: str, file_bytes: int
+) -> Any:
     file = io.BufferedReader(io.BytesIO(graph), 1 << 16)
     keywords = {"encoding": "utf-8", **trust.keywords}
     if trust.weights_only:
-        return restricted.Unpickler(file, **keywords)
+        return limits.Unpickler(file, file_bytes, name, **keywords)
 
     unpickler = _for_checkpoints(trust.pickle_module.Unpickler)(file, **keywords)
     unpickler.substitutes = substitutes

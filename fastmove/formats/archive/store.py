@@ -13,6 +13,7 @@ from ...transfer.engine import CPU, Progress
 from ...transfer.media import FileSource
 from ...transfer.placement import META, Placement
 from ...transfer.table import Contents, Table
+from .limits import check_opcodes
 from .reader import Records
 
 _NEWEST_VERSION = 10  # of torch's own container
@@ -39,7 +40,13 @@ def read_graph(records: Records, checksum: bool) -> bytes:
     for name in (".data/serialization_id", ".format_version"):
         if not (_small(records, name, checksum) or b"").isascii():
             raise damaged(records.name, f"record {name} is not text")
-    return records.read(records.numbers["data.pkl"], checksum)
+    return read_pickle(records, "data.pkl", checksum)
+
+
+def read_pickle(records: Records, name: str, checksum: bool) -> bytes:
+    graph = records.read(records.numbers[name], checksum)
+    check_opcodes(graph, records.source.measure(), records.name)
+    return graph
 
 
 def needs_byte_swap(records: Records) -> bool:

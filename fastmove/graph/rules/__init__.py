@@ -9,7 +9,7 @@ import torch
 
 from ..._wire.marks import may_be_marked
 from ..context import Context, Root
-from . import devices, modules, objects, optimizers, scalers, schedulers, tensors
+from . import devices, distributions, modules, objects, optimizers, scalers, schedulers, tensors
 
 Rule = Callable[[Any, Context], Any]
 
@@ -28,6 +28,7 @@ _INHERITED: dict[type, Rule] = {
     torch.optim.Optimizer: optimizers.reduce_optimizer,
     torch.optim.lr_scheduler.LRScheduler: schedulers.reduce_scheduler,
     torch.amp.GradScaler: scalers.reduce_scaler,
+    torch.distributions.transforms._InverseTransform: distributions.reduce_inverse,
 }
 
 # Types that may come out of any __getstate__ unannounced.

@@ -9,14 +9,14 @@ import torch
 from torch.nn import Module
 from torch.optim import swa_utils
 
-from ..._wire import marks
 from ..._wire import objects as wire
 from ..context import Call, Context, Reduced
-from .objects import Step, amend, following, reserving_ids, state_of
+from . import graphs
+from .objects import Step, amend, following, overrides, reserving_ids, state_of
+from .transients import without_marked
 
 _BASE_ATTRIBUTES = tuple(vars(Module()))
 _HOOK_TABLES = tuple(name for name in _BASE_ATTRIBUTES if "_hooks" in name)
-MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 _DYNAMO = "torch._dynamo.eval_frame"
 _AVERAGERS = tuple(f"get_{kind}_{many}avg_fn" for kind in ("ema", "swa") for many in ("", "multi_"))
 
@@ -28,39 +28,43 @@ def reduce_module(module: Module, context: Context) -> Any:
     if _is_parametrized(module):
         reduced = _reduce_unparametrized(module, context)
         after.append((wire.reparametrize, list(attributes["_modules"]["parametrizations"])))
+    elif _is_defined_in(module, "__reduce__", "torch.fx.") and graphs.needs_saving(module, context):
+        reduced, steps = graphs.reduce_graph_module(module)
+        after += steps
     else:
         reduced = context.usual(module)
     if isinstance(reduced, str):
         return reduced
-    if context.depth:
+    if context.inside_root:
         reduced = following(reduced)
     state = state_of(reduced)
-    names = marks.marked(module)
     if type(state) is dict and isinstance(module, swa_utils.AveragedModel):
         state = state | {k: _averager(state[k]) for k in ("avg_fn", "multi_avg_fn") if k in state}
-        reduced = amend(reduced, state)
-    if type(state) is not dict:
-        if _is_defined_in(module, "__getstate__", "torch.ao."):
-            # Quantized convolutions save their own fields and forget that they are modules.
-            rest = {k: v for k, v in attributes.items() if not isinstance(v, torch.ScriptObject)}
-            before.append((wire.set_attributes, _blank_out(rest, names)))
-        elif after and _is_defined_in(module, "__reduce__", _DYNAMO):
-            # A compiled module is rebuilt around its original, without its own hooks.
-            hooks = (*_HOOK_TABLES, "_is_full_backward_hook")
-            before.append((wire.set_attributes, {name: attributes[name] for name in hooks}))
-    if not (names or before or after):
+    if type(state) is not dict and _is_defined_in(module, "__getstate__", "torch.ao."):
+        # Quantized convolutions save their own fields and forget that they are modules.
+        rest = {k: v for k, v in attributes.items() if not isinstance(v, torch.ScriptObject)}
+        before.append((wire.set_attributes, without_marked(module, rest, context)))
+    else:
+        state = without_marked(module, state, context, reduced[1])
+    if state is None and after and _is_defined_in(module, "__reduce__", _DYNAMO):
+        # A compiled module is rebuilt around its original, without its own hooks.
+        hooks = (*_HOOK_TABLES, "_is_full_backward_hook")
+        before.append((wire.set_attributes, {name: attributes[name] for name in hooks}))
+    if state is state_of(reduced) and not (before or after):
         return reduced
-    return amend(reduced, _blank_out(marks.without_marked(module, state), names), after, before)
+    return amend(reduced, state, after, before)
 
 
-def _blank_out(state: Any, names: tuple[str, ...]) -> Any:
-    state = marks.blank_out(state, names)
-    attributes = state[0] if type(state) is tuple and state else state
-    if names and isinstance(attributes, dict):
-        for table in MEMBER_TABLES:
-            if table in attributes:
-                attributes[table] = marks.blank_out(attributes[table], names)
-    return state
+def is_ordinary(obj: object) -> bool:
+    """Whether this is a module whose reduce value the rule would pass on as it is."""
+    cls = type(obj)
+    return (
+        issubclass(cls, Module)
+        and not issubclass(cls, swa_utils.AveragedModel)
+        and not overrides(cls, Module, "__getstate__", "__reduce__")
+        and not any(map(vars(obj).get, _HOOK_TABLES))
+        and torch.device not in map(type, vars(obj).values())
+    )
 
 
 def _is_defined_in(module: Module, method: str, package: str) -> bool:

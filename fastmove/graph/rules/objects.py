@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,17 +9,20 @@ import torch
 
 from ..._wire import marks
 from ..._wire import objects as wire
-from ..context import Context, Reduced
+from ..context import Context, Reduced, Root
+from .transients import without_marked
 
 Step = tuple[Any, ...]  # a function of the loaded object, then its other arguments
 
 
 def reduce_object(obj: object, context: Context) -> Any:
     reduced = context.usual(obj)
-    if isinstance(reduced, str):
+    if isinstance(reduced, str) or not marks.marked(obj):
         return reduced
-    steps = [(marks.note_class,)] if marks.MARKS in getattr(obj, "__dict__", ()) else []
-    return amend(reduced, marks.without_marked(obj, state_of(reduced)), steps)
+    # A root meets a rule in any case. Other classes do only once they are known to have marks.
+    noted = marks.MARKS in getattr(obj, "__dict__", ()) and not isinstance(obj, Root)
+    state = without_marked(obj, state_of(reduced), context, reduced[1])
+    return amend(reduced, state, [(marks.note_class,)] if noted else [])
 
 
 def following(reduced: Reduced) -> Reduced:
@@ -33,25 +35,13 @@ def following(reduced: Reduced) -> Reduced:
 
 
 def inside_root(rule: Callable[[Any, Context], Any]) -> Callable[[Any, Context], Any]:
-    """Wraps a rule so that `context.depth` counts its object until the pickler has saved it."""
+    """Wraps a rule so that `context.inside_root` is true until the pickler has saved its object."""
 
     def reduce_root(obj: object, context: Context) -> Any:
         reduced = rule(obj, context)
-        if isinstance(reduced, str):
-            return reduced
-        counted = _Counted(following(reduced))
-        counted.context = context
-        context.depth += 1
-        return counted
+        return reduced if isinstance(reduced, str) else context.enter_root(following(reduced))
 
     return reduce_root
-
-
-class _Counted(tuple[Any, ...]):
-    context: Context
-
-    def __del__(self) -> None:
-        self.context.depth -= 1
 
 
 def state_of(reduced: Reduced) -> Any:
@@ -66,7 +56,8 @@ def amend(
     if after or before:
         setting = [] if state is None else [(setter or wire.set_state, state)]
         state, setter = (*before, *setting, *after), wire.run
-    return (function, arguments, state, items, pairs, *([setter] if setter else []))
+    length = 6 if setter else min(max(len(reduced), 3), 5)
+    return (function, arguments, state, items, pairs, setter)[:length]
 
 
 def reserving_ids(hook_tables: Iterable[Any]) -> list[Step]:
@@ -76,8 +67,3 @@ def reserving_ids(hook_tables: Iterable[Any]) -> list[Step]:
 
 def overrides(cls: type, base: type, *names: str) -> bool:
     return any(getattr(cls, name, None) is not getattr(base, name, None) for name in names)
-
-
-def slots_of(obj: object) -> dict[str, Any]:
-    names = copyreg._slotnames(type(obj))  # type: ignore[attr-defined]
-    return {name: getattr(obj, name) for name in names if hasattr(obj, name)}

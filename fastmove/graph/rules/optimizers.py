@@ -10,7 +10,8 @@ from ..._wire import marks
 from ..._wire import training as wire
 from ..._wire.objects import blank_named
 from ..context import Context
-from .objects import amend, overrides, reserving_ids, slots_of, state_of
+from .objects import amend, overrides, reserving_ids, state_of
+from .transients import blank_out, slots_of, without_marked
 
 
 def reduce_optimizer(optimizer: Optimizer, context: Context) -> Any:
@@ -24,7 +25,7 @@ def reduce_optimizer(optimizer: Optimizer, context: Context) -> Any:
         # torch.optim deletes the names of its submodules, so dill would copy the class, and fail.
         reduced = (blank_named, (cls.__module__, cls.__qualname__), *reduced[2:])
     state = state_of(reduced)
-    attributes = marks.blank_out(dict(vars(optimizer)), marks.marked(optimizer))
+    attributes = blank_out(dict(vars(optimizer)), marks.marked(optimizer))
     steps = reserving_ids(value for name, value in attributes.items() if _is_hooks(name))
 
     step = attributes.get("step")
@@ -34,14 +35,14 @@ def reduce_optimizer(optimizer: Optimizer, context: Context) -> Any:
     if any(group.get("capturable") for group in attributes.get("param_groups") or ()):
         steps.append((wire.settle_capturable,))
 
-    state = marks.blank_out(state, marks.marked(optimizer))
+    state = without_marked(optimizer, state, context, reduced[1])
     if isinstance(state, dict):
         if _is_scheduler_wrapper(step, optimizer):
             del attributes["step"]
             state = {name: value for name, value in state.items() if value is not step}
         if not overrides(type(optimizer), Optimizer, "__getstate__", "__reduce__"):
             state = {**state, **_extras(optimizer, attributes, state, context)}
-            slots = marks.blank_out(slots_of(optimizer), marks.marked(optimizer))
+            slots = blank_out(slots_of(optimizer), marks.marked(optimizer))
             steps += [(setattr, *slot) for slot in _extras(optimizer, slots, {}, context).items()]
         elif tracked and "_opt_called" in attributes:
             steps.append((setattr, "_opt_called", True))

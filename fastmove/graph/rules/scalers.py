@@ -8,10 +8,10 @@ from typing import Any
 
 from torch.amp.grad_scaler import GradScaler, OptState
 
-from ..._wire import marks
 from ..._wire import training as wire
 from ..context import SESSION, Context
 from .objects import amend, overrides, state_of
+from .transients import without_marked
 
 
 def reduce_scaler(scaler: GradScaler, context: Context) -> Any:
@@ -22,7 +22,8 @@ def reduce_scaler(scaler: GradScaler, context: Context) -> Any:
             "a GradScaler cannot be saved between unscale_() or step() and update(). "
             "Call update() first"
         )
-    if overrides(type(scaler), GradScaler, "__getstate__", "__reduce__"):
+    as_torch = context.for_torch and attributes.get("_device") == "cpu"  # it loses nothing there
+    if as_torch or overrides(type(scaler), GradScaler, "__getstate__", "__reduce__"):
         reduced = context.usual(scaler)
     else:
         # Unlike torch's, this state keeps the scale as a tensor: reading it would stall the host.
@@ -31,5 +32,6 @@ def reduce_scaler(scaler: GradScaler, context: Context) -> Any:
         reduced = copyreg.__newobj__, (type(scaler),), attributes  # type: ignore[attr-defined]
     if isinstance(reduced, str):
         return reduced
-    state = marks.blank_out(state_of(reduced), marks.marked(scaler))
-    return amend(reduced, state, [(wire.settle_scaler, SESSION)] if scaler._enabled else [])
+    state = without_marked(scaler, state_of(reduced), context, reduced[1])
+    follows = scaler._enabled and not as_torch
+    return amend(reduced, state, [(wire.settle_scaler, SESSION)] if follows else [])

@@ -18,6 +18,7 @@ from ..._wire.training import Guard, MissingFunction, family, members, missing_a
 from ..context import Context
 from ..fingerprint import fingerprint
 from .objects import Step, amend, state_of
+from .transients import blank_out, without_marked
 
 
 def reduce_scheduler(scheduler: LRScheduler, context: Context) -> Any:
@@ -28,21 +29,21 @@ def reduce_scheduler(scheduler: LRScheduler, context: Context) -> Any:
     if "optimizer" in marks.marked(scheduler):
         context.without_optimizer.update(map(id, relatives))
 
-    def unmarked(member: LRScheduler, state: Any) -> Any:
+    def names(member: LRScheduler) -> tuple[str, ...]:
         extra = ("optimizer",) if id(member) in context.without_optimizer else ()
-        return marks.blank_out(state, marks.marked(member) + extra)
+        return marks.marked(member) + extra
 
     def is_lost(value: object) -> bool:
         return _is_function(value) and not context.can_pickle(value, scheduler)
 
     def is_incomplete(member: LRScheduler) -> bool:
-        attributes = unmarked(member, vars(member))
+        attributes = blank_out(vars(member), names(member))
         values = members(list(attributes.values()))
         return attributes.get("optimizer", ...) is None or any(
             isinstance(value, MissingFunction) or is_lost(value) for value in values
         )
 
-    state = unmarked(scheduler, state_of(reduced))
+    state = without_marked(scheduler, state_of(reduced), context, reduced[1], names(scheduler))
     if isinstance(state, dict):
         state = {name: value for name, value in state.items() if not isinstance(value, Guard)}
         for name, value in state.items():

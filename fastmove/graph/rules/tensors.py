@@ -10,12 +10,11 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 
-from ..._wire import marks
 from ..._wire import tensors as wire
 from ...transfer.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View
 from ..context import SESSION, Context, Description, Reduced
-from ..walk import may_lead_back
-from .objects import amend, overrides, slots_of, state_of
+from .objects import amend, overrides, state_of
+from .transients import slots_of, without_marked
 
 _REAL_DTYPES = frozenset(
     dtype
@@ -78,24 +77,24 @@ def reduce_any(tensor: Tensor, context: Context) -> Any:
     cls = type(tensor)
     if _has_own_reduce(cls) or overrides(cls, Tensor, "__torch_dispatch__"):
         return _reduce_own_way(tensor, context)
-    state = marks.blank_out(_state(tensor), marks.marked(tensor))
-    if (
-        context.for_torch
-        and cls in _LAZY_STATE
-        and _LAZY_STATE[cls] == set(state)
-        and not tensor.is_cuda
-    ):
+    state = without_marked(tensor, _state(tensor), context)
+    is_usual_lazy = cls in _LAZY_STATE and _LAZY_STATE[cls] == set(state or ())
+    if context.for_torch and is_usual_lazy and not tensor.is_cuda:
         persistent = [state["persistent"]] if state else []
         return cls, (tensor.requires_grad, tensor.device, tensor.dtype, *persistent)
     with torch._C.DisableTorchFunctionSubclass():
         _warn_of_hooks(tensor, context)
         requires_grad = tensor.requires_grad
+    # torch passes the state as an argument, which cannot work if it leads back to the tensor.
+    as_torch = context.for_torch and not context.meets_again(tensor)
+    as_torch = as_torch and _torch_can_rebuild(cls, state, requires_grad)
+    with torch._C.DisableTorchFunctionSubclass():
         if cls in (Tensor, Parameter) and _is_view(tensor):
             flags = PARAMETER * (cls is Parameter) | REQUIRES_GRAD * requires_grad
             reduced = _reduce_view(tensor, flags, context)
         else:
-            reduced = _reduce_cast(tensor, requires_grad, context)
-    return _with_attributes(reduced, tensor, state, context)
+            reduced = _reduce_cast(tensor, requires_grad, as_torch, context)
+    return _with_arguments(reduced, state) if as_torch else _with_setter(reduced, state)
 
 
 def _is_view(tensor: Any) -> bool:
@@ -116,7 +115,7 @@ def _reduce_view(tensor: Any, flags: int, context: Context) -> Reduced:
     return context.tensor(tensor.untyped_storage(), description)
 
 
-def _reduce_cast(tensor: Tensor, requires_grad: bool, context: Context) -> Reduced:
+def _reduce_cast(tensor: Tensor, requires_grad: bool, as_torch: bool, context: Context) -> Reduced:
     """Builds the bare data, then gives it its class."""
     cls = type(tensor)
     data = tensor.detach()
@@ -128,12 +127,10 @@ def _reduce_cast(tensor: Tensor, requires_grad: bool, context: Context) -> Reduc
         function, arguments = _reduce_special(data, context)
     if cls is Tensor and not requires_grad:
         return function, arguments
-    if context.for_torch and not issubclass(cls, Parameter):
-        state = {"requires_grad": True} if requires_grad else {}
-        if not overrides(cls, Tensor, "__setstate__"):
-            return torch._tensor._rebuild_from_type_v2, (function, cls, arguments, state)
-    if context.for_torch and cls is Parameter:
+    if as_torch and cls is Parameter:
         return torch._utils._rebuild_parameter, (data, requires_grad, None)
+    if as_torch:
+        return torch._tensor._rebuild_from_type_v2, (function, cls, arguments, _flag(requires_grad))
     return wire.cast, (cls, requires_grad, function, *arguments)
 
 
@@ -160,45 +157,96 @@ def _reduce_own_way(tensor: Tensor, context: Context) -> Any:
         reduced = context.usual(tensor)
     if isinstance(reduced, str):
         return reduced
-    names = marks.marked(tensor)
     if reduced[0] is not torch._tensor._rebuild_from_type_v2 or len(reduced) > 2:
-        return amend(reduced, marks.blank_out(state_of(reduced), names))
+        return amend(reduced, without_marked(tensor, state_of(reduced), context, reduced[1]))
     function, cls, arguments, state = reduced[1]
-    state = marks.blank_out(state, names)
+    state = without_marked(tensor, state, context)
+    in_cycle = context.meets_again(tensor)
     if function is torch._utils._rebuild_wrapper_subclass:
         _, dtype, size, strides, offset, layout, device, requires_grad = arguments
-        if not context.for_torch or may_lead_back(state, tensor):
+        if in_cycle or not context.for_torch:
             options = {"dtype": dtype, "strides": strides, "storage_offset": offset}
             options |= {"layout": layout, "requires_grad": requires_grad}
-            bare = wire.wrapper, (SESSION, str(device), cls, size, options)
-            return _with_attributes(bare, tensor, state, context)
+            return _with_setter((wire.wrapper, (SESSION, str(device), cls, size, options)), state)
         # As a name it is placed once, by torch's function, and not as a device value too.
         arguments = (*arguments[:6], str(device), requires_grad)
-    elif not overrides(cls, Tensor, "__setstate__") and may_lead_back(state, tensor):
-        return reduced[0], (function, cls, arguments, {}), state, None, None, wire.set_attributes
+    elif in_cycle and not overrides(cls, Tensor, "__setstate__"):
+        return _with_setter((reduced[0], (function, cls, arguments, {})), state)
     return reduced[0], (function, cls, arguments, state)
 
 
-def _with_attributes(reduced: Reduced, tensor: Tensor, state: Any, context: Context) -> Reduced:
-    if not state:
+def _with_setter(reduced: Reduced, state: Any) -> Reduced:
+    """In a cycle, the pickler is still filling the state's own dicts. So it gets copies."""
+    if state is None:
+        return reduced
+    parts = state if type(state) is tuple else [state]
+    parts = [dict(part) if type(part) is dict else part for part in parts]
+    state = tuple(parts) if type(state) is tuple else parts[0]
+    return *reduced, state, None, None, wire.set_attributes
+
+
+def _with_arguments(reduced: Reduced, state: Any) -> Reduced:
+    """The form that torch writes, which its restricted unpickler accepts."""
+    if state is None:
         return reduced
     function, arguments = reduced
-    # torch passes the state as an argument, which cannot work if it leads back to the tensor.
-    if context.for_torch and function is not wire.cast and not may_lead_back(state, tensor):
-        if function is torch._utils._rebuild_parameter:
-            return torch._utils._rebuild_parameter_with_state, (*arguments, state)
-        if function is not torch._tensor._rebuild_from_type_v2:
-            return torch._tensor._rebuild_from_type_v2, (function, Tensor, arguments, state)
-        if isinstance(state, dict):
-            return function, (*arguments[:3], {**arguments[3], **state})
-    return function, arguments, state, None, None, wire.set_attributes
+    if function is torch._utils._rebuild_parameter:
+        return torch._utils._rebuild_parameter_with_state, (*arguments, state)
+    if function is torch._tensor._rebuild_from_type_v2:
+        return function, (*arguments[:3], _followed_by(state, arguments[3]))
+    return torch._tensor._rebuild_from_type_v2, (function, Tensor, arguments, state)
+
+
+def _flag(requires_grad: bool) -> dict[str, bool]:
+    """Set as an attribute, because torch would otherwise rebuild a subclass as a non-leaf."""
+    return {"requires_grad": True} if requires_grad else {}
+
+
+def _followed_by(state: Any, more: dict[str, Any]) -> Any:
+    """Last, because a subclass's `__torch_function__` may need its attributes by then."""
+    if not more:
+        return state
+    if type(state) is tuple:
+        return state[0], {**(state[1] or {}), **more}
+    return {**(state or {}), **more}
+
+
+def _torch_can_rebuild(cls: type[Tensor], state: Any, requires_grad: bool) -> bool:
+    """Whether torch's functions give back this class and state. They set it with `setattr`."""
+    if cls is not Parameter and issubclass(cls, Parameter):
+        return False
+    if overrides(cls, Tensor, "__setstate__"):
+        return state is not None and not requires_grad
+    parts = state if type(state) is tuple else [state]
+    if any(hasattr(cls, str(name)) for name in parts[0] or ()):
+        return False  # a property would get the value, or refuse it
+    if cls is Parameter or not overrides(cls, Tensor, "__setattr__", "__torch_function__"):
+        return True
+    try:
+        trial = Tensor._make_subclass(cls, torch.empty(0, device="cpu"))
+        torch._utils._set_obj_state(trial, _followed_by(state, _flag(requires_grad)))
+    except Exception:
+        return False
+    with torch._C.DisableTorchFunctionSubclass():
+        return trial.requires_grad == requires_grad
 
 
 def _state(tensor: Tensor) -> Any:
-    if overrides(type(tensor), Tensor, "__getstate__"):
-        return tensor.__getstate__()
-    slots = slots_of(tensor)
-    return (tensor.__dict__, slots) if slots else tensor.__dict__
+    """None if there is nothing to restore."""
+    cls = type(tensor)
+    if not overrides(cls, Tensor, "__getstate__"):
+        slots = slots_of(tensor)
+        return (tensor.__dict__, slots) if slots else tensor.__dict__ or None
+    state: Any = tensor.__getstate__()
+    parts = state if type(state) is tuple and len(state) == 2 else [state]
+    if not overrides(cls, Tensor, "__setstate__") and not all(
+        part is None or isinstance(part, dict) for part in parts
+    ):
+        raise pickle.PicklingError(
+            f"{cls.__name__}.__getstate__ returns no dict, so the tensor could not be loaded. "
+            "Give the class a __setstate__"
+        )
+    return state
 
 
 def _definer(cls: type, method: str) -> type:

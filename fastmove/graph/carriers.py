@@ -1,0 +1,81 @@
+"""The parts of a root's reduce value that carry a scope's steps to the pickler.
+
+Each behaves like what it replaces, so code that uses the reduce value in any other way, such as a
+subclass's `__reduce_ex__` or a copier that was mistaken for a pickler, gets the right values.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from .._wire.objects import same
+from .callers import Kind, identify
+from .context import Reduced
+
+if TYPE_CHECKING:
+    from .scope import Scope
+
+
+class Opening:
+    """Unpickles as `value`. Saving it opens the scope."""
+
+    def __init__(self, value: Any, scope: Scope) -> None:
+        self._value = value
+        self._scope = scope
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._value(*arguments)
+
+    def __reduce_ex__(self, protocol: Any) -> Reduced:
+        return self._scope.opening(sys._getframe().f_back, self._value)
+
+
+class Carrier:
+    """Unpickles as a root's state, which is saved inside the scope."""
+
+    _state: Any
+    _scope: Scope
+    _hook_id: int | None
+    _is_editable: bool
+
+    @staticmethod
+    def of(state: Any, scope: Scope, hook_id: int | None, is_editable: bool) -> Carrier:
+        lookalike = _LOOKALIKES.get(type(state))
+        carrier: Carrier = lookalike(state) if lookalike else Carrier()
+        carrier._state, carrier._scope, carrier._hook_id = state, scope, hook_id
+        carrier._is_editable = is_editable and lookalike is not None
+        vars(carrier)["token"] = scope.new_token()
+        return carrier
+
+    def __reduce_ex__(self, protocol: Any) -> Reduced:
+        # Otherwise the state itself, which other objects may share.
+        state = type(self._state)(self) if self._is_editable else self._state
+        if "token" not in vars(self) or identify(sys._getframe().f_back).kind is not Kind.PICKLER:
+            return same, (state,)
+        return self._scope.around(state, vars(self).pop("token"), self._hook_id)
+
+
+class _Dict(Carrier, dict[Any, Any]):
+    def copy(self) -> _Dict:
+        copied = _Dict(self)
+        vars(copied).update(vars(self))
+        return copied
+
+    def __or__(self, other: Any) -> Any:
+        copied = self.copy()
+        copied |= other
+        return copied
+
+    __copy__ = copy
+
+
+class _List(Carrier, list[Any]):
+    pass
+
+
+class _Tuple(Carrier, tuple[Any, ...]):
+    pass
+
+
+_LOOKALIKES: dict[type, Any] = {dict: _Dict, list: _List, tuple: _Tuple}
