@@ -16,7 +16,7 @@ namespace {
 
 constexpr size_t kBlockBytes = size_t{256} << 10;    // copied, then checksummed, within L2
 constexpr size_t kDirectBytes = size_t{32} << 10;    // worth a system call of its own
-constexpr size_t kBytesPerLane = size_t{1} << 20;    // worth starting a thread
+constexpr size_t kBytesPerLane = size_t{384} << 10;    // worth starting a thread
 constexpr size_t kHostChunkBytes = size_t{1} << 20;  // staged within cache
 
 char* as_address(uint64_t offset) { return reinterpret_cast<char*>(offset); }
@@ -39,6 +39,7 @@ class Pipeline {
     size_t chunk_bytes = job.options.chunk_bytes;
     if (streams_.empty() && (!medium.is_memory() || total_bytes < 4 * lanes_ * chunk_bytes)) {
       chunk_bytes = std::min(chunk_bytes, kHostChunkBytes);
+      if (lanes_ > 1) chunk_bytes = std::min(chunk_bytes, total_bytes / lanes_ + kDirectBytes);
     }
     plan_ = make_plan(job.pieces, job.gaps, chunk_bytes);
     segment_crcs_.resize(plan_.segments.size());

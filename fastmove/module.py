@@ -10,7 +10,7 @@ import torch
 from . import _record
 from ._wire.objects import same
 from .formats import envelope
-from .graph.callers import Kind, identify, identify_beyond_wrappers
+from .graph.callers import Kind, anchor_of, identify, identify_beyond_wrappers
 from .graph.context import Root
 from .graph.scope import Scope, scope_at
 
@@ -26,14 +26,15 @@ class Relocatable(Root):
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         frame = sys._getframe().f_back
         is_wrapped = type(self).__reduce_ex__ is not _UNWRAPPED
-        scope = None if is_wrapped else scope_at(frame)
+        anchor = anchor_of(frame)
+        scope = None if is_wrapped else scope_at(anchor)
         # If the scope's own root comes again, the scope may be that of a dump that has failed.
         if scope and scope.root_id != id(self):
             return scope.reduce_entered(self)
         caller = identify_beyond_wrappers(self, frame) if is_wrapped else identify(frame)
         if caller.kind is not Kind.PICKLER:
             return super().__reduce_ex__(protocol)
-        return Scope(int(protocol), caller.pickle_module).enclose(self, is_wrapped)
+        return Scope(int(protocol), caller.pickle_module, anchor).enclose(self, is_wrapped)
 
 
 _UNWRAPPED = Relocatable.__reduce_ex__
@@ -54,8 +55,8 @@ class _Portable(Root):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         frame = sys._getframe().f_back
-        caller = identify(frame)
-        if caller.kind is Kind.OTHER or scope_at(frame):
+        anchor, caller = anchor_of(frame), identify(frame)
+        if caller.kind is Kind.OTHER or scope_at(anchor):
             return same, (self.obj,)
 
         def by_value() -> Any:
@@ -63,4 +64,4 @@ class _Portable(Root):
 
         if caller.kind is Kind.PROCESS:
             return by_value()
-        return Scope(int(protocol), caller.pickle_module).enclose_value(self.obj, by_value)
+        return Scope(int(protocol), caller.pickle_module, anchor).enclose_value(self.obj, by_value)

@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 MARKS = "_fastmove_transient"
 
+made = 0  # how many classes have gained marks, for those who cache the answer of may_be_marked
 _noted: weakref.WeakSet[type] = weakref.WeakSet()
 # A scheduler's __dict__ is its state_dict(), which would pass a mark on to other schedulers.
 aside: weakref.WeakKeyDictionary[LRScheduler, tuple[str, ...]] = weakref.WeakKeyDictionary()
@@ -30,6 +31,7 @@ def transient(owner: object, *names: str) -> None:
         marks = tuple(dict.fromkeys((*vars(owner).get(MARKS, ()), *names)))
         if isinstance(owner, type):
             setattr(owner, MARKS, marks)
+            _note(owner)
         else:
             vars(owner)[MARKS] = marks
             note_class(owner)
@@ -43,7 +45,14 @@ def transient(owner: object, *names: str) -> None:
 
 def note_class(obj: object) -> None:
     """Records that this object's class has marked instances, so that picklers look at them."""
-    _noted.add(type(obj))
+    _note(type(obj))
+
+
+def _note(cls: type) -> None:
+    global made
+    if cls not in _noted:
+        _noted.add(cls)
+        made += 1
 
 
 def may_be_marked(cls: type) -> bool:

@@ -48,15 +48,16 @@ Anchor = tuple[int, int, int]
 
 def anchor_of(frame: FrameType | None) -> Anchor:
     """From the frame that called a reduce method. A thread that C code started has none."""
-    frame = _dump_frame(frame)
+    if frame is not None and frame.f_code is _PYTHON_SAVE:
+        frame = _dump_frame(frame)
     thread = threading.get_ident()
     return (thread, id(frame), frame.f_lasti) if frame else (thread, 0, 0)
 
 
-def _dump_frame(frame: FrameType | None) -> FrameType | None:
-    if frame is not None and frame.f_code is _PYTHON_SAVE:
-        while frame.f_back is not None and frame.f_code is not _PYTHON_DUMP:
-            frame = frame.f_back
+def _dump_frame(frame: FrameType) -> FrameType:
+    """From inside the pickler that is written in Python."""
+    while frame.f_back is not None and frame.f_code is not _PYTHON_DUMP:
+        frame = frame.f_back
     return frame
 
 
@@ -101,7 +102,7 @@ def _has_argument(frame: FrameType, obj: object) -> bool:
 def _known_host(frame: FrameType) -> Caller | None:
     """Looks through the layers of a pickler for the library, if any, that started it."""
     found = _PICKLER if frame.f_code is _PYTHON_SAVE else None
-    layer = _dump_frame(frame)
+    layer: FrameType | None = _dump_frame(frame) if found else frame
     while layer is not None:
         name = str(layer.f_globals.get("__name__"))
         pickle_module = found.pickle_module if found else pickle

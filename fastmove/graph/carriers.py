@@ -34,26 +34,25 @@ class Opening:
 class Carrier:
     """Unpickles as a root's state, which is saved inside the scope."""
 
-    _state: Any
-    _scope: Scope
-    _hook_id: int | None
-    _is_editable: bool
-
-    @staticmethod
-    def of(state: Any, scope: Scope, hook_id: int | None, is_editable: bool) -> Carrier:
-        lookalike = _LOOKALIKES.get(type(state))
-        carrier: Carrier = lookalike(state) if lookalike else Carrier()
-        carrier._state, carrier._scope, carrier._hook_id = state, scope, hook_id
-        carrier._is_editable = is_editable and lookalike is not None
-        vars(carrier)["token"] = scope.new_token()
-        return carrier
+    token: object
+    facts: tuple[Any, Scope, int | None, bool]
 
     def __reduce_ex__(self, protocol: Any) -> Reduced:
-        # Otherwise the state itself, which other objects may share.
-        state = type(self._state)(self) if self._is_editable else self._state
-        if "token" not in vars(self) or identify(sys._getframe().f_back).kind is not Kind.PICKLER:
-            return same, (state,)
-        return self._scope.around(state, vars(self).pop("token"), self._hook_id)
+        state, scope, hook_id, is_editable = self.facts
+        frame = sys._getframe().f_back
+        if is_editable:  # otherwise it is the state itself, which other objects may share
+            state = type(state)(self) if type(state) in _LOOKALIKES else state
+            if identify(frame).kind is not Kind.PICKLER:
+                return same, (state,)
+        return scope.around(state, vars(self).pop("token", None), hook_id, frame)
+
+
+def carrier_for(state: Any, scope: Scope, hook_id: int | None, is_editable: bool) -> Carrier:
+    lookalike = _LOOKALIKES.get(type(state))
+    carrier: Carrier = lookalike(state) if lookalike else Carrier()
+    carrier.facts = state, scope, hook_id, is_editable
+    carrier.token = set()  # a pickler saves a set without running any Python
+    return carrier
 
 
 class _Dict(Carrier, dict[Any, Any]):

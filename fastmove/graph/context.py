@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -28,23 +29,26 @@ class Root:
 class Call:
     """Unpickles as the result of a call."""
 
+    __slots__ = ("_reduced",)
+
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._reduced = function, arguments
 
-    def __reduce__(self) -> Reduced:
+    def __reduce_ex__(self, protocol: Any) -> Reduced:
         return self._reduced
 
 
 class Later:
     """Has its reduce value made only when a pickler gets to it."""
 
-    __slots__ = ("_make",)
+    __slots__ = ("_arguments", "_make")
 
-    def __init__(self, make: Callable[[], Reduced]) -> None:
+    def __init__(self, make: Callable[..., Reduced], *arguments: Any) -> None:
         self._make = make
+        self._arguments = arguments
 
     def __reduce_ex__(self, protocol: Any) -> Reduced:
-        return self._make()
+        return self._make(*self._arguments)
 
 
 SESSION = Call(Session)
@@ -80,9 +84,20 @@ class Context(abc.ABC):
     def __init__(self, protocol: int, pickle_module: Any) -> None:
         self.protocol = protocol
         self.pickle_module = pickle_module
-        self._root = Extent()
-        self._met: set[int] = set()
-        self.without_optimizer: set[int] = set()  # ids of nested schedulers
+
+    # Made on first use, because a dump may have a context for each of thousands of roots.
+    @functools.cached_property
+    def _root(self) -> Extent:
+        return Extent()
+
+    @functools.cached_property
+    def _met(self) -> set[int]:
+        return set()
+
+    @functools.cached_property
+    def without_optimizer(self) -> set[int]:
+        """The ids of nested schedulers."""
+        return set()
 
     @property
     def inside_root(self) -> bool:

@@ -27,43 +27,43 @@ from .._wire import marks, objects, session
 from ..errors import warn
 from . import loans
 from .callers import Anchor, anchor_of
-from .carriers import Carrier, Opening
+from .carriers import Carrier, Opening, carrier_for
 from .context import SESSION, Call, Later, Reduced, Root
-from .rules import BASIC_TYPES, Rule, modules
+from .rules import BASIC_TYPES, modules
 from .rules.objects import amend, state_of
 from .stream import HOLDERS, Ledger, StreamContext
 from .walk import ATOMS, walk
 
 _ledgers: dict[Anchor, weakref.ref[Ledger]] = {}
+_TRIVIAL = ATOMS | {type}
 
 
-def scope_at(frame: FrameType | None) -> Scope | None:
-    """The open scope of the dump that made this call."""
-    return loans.borrowers.get(anchor_of(frame)) if loans.borrowers else None
+def scope_at(anchor: Anchor) -> Scope | None:
+    """The open scope of the dump that is running there."""
+    return loans.borrowers.get(anchor)
+
+
+def _last_ledger(anchor: Anchor) -> Ledger | None:
+    reference = _ledgers.get(anchor)
+    return reference() if reference else None
 
 
 class Scope(StreamContext):
     inside_root = True
+    root_id = 0
+    _entered: object = None
+    _contents: object = None  # to be walked on opening
+    _token: Callable[[], object] | None = None
+    _was_reached = False
+    _anchor: Anchor | None = None  # while it is open
+    _outer: Scope | None = None
 
-    def __init__(self, protocol: int, pickle_module: Any) -> None:
-        super().__init__(protocol, pickle_module, True, Ledger())
-        self.root_id = 0
-        self._was_reached = False
-        self._rules: dict[type, Rule | None] = {}
-        self._settled: set[type] = set()
-        self._entered: object = None
-        self._anchor: Anchor | None = None  # while it is open
-        self._outer: Scope | None = None
-        self._token: Callable[[], object] = lambda: None
-        self._contents: object = None  # to be walked on opening
+    def __init__(self, protocol: int, pickle_module: Any, anchor: Anchor) -> None:
+        """Until it opens, the ledger may be another pickler's. It only saves work on classes."""
+        super().__init__(protocol, pickle_module, True, _last_ledger(anchor) or Ledger())
 
     def enter_root(self, reduced: Reduced) -> Reduced:
         return reduced
-
-    def rule_for(self, cls: type) -> Rule | None:
-        if cls not in self._rules:
-            self._rules[cls] = super().rule_for(cls)
-        return self._rules[cls]
 
     def reduce(self, obj: object) -> Any:
         rule = self.rule_for(type(obj))
@@ -78,31 +78,28 @@ class Scope(StreamContext):
             self._entered = None
 
     def _ask(self, obj: Any) -> Any:
-        # Also for a twin that a rule has made of the root.
-        if self._entered is not None and isinstance(obj, Root):
+        if self._entered is not None and isinstance(obj, Root):  # or a twin that a rule has made
             return super(Root, obj).__reduce_ex__(self.protocol)  # type: ignore[misc]
         return super()._ask(obj)
 
     def discover(self, root: object) -> list[Any]:
         found = [] if self._anchor is None else super().discover(root)
+        settled = self._classes.settled
         for obj in found:
-            if (cls := type(obj)) in self._settled:
+            if (cls := type(obj)) in settled:
                 continue
-            if self.rule_for(cls) is None or self._reaches_mixin(cls):
-                self._settled.add(cls)
+            reaches_mixin = Root in cls.__mro__ and not loans.ignores_protocol(cls)
+            if reaches_mixin or self.rule_for(cls) is None:
+                settled.add(cls)
             elif self._needs_entry(obj):
-                self._settled.add(cls)
                 loans.lend(cls)
+                settled.add(cls)
         return found
 
-    @staticmethod
-    def _reaches_mixin(cls: type) -> bool:
-        return Root in cls.__mro__ and not loans.ignores_protocol(cls)
-
     def _needs_entry(self, obj: object) -> bool:
+        cls = type(obj)
         if marks.marked(obj):
             return True
-        cls = type(obj)
         return loans.ignores_protocol(cls) and (
             self.has_user_code(cls) or not modules.is_ordinary(obj)
         )
@@ -117,71 +114,70 @@ class Scope(StreamContext):
         if isinstance(reduced, str):
             return reduced
         reduced, hook_id = _without_hook_step(reduced)
-        function, arguments, state = *reduced[:2], state_of(reduced)
-        # Items come as iterators, which cannot be looked into.
-        items = [None if part is None else list(part) for part in reduced[3:5]]
-        reduced = *reduced[:3], *(None if i is None else iter(i) for i in items), *reduced[5:]
-        by_value = self.pickle_module is not pickle  # then even a class may hold tensors
-        opens_early = by_value or any(items) or not all(map(_is_trivial, arguments))
-        if state is None:
+        function, arguments = reduced[:2]
+        items = None
+        if any(part is not None for part in reduced[3:5]):  # iterators cannot be looked into
+            items = [None if part is None else list(part) for part in reduced[3:5]]
+            reduced = *reduced[:3], *(None if i is None else iter(i) for i in items), *reduced[5:]
+        # Under cloudpickle and dill even the class may hold tensors.
+        opens_early = items or self.pickle_module is not pickle or not _are_trivial(arguments)
+        if state_of(reduced) is None:
             if not opens_early:
                 return reduced
             reduced = amend(reduced, None, [(objects.same,)])
-        self.root_id, self._contents = id(root), (arguments, items, reduced[2])
-        carrier = Carrier.of(reduced[2], self, hook_id, is_wrapped)
+        self.root_id, self._contents = id(root), reduced[2]
         if opens_early:  # the function is the first thing that a pickler saves
-            function = Opening(function, self)
+            function, self._contents = Opening(function, self), (arguments, items, reduced[2])
+        carrier = self._carrier(reduced[2], hook_id, is_wrapped)
         if is_wrapped:
-            weakref.finalize(self._token(), self._warn_if_dropped, type(root)).atexit = False
+            weakref.finalize(carrier.token, self._warn_if_dropped, type(root)).atexit = False
         return function, arguments, carrier, *reduced[3:]
 
     def enclose_value(self, value: object, by_value: Callable[[], Reduced]) -> Reduced:
         """Unpickles as `value`. A pickler that sees no loans gets `by_value()` instead."""
         self._contents = value
         chosen = Later(lambda: (objects.same, (value,)) if self._anchor else by_value())
-        return self.around(chosen, self.new_token(), None)
+        return objects.same, (self._carrier(chosen, None, False),)
 
-    def new_token(self) -> object:
-        token = set[None]()  # a pickler saves a set without running any Python
-        self._token = weakref.ref(token)
-        return token
+    def _carrier(self, state: object, hook_id: int | None, is_editable: bool) -> Carrier:
+        carrier = carrier_for(state, self, hook_id, is_editable)
+        self._token = weakref.ref(carrier.token)
+        return carrier
 
-    def around(self, value: object, token: object, hook_id: int | None) -> Reduced:
+    def around(self, value: object, token: object, hook_id: int | None, frame: Any) -> Reduced:
         """Unpickles as `value`, which is saved inside the scope."""
-        closing = Later(functools.partial(self._close, hook_id))
-        return session.finish, (Opening(SESSION, self), value, closing, token)
+        opening = self.opening(frame, SESSION)
+        closing = Later(self._close, hook_id)
+        return session.finish, (Call(opening[0], *opening[1]), value, closing, token)
 
     def opening(self, frame: FrameType | None, then: object) -> Reduced:
         """Unpickles as `then`. Every new pickler takes the same steps, so the bytes repeat."""
-        if self._was_reached or self._token() is None:
+        if self._was_reached or not (self._token and self._token() is not None):
             return objects.same, (then,)
         self._was_reached = True
         anchor = anchor_of(frame)
-        shown = _ledgers.get(anchor, lambda: None)() or self.ledger
-        times = shown.times_reduced
+        shown = _last_ledger(anchor) or Ledger()
+        return shown, (Later(self._check_ledger, anchor, shown, shown.times_reduced, then),)
 
-        def check_ledger() -> Reduced:
-            if shown.times_reduced == times == 1:
-                return self._open(anchor, shown, then)
-            ledger, probe = Ledger(), loans.Probe()
-            _ledgers[anchor] = weakref.ref(ledger, functools.partial(_ledgers.pop, anchor))
+    def _check_ledger(self, anchor: Anchor, shown: Ledger, times: int, then: object) -> Reduced:
+        if shown.times_reduced == times == 1:
+            return self._open(anchor, shown, then)
+        ledger, probe = Ledger(), loans.Probe()
+        _ledgers[anchor] = weakref.ref(ledger, functools.partial(_ledgers.pop, anchor))
+        for cls in BASIC_TYPES:
+            loans.lend(cls)
+        return ledger, (Call(probe, Later(self._check_probe, anchor, ledger, probe, then)),)
 
-            def check_probe() -> Reduced:
-                ledger.sees_loans = probe.sees_loans
-                return self._open(anchor, ledger, then)
-
-            return ledger, (Call(probe, Later(check_probe)),)
-
-        return shown, (Later(check_ledger),)
+    def _check_probe(self, anchor: Anchor, ledger: Ledger, probe: Any, then: object) -> Reduced:
+        ledger.sees_loans = probe.sees_loans
+        return self._open(anchor, ledger, then)
 
     def _open(self, anchor: Anchor, ledger: Ledger, then: object) -> Reduced:
-        self.ledger = ledger
+        self.use(ledger)
         contents, self._contents = self._contents, None
-        if ledger.sees_loans:
+        if ledger.sees_loans and self._token:
             self._anchor, self._outer = anchor, loans.borrowers.get(anchor)
             ledger.prefetcher.discard()
-            for cls in BASIC_TYPES:
-                loans.lend(cls)
             self.discover(contents)
             self._token = weakref.ref(self._token(), functools.partial(loans.borrowers.pop, anchor))
             loans.borrowers[anchor] = self
@@ -193,18 +189,15 @@ class Scope(StreamContext):
         return objects.same, (then,)
 
     def _close(self, hook_id: int | None) -> Reduced:
-        self.close()
-        return (tuple, ()) if hook_id is None else (objects.reserve_hook_ids, (None, hook_id))
-
-    def close(self) -> None:
         anchor, outer = self._anchor, self._outer
-        self._anchor, self._outer, self._token = None, None, lambda: None
+        self._anchor = self._outer = self._token = None
         self.ledger.prefetcher.discard()
         if anchor is not None and loans.borrowers.get(anchor) is self:
-            if outer is not None and outer._token() is not None:
+            if outer is not None and outer._token and outer._token() is not None:
                 loans.borrowers[anchor] = outer
             else:
                 del loans.borrowers[anchor]
+        return (tuple, ()) if hook_id is None else (objects.reserve_hook_ids, (None, hook_id))
 
     def _warn_if_dropped(self, cls: type) -> None:
         if self._was_reached or any(key[0] == threading.get_ident() for key in [*loans.borrowers]):
@@ -216,8 +209,10 @@ class Scope(StreamContext):
             )
 
 
-def _is_trivial(argument: object) -> bool:
-    return type(argument) in ATOMS or isinstance(argument, type)
+def _are_trivial(arguments: tuple[Any, ...]) -> bool:
+    return _TRIVIAL.issuperset(map(type, arguments)) or all(
+        type(argument) in ATOMS or isinstance(argument, type) for argument in arguments
+    )
 
 
 def _without_hook_step(reduced: Reduced) -> tuple[Reduced, int | None]:

@@ -15,12 +15,13 @@ from typing import Any
 
 import torch
 
-from .._wire import session
+from .._wire import marks, session
 from .._wire import tensors as wire
 from .._wire.objects import same
 from ..transfer import buffers
+from ..transfer.engine import CPU
 from ..transfer.views import View
-from .context import SESSION, Call, Description, Later, Reduced
+from .context import SESSION, Call, Context, Description, Later, Reduced
 from .loans import lent_reducer
 from .pickler import RuleContext
 from .prefetch import Prefetcher
@@ -35,6 +36,16 @@ HOLDERS = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)
 
 # By the id of their storage, which they keep alive. Only a pickler's memo owns a handle.
 Handles = dict[int, weakref.ref["Handle"]]
+
+
+class _Classes:
+    """What has been worked out about classes, as of one state of the marks."""
+
+    def __init__(self) -> None:
+        self.marks_made = marks.made
+        self.rules: dict[type, Rule | None] = {}
+        self.with_user_code: dict[type, bool] = {}
+        self.settled: set[type] = set()  # lent, or never to be
 
 
 class Ledger:
@@ -53,6 +64,8 @@ class Ledger:
         self.written = {} if written is None else written
         self.walked: dict[int, object] = {}
         self.prefetcher = Prefetcher()
+        self.classes = _Classes()
+        self.views: dict[Description, tuple[tuple[Any, ...], int]] = {}  # encoded, and its reach
 
     def forget(self) -> None:
         self._start()
@@ -80,13 +93,16 @@ class Handle:
         self._written: tuple[int, bytes] | None = None  # no copy: the memo has these bytes
 
     def __reduce_ex__(self, protocol: Any) -> Reduced:
-        storage, ledger = self._storage, self._context.ledger
+        storage = self._storage
         device = storage.device
-        if device.type == "cpu":  # a copy, or the checksum might not match what the pickler reads
+        if device == CPU:  # a copy, or the checksum might not match what the pickler reads
             return self._reduce("cpu", *buffers.copy_of(storage))
         # The ledger goes first, and drops whatever was copied ahead for another pickler.
         location = sys.intern(str(device))  # so that the memo writes it once
-        return ledger, (Later(lambda: self._reduce(location, *ledger.prefetcher.take(storage))),)
+        return self._context.ledger, (Later(self._take, location),)
+
+    def _take(self, location: str) -> Reduced:
+        return self._reduce(location, *self._context.ledger.prefetcher.take(self._storage))
 
     def _reduce(self, location: str, data: bytes, crc: int) -> Reduced:
         context, key = self._context, id(self._storage)
@@ -123,14 +139,17 @@ class StreamContext(RuleContext):
     def __init__(self, protocol: int, pickle_module: Any, checksum: bool, ledger: Ledger) -> None:
         super().__init__(protocol, pickle_module)
         self.checksum = checksum
-        self.ledger = ledger
         self._handles: Handles = {}
-        self._views: dict[Description, tuple[tuple[Any, ...], int]] = {}
-        self._custom: dict[type, bool] = {}
+        self.use(ledger)
+
+    def use(self, ledger: Ledger) -> None:
+        if ledger.classes.marks_made != marks.made:  # between two dumps of one pickler
+            ledger.classes, ledger.walked = _Classes(), {}
+        self.ledger, self._classes = ledger, ledger.classes
 
     def discover(self, root: object) -> list[Any]:
         """The objects below this one that are new. The prefetcher learns of their storages."""
-        found = list(walk(root, self.ledger.walked))
+        found = walk(root, self.ledger.walked)
         if torch.cuda.is_initialized():
             prefetcher = self.ledger.prefetcher
             unwatched = set(filter(_has_unwatched_code, set(map(type, found))))
@@ -142,10 +161,12 @@ class StreamContext(RuleContext):
         return found
 
     def rule_for(self, cls: type) -> Rule | None:
-        rule = super().rule_for(cls)
-        if rule is None and self.has_user_code(cls) and not overrides(cls, object, "__reduce_ex__"):
-            return lambda obj, context: context.usual(obj)
-        return rule
+        rules = self._classes.rules
+        if cls not in rules:
+            rule = super().rule_for(cls)
+            watched = self.has_user_code(cls) and not overrides(cls, object, "__reduce_ex__")
+            rules[cls] = _watch if rule is None and watched else rule
+        return rules[cls]
 
     def usual(self, obj: object) -> Any:
         if not self.has_user_code(type(obj)):
@@ -158,16 +179,17 @@ class StreamContext(RuleContext):
         return obj.__reduce_ex__(self.protocol)
 
     def has_user_code(self, cls: type) -> bool:
-        if cls not in self._custom:
+        known = self._classes.with_user_code
+        if cls not in known:
             methods = "__getstate__", "__reduce__", "__reduce_ex__"
-            self._custom[cls] = any(_is_users(getattr(cls, name, None)) for name in methods)
-        return self._custom[cls]
+            known[cls] = any(_is_users(getattr(cls, name, None)) for name in methods)
+        return known[cls]
 
     def tensor(self, storage: torch.UntypedStorage, description: Description) -> Reduced:
-        known = self._views.get(description)
+        known = self.ledger.views.get(description)
         if known is None:
             view = View(*description)
-            known = self._views[description] = view.encode(), view.reach()
+            known = self.ledger.views[description] = view.encode(), view.reach()
         if known[1] > storage.nbytes():
             check_reach(storage, description)
         return wire.view, (self.handle(storage), known[0])
@@ -181,6 +203,10 @@ class StreamContext(RuleContext):
             handle = Handle(storage, self)
             self._handles[id(storage)] = weakref.ref(handle)
         return handle
+
+
+def _watch(obj: object, context: Context) -> Any:
+    return context.usual(obj)
 
 
 def _is_users(method: object) -> bool:

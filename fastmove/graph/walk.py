@@ -6,7 +6,6 @@ import collections
 import copyreg
 import gc
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,34 +16,39 @@ ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, bytearray)
 _BY_NAME = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _NOT_FOLLOWED = (*_BY_NAME, types.FrameType, types.GeneratorType, types.TracebackType)
 _SEQUENCES = frozenset((list, tuple, set, frozenset, collections.deque))
+_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 _MAPPINGS = frozenset((dict, collections.OrderedDict))
 
 
-def walk(root: object, seen: dict[int, object]) -> Iterator[Any]:
+def walk(root: object, seen: dict[int, object]) -> list[Any]:
     """Every object other than plain data that a pickler may reach, in about the order it would.
 
     `seen` keeps what was visited alive, so that an id is not taken for a later object's.
     """
-    stack = [root]
+    stack, found = [root], []
     while stack:
         obj: Any = stack.pop()
         cls = type(obj)
         if cls in ATOMS or id(obj) in seen:
             continue
-        if cls in _MAPPINGS or cls in _SEQUENCES:
+        if cls in _TENSORS and not obj.__dict__:
+            found.append(obj)
+            children = []
+        elif cls in _MAPPINGS or cls in _SEQUENCES:
             if not obj:
                 continue
             children = _items(obj) if cls in _MAPPINGS else _unless_atoms(obj)
         elif cls is types.FunctionType and "<" in obj.__qualname__:  # saved by value, if at all
-            yield obj
+            found.append(obj)
             children = [obj.__defaults__, *(obj.__closure__ or ())]
         elif issubclass(cls, _NOT_FOLLOWED):
             continue
         else:
-            yield obj
+            found.append(obj)
             children = _attributes(obj)
         seen[id(obj)] = obj
         stack += reversed(children)
+    return found
 
 
 def _unless_atoms(items: Any) -> list[Any]:
@@ -52,7 +56,7 @@ def _unless_atoms(items: Any) -> list[Any]:
 
 
 def _items(mapping: dict[Any, Any]) -> list[Any]:
-    if not _unless_atoms(mapping):
+    if ATOMS.issuperset(map(type, mapping)):
         return _unless_atoms(mapping.values())
     return [part for pair in list(mapping.items()) for part in pair]
 
@@ -72,7 +76,7 @@ def _attributes(obj: Any) -> list[Any]:
         children = [value for name, value in attributes.items() if name not in names]
     else:
         children = list(attributes.values())
-    if cls is torch.Tensor or cls is torch.nn.Parameter:
+    if cls in _TENSORS:
         return children
     if issubclass(cls, torch.Tensor):  # its referents would include its gradient
         slots = copyreg._slotnames(cls)  # type: ignore[attr-defined]
