@@ -150,13 +150,16 @@ std::vector<uint32_t> move(bool writing, const std::vector<uintptr_t>& addresses
   return writing ? write_pieces(job, *other) : read_pieces(job, *other);
 }
 
-// A host storage's contents. The GIL is held from asking for the address to the end of the copy,
-// so no other Python thread can move the storage in between.
-py::bytes copy_out(py::handle storage) {
-  auto size = storage.attr("nbytes")().cast<size_t>();
+// Fills a fresh bytes with a host storage's contents. The GIL is held from asking for the address
+// to the end of the copy, so no other Python thread can move the storage in between.
+void copy_out(py::handle storage, const py::bytes& fresh) {
+  auto size = storage.attr("nbytes")().cast<Py_ssize_t>();
   char* address = as_address(storage.attr("data_ptr")().cast<uintptr_t>());
   if (size && !address) throw std::invalid_argument("a storage has a size but no memory");
-  return size ? py::bytes(address, size) : py::bytes();
+  if (size != PyBytes_GET_SIZE(fresh.ptr())) {
+    throw std::runtime_error("a storage was resized while it was being saved");
+  }
+  std::copy_n(address, size, PyBytes_AS_STRING(fresh.ptr()));
 }
 
 py::tuple new_bytes(size_t size, const Options& options) {
@@ -232,6 +235,17 @@ struct Span {
   py::object owner;
 };
 
+// Gets fresh memory ready for being filled, and keeps its owner alive meanwhile.
+struct Warming {
+  Warming(uintptr_t address, size_t size, py::object memory, const Options& options)
+      : owner(std::move(memory)) {
+    if (options.huge_pages) advise_huge_pages(as_address(address), size);
+    if (options.threads > 1) prefaulter.emplace(as_address(address), size);
+  }
+  py::object owner;
+  std::optional<Prefaulter> prefaulter;
+};
+
 void translate_errors(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(thrown);
@@ -261,6 +275,7 @@ PYBIND11_MODULE(_core, module) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(span.address),
                                static_cast<py::ssize_t>(span.size));
       });
+  py::class_<Warming>(module, "Warming").def(py::init<uintptr_t, size_t, py::object, Options>());
   py::class_<Lease>(module, "Lease")
       .def(py::init(&lease_pageable))
       .def_property_readonly("address", [](Lease& lease) { return as_integer(lease.data()); });

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <system_error>
 #include <utility>
 
 namespace fastmove {
@@ -48,6 +49,26 @@ void advise_huge_pages(const std::vector<Piece>& pieces) {
 void prefault(char* address, size_t size) {
   auto begin = reinterpret_cast<uintptr_t>(address);
   advise(begin, begin + size, kPopulateWrite);
+}
+
+Prefaulter::Prefaulter(char* address, size_t size) : process_(getpid()) {
+  // In steps, because each call holds a lock that the caller's allocations need.
+  constexpr size_t kStepBytes = size_t{256} << 10;
+  try {
+    thread_ = std::make_unique<std::thread>([=] {
+      for (size_t done = 0; done < size && !stopped_; done += kStepBytes) {
+        prefault(address + done, std::min(kStepBytes, size - done));
+      }
+    });
+  } catch (const std::system_error&) {
+    // The pages are faulted in when they are written.
+  }
+}
+
+Prefaulter::~Prefaulter() {
+  stopped_ = true;
+  if (getpid() != process_) static_cast<void>(thread_.release());  // fork has left it behind
+  if (thread_) thread_->join();
 }
 
 }  // namespace fastmove

@@ -2,7 +2,12 @@
 // a failure changes nothing but speed.
 #pragma once
 
+#include <sys/types.h>
+
+#include <atomic>
 #include <cstddef>
+#include <memory>
+#include <thread>
 #include <vector>
 
 #include "plan.h"
@@ -19,5 +24,18 @@ void advise_huge_pages(const std::vector<Piece>& pieces);
 
 // Faults a range in with one system call instead of one trap per page.
 void prefault(char* address, size_t size);
+
+// Faults a range in on a thread of its own, while the caller does something else. It neither reads
+// nor writes the bytes. Destroying it stops the thread; the range must stay mapped until then.
+class Prefaulter {
+ public:
+  Prefaulter(char* address, size_t size);
+  ~Prefaulter();
+
+ private:
+  std::atomic<bool> stopped_{false};
+  pid_t process_;
+  std::unique_ptr<std::thread> thread_;
+};
 
 }  // namespace fastmove

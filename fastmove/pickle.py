@@ -33,7 +33,10 @@ else:
 __all__ = list(_stock.__all__)  # type: ignore[attr-defined]
 
 # They only frame what the Pickler class writes, so a `find_class` is not asked about them.
-_FRAMING = {(f.__module__, f.__name__): f for f in (session.Session, session.finish, objects.same)}
+_FRAMING: dict[tuple[str, str], Any] = {
+    (f.__module__, f.__name__): f for f in (session.Session, session.finish, objects.same)
+}
+_FRAMING[session.__name__, "announce"] = lambda _, location, size: size  # and allocates nothing
 
 _BufferCallback = Callable[[PickleBuffer], Any] | None
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, TypeVar
 
 import torch
 
 from ..errors import damaged
 from ..transfer import buffers
+from ..transfer.engine import CPU
 from ..transfer.placement import META, Placement, active_placement, placement_for
 
 T = TypeVar("T")
@@ -18,6 +20,7 @@ class Session:
 
     def __init__(self) -> None:
         self.uploads = buffers.Uploads()
+        self.announced: tuple[torch.UntypedStorage, object] | None = None
         # The second argument of a stock torch.load that is running, if there is one.
         self._placement = placement_for(
             None if active_placement() else torch.serialization._serialization_tls.map_location
@@ -26,6 +29,15 @@ class Session:
     @property
     def placement(self) -> Placement:
         return active_placement() or self._placement
+
+
+def announce(session: Session, location: str, size: int) -> int:
+    """Gets the next storage's memory ready while the unpickler reads its bytes."""
+    if session.placement.route(location).device == CPU:
+        with contextlib.suppress(RuntimeError):  # a damaged size, which `storage` will report
+            blank = torch.UntypedStorage(size, device=CPU)
+            session.announced = blank, buffers.warming(blank.data_ptr(), size, blank)
+    return size
 
 
 def storage(
@@ -37,9 +49,13 @@ def storage(
     view = buffers.as_bytes_view(data)
     if view.nbytes != size:
         raise damaged("the pickle", f"a storage of {size:,} bytes came with {view.nbytes:,}")
-    result = torch.UntypedStorage(size, device=device)
+    result = session.announced[0] if session.announced else None
+    session.announced = None
+    warm = result is not None and (result.nbytes(), result.device) == (size, device)
+    if result is None or not warm:
+        result = torch.UntypedStorage(size, device=device)
     check = crc is not None
-    if session.uploads.fill(result, view, check) != crc and check:
+    if session.uploads.fill(result, view, check, warm) != crc and check:
         raise damaged("the pickle", f"a storage of {size:,} bytes does not match its checksum")
     return finish(result) if finish else result
 

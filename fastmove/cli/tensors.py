@@ -117,6 +117,8 @@ class Rebuilder(Machine):
                 return arguments[0]
             case "_codecs.encode" if type(arguments[0]) in (str, Blob):
                 return arguments[0]
+            case "session.announce":
+                return arguments[2]
             case "session.finish":
                 return arguments[1]
             case "torch._utils._rebuild_parameter_with_state":

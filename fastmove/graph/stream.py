@@ -18,13 +18,13 @@ import torch
 from .._wire import marks, session
 from .._wire import tensors as wire
 from .._wire.objects import same
-from ..transfer import buffers
+from ..transfer.buffers import SMALL_BYTES
 from ..transfer.engine import CPU
 from ..transfer.views import View
 from .context import SESSION, Call, Context, Description, Later, Reduced
 from .loans import lent_reducer
 from .pickler import RuleContext
-from .prefetch import Prefetcher
+from .prefetch import HostReader, Prefetcher
 from .rules import Rule
 from .rules.objects import overrides
 from .rules.tensors import check_reach
@@ -64,6 +64,7 @@ class Ledger:
         self.written = {} if written is None else written
         self.walked: dict[int, object] = {}
         self.prefetcher = Prefetcher()
+        self.host = HostReader()
         self.classes = _Classes()
         self.views: dict[Description, tuple[tuple[Any, ...], int]] = {}  # encoded, and its reach
 
@@ -96,7 +97,7 @@ class Handle:
         storage = self._storage
         device = storage.device
         if device == CPU:  # a copy, or the checksum might not match what the pickler reads
-            return self._reduce("cpu", *buffers.copy_of(storage))
+            return self._reduce("cpu", *self._context.ledger.host.take(storage))
         # The ledger goes first, and drops whatever was copied ahead for another pickler.
         location = sys.intern(str(device))  # so that the memo writes it once
         return self._context.ledger, (Later(self._take, location),)
@@ -118,7 +119,10 @@ class Handle:
             context.ledger.written[key] = weakref.ref(self)
         as_buffer = context.protocol >= 5 and len(data) >= _BUFFER_BYTES
         contents = pickle.PickleBuffer(data) if as_buffer else data
-        arguments = SESSION, location, size, contents, crc if context.checksum else None
+        announced = (
+            Call(session.announce, SESSION, location, size) if len(data) > SMALL_BYTES else size
+        )
+        arguments = SESSION, location, announced, contents, crc if context.checksum else None
         if context.awaits_uploads:
             return session.storage, arguments
         return session.finish, (SESSION, Call(session.storage, *arguments))
@@ -150,14 +154,17 @@ class StreamContext(RuleContext):
     def discover(self, root: object) -> list[Any]:
         """The objects below this one that are new. The prefetcher learns of their storages."""
         found = walk(root, self.ledger.walked)
+        ledger, unwatched = self.ledger, set()
         if torch.cuda.is_initialized():
-            prefetcher = self.ledger.prefetcher
             unwatched = set(filter(_has_unwatched_code, set(map(type, found))))
-            for obj in found:
-                if type(obj) in unwatched:
-                    prefetcher.expect_barrier()
-                elif issubclass(type(obj), HOLDERS) and (storage := _on_gpu(obj)) is not None:
-                    prefetcher.expect(storage)
+        for obj in found:
+            if type(obj) in unwatched:
+                ledger.prefetcher.expect_barrier()
+            elif issubclass(type(obj), HOLDERS) and (storage := _storage_of(obj)) is not None:
+                if (device := storage.device) == CPU:
+                    ledger.host.expect(storage)
+                elif device.type == "cuda":
+                    ledger.prefetcher.expect(storage)
         return found
 
     def rule_for(self, cls: type) -> Rule | None:
@@ -221,14 +228,13 @@ def _has_unwatched_code(cls: type) -> bool:
     return _is_users(reducer) or _is_users(cls.__reduce_ex__)
 
 
-def _on_gpu(obj: Any) -> torch.UntypedStorage | None:
-    if isinstance(obj, torch.Tensor):
-        if type(obj).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            return None
-        try:
-            with torch._C.DisableTorchFunctionSubclass():
-                return obj.untyped_storage() if obj.is_cuda else None
-        except RuntimeError:  # a sparse tensor, for one, has no storage
-            return None
-    storage = getattr(obj, "_untyped_storage", obj)
-    return storage if storage.device.type == "cuda" else None
+def _storage_of(obj: Any) -> torch.UntypedStorage | None:
+    if not isinstance(obj, torch.Tensor):
+        return getattr(obj, "_untyped_storage", obj)
+    if type(obj).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    try:
+        with torch._C.DisableTorchFunctionSubclass():
+            return obj.untyped_storage()
+    except RuntimeError:  # a sparse tensor, for one, has none
+        return None

@@ -13,7 +13,8 @@ from .checksum import crc32
 from .engine import HOST, Pieces
 from .extension import core
 
-_SMALL_BYTES = 256 << 10  # copied faster than the engine starts
+SMALL_BYTES = 256 << 10  # copied faster than the engine, or any thread, starts
+_SMALL_IF_WARM_BYTES = 2 << 20  # the same for a copy that has no page faults to share out
 _THREADED_CRC_BYTES = 4 << 20
 
 
@@ -33,21 +34,48 @@ def as_bytes_view(buffer: Any) -> memoryview:
     return view.cast("B") if view.nbytes else memoryview(b"")
 
 
-def copy_of(storage: torch.UntypedStorage) -> tuple[bytes, int]:
-    """The contents and CRC of one storage."""
-    if storage.nbytes() > _SMALL_BYTES or storage.device != engine.CPU:
-        return copies_of([storage])[0]
+def warming(address: int, size: int, owner: object) -> object:
+    """Faults fresh memory in on another thread, for as long as the result is kept.
+
+    The faults cost several times the copy, and this way they run beside a pickler's own.
+    """
+    return core.Warming(address, size, owner, settings.current.options)
+
+
+class Blank:
+    """A `bytes` that is got ready ahead of the copy that will fill it. It holds no contents."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._fresh = new_bytes(size)
+        self._warming = warming(self._fresh[1], size, self._fresh[0])
+
+    def take(self) -> tuple[bytes, int]:
+        del self._warming  # and so it cannot be taken twice
+        return self._fresh
+
+
+def copy_of(storage: torch.UntypedStorage, blank: Blank | None) -> tuple[bytes, int]:
+    """The contents and CRC of a host storage. `blank` is used if it has the right size."""
+    size = storage.nbytes()
+    blank = blank if blank and blank.size == size else None
+    if size > (_SMALL_IF_WARM_BYTES if blank else SMALL_BYTES):
+        return copies_of([storage], blank)[0]
     engine.await_pinned([storage])
-    data = core.copy_out(storage)
+    data, _ = blank.take() if blank else new_bytes(size)
+    core.copy_out(storage, data)
     return data, crc32(data)
 
 
-def copies_of(storages: Sequence[torch.UntypedStorage]) -> list[tuple[bytes, int]]:
-    """The same for several, in one batch."""
+def copies_of(
+    storages: Sequence[torch.UntypedStorage], blank: Blank | None = None
+) -> list[tuple[bytes, int]]:
+    """The same for any storages, in one batch."""
 
     def copy() -> list[tuple[bytes, int]]:
         pieces = engine.outgoing(storages)
-        fresh = [new_bytes(size) for size in pieces.sizes]
+        fits = blank and pieces.sizes == [blank.size]
+        fresh = [blank.take() if blank and fits else new_bytes(size) for size in pieces.sizes]
         pieces.offsets = [address for _, address in fresh]
         crcs = engine.move(pieces, writing=True, checksum=True)
         return [(data, crc) for (data, _), crc in zip(fresh, crcs)]
@@ -107,10 +135,13 @@ class Uploads:
     def __init__(self) -> None:
         self._uploader: core.Uploader | None = None
 
-    def fill(self, storage: torch.UntypedStorage, view: memoryview, checksum: bool) -> int:
+    def fill(
+        self, storage: torch.UntypedStorage, view: memoryview, checksum: bool, warm: bool
+    ) -> int:
         device, address, size = engine.ordinal(storage.device), storage.data_ptr(), view.nbytes
         assert device is not None
-        if size > (_SMALL_BYTES if device == HOST else settings.current.chunk_bytes):
+        small = _SMALL_IF_WARM_BYTES if warm else SMALL_BYTES
+        if size > (small if device == HOST else settings.current.chunk_bytes):
             return fill(Pieces([address], [size], [device]), [view], checksum)[0]
         if size and device == HOST:
             view_of(address, size)[:] = view

@@ -58,7 +58,7 @@ class Pieces:
 
 def ordinal(device: torch.device) -> int | None:
     """The engine's number for a device, or None if torch has to make the copies."""
-    if device.type == "cpu":
+    if device == CPU or device.type == "cpu":  # comparing is far cheaper than asking for the type
         return HOST
     if device.type == "cuda" and drives_cuda():
         return device.index
