@@ -5,11 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import product
 
+DROP_IN_JOBS = ("plain-dumps", "plain-dump", "plain-loads")
 JOBS = ("dumps", "loads", "save", "load", "snapshot", "restore", "stall", "copy", "memory")
+JOBS += DROP_IN_JOBS
 
 MAIN = ("gpt2", "mixed", "small")
 WITH_TENSORS = (*MAIN, "resnet50", "trainer", "one")
-COMMON = (*WITH_TENSORS, "plain", "plain-bytes")
+DROP_IN = (*MAIN, "roots")
+COMMON = (*WITH_TENSORS, "plain", "plain-bytes", "roots")
 GROWTH = ("5gb", "100k")
 TENTH = ", a tenth"  # ends the name of a contender that gets a tenth of a growth workload
 SIMULATED = ("mixed", "small", "module-1k", "1gib")

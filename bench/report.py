@@ -6,7 +6,7 @@ import collections
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .plans import MAIN, TENTH
+from .plans import DROP_IN, DROP_IN_JOBS, TENTH
 from .targets import RIVALS, Results, Target, judge
 
 START, END = "<!-- results:start -->", "<!-- results:end -->"
@@ -14,7 +14,7 @@ SIGNS = {">=": "≥", ">": ">", "<=": "≤"}
 COUNTS_NOTE = "These are counts from simulated devices. They say nothing about speed."
 STOCK = {"dumps": "pickle", "loads": "pickle", "save": "torch", "load": "torch"}
 PICKLES = RIVALS["stock pickle"]
-HEADLINED = ("fastmove", "fastmove, mmap", "save_async")
+HEADLINED = ("fastmove", "fastmove, mmap", "save_async", "Module")
 
 
 def duration(seconds: float) -> str:
@@ -96,7 +96,8 @@ OVERVIEW_NOTE = (
     "Warm medians. A ratio is the other's time over fastmove's. Stock is the faster of pickle's "
     "protocols 4 and 5, or default `torch.save` and `torch.load`. Mapped loads, which check "
     "no data and own no memory, are compared with each other. `stall` is how long `save_async` "
-    "holds the caller."
+    "holds the caller. The `plain-` jobs are plain pickle at its default protocol, of a "
+    "`fastmove.Module` against an `nn.Module`; their limit is the same data held as `bytes`."
 )
 
 
@@ -183,7 +184,9 @@ def _not_run(results: Results) -> str:
 
 def full(results: Results) -> str:
     targets = judge(results)
-    overview = _overview(results["timings"], (*STOCK, "snapshot", "restore", "stall"))
+    overview = _overview(
+        results["timings"], (*STOCK, *DROP_IN_JOBS, "snapshot", "restore", "stall")
+    )
     parts = (
         _section("# Benchmark results", _setting(results), results["method"]),
         _section("## Overview", OVERVIEW_NOTE, overview),
@@ -214,10 +217,10 @@ def summary(results: Results) -> str:
     timed = [
         row
         for row in results["timings"]
-        if row["workload"] in (*MAIN, "7b")
+        if row["workload"] in (*DROP_IN, "7b")
         or (row["workload"] in ("resnet50", "trainer") and row["job"] in STOCK)
     ]
-    overview = _overview(timed, (*STOCK, "stall"))
+    overview = _overview(timed, (*STOCK, *DROP_IN_JOBS, "stall"))
     parts = (
         _setting(results),
         _section("### Speed", OVERVIEW_NOTE, overview),

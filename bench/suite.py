@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from . import workloads
-from .contenders import HEATS, batching
+from .contenders import HEATS, batching, drop_in
 from .contenders.base import Contender
 from .measure import Entry
 from .plans import TENTH, Plan, Selection
@@ -63,7 +63,7 @@ def run(
     for name in filter(selection.has_workload, names if heats else ()):
         print(f"{device}: {name}", file=sys.stderr, flush=True)
         workload, title = workloads.build(name, plan.shrink, device), workloads.BUILDERS[name][0]
-        for heat in heats:
+        for heat in [h for h in heats if name != "roots" or h is drop_in.contenders]:
             contenders = [_unless_omitted(c, name, plan) for c in heat(workload, directory)]
             if workload.for_growth:  # in the same race, so that both meet the same machine
                 contenders += map(_as_tenth, heat(workload.tenth(), directory))

@@ -46,7 +46,8 @@ def _ratio(above: float | None, below: float | None) -> float | None:
 
 # A rival's time is that of its fastest variant.
 RIVALS = {
-    "stock pickle": ("pickle 4", "pickle 5"),
+    "stock pickle": ("pickle", "pickle 4", "pickle 5"),
+    "pickle of bytes": ("pickle of bytes",),
     "torch": ("torch",),
     "torch at its best": ("torch", "torch, CRC off", "torch, weights_only off"),
     "safetensors": ("safetensors",),
@@ -90,9 +91,12 @@ def _cpu(results: Results) -> Iterator[Target]:
         (files, small, "torch", ">=", 3),
         (files, MAIN, "safetensors", ">=", 1),
         (("save",), ("gpt2",), "the raw write", "<=", 1.25),
-        (("dumps",), large, "stock pickle", ">=", 1.2, "Relocatable"),
-        (("dumps",), small, "stock pickle", ">=", 2, "Relocatable"),
-        (("loads",), MAIN, "stock pickle", ">=", 1, "Relocatable"),
+        (("plain-dumps",), large, "stock pickle", ">=", 1.5, "Module"),
+        (("plain-dumps",), large, "pickle of bytes", "<=", 1.35, "Module"),
+        (("plain-dump", "plain-loads"), large, "stock pickle", ">=", 1.7, "Module"),
+        (("plain-dumps",), small, "stock pickle", ">=", 4, "Module"),
+        (("plain-dump", "plain-loads"), small, "stock pickle", ">=", 1.7, "Module"),
+        (("plain-dumps", "plain-loads"), ("roots",), "stock pickle", ">=", 1, "Module"),
         (memory, ("one",), "stock pickle", ">=", 1),
         (files, ("one",), "torch", ">=", 1),
         (memory, ("plain", "plain-bytes"), "stock pickle", "<=", 1.5),

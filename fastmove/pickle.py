@@ -156,8 +156,11 @@ class Pickler(_stock.Pickler):
             self.__other = other(file, self.__settings[0], buffer_callback=buffer_callback)
 
     def dump(self, obj: Any, /) -> None:
-        if sys._getframe(1).f_globals.get("__name__") == "torch.serialization":
-            super().dump(obj)  # as torch.save's pickle_module, which takes the storages itself
+        # torch.save takes the storages itself. If __init__ has not run, the base class says so.
+        caller = sys._getframe().f_back
+        in_torch = caller is not None and caller.f_globals.get("__name__") == "torch.serialization"
+        if in_torch or "_Pickler__settings" not in vars(self):
+            super().dump(obj)
             return
         context = StreamContext(*self.__settings, Ledger(self.__written))
         if self.__other is None:
@@ -196,6 +199,8 @@ class Unpickler(_stock.Unpickler):
         super().__init__(file, buffers=buffers, **self.__keywords)
 
     def load(self) -> Any:
+        if "_Unpickler__keywords" not in vars(self):
+            return super().load()  # which says that __init__ has not run
         substitutes = stock.Substitutes(placement_for(self.__map_location), lambda word: True)
         own = self.find_class
         options = envelope.ReadOptions(keywords=self.__keywords)

@@ -292,3 +292,10 @@ def test_module_is_quiet_on_a_closed_pipe(put):
     result = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, check=False)
     os.close(writing)
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_a_tensor_in_a_cycle_has_no_row_without_a_name(listed):
+    tensor, file = torch.ones(2), io.BytesIO()
+    tensor.holders = [tensor]
+    fastmove.save({"w": tensor}, file)
+    assert "" not in listed(file.getvalue())

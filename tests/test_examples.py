@@ -33,7 +33,8 @@ def test_resume_training():
 @pytest.mark.models
 def test_gpt2():
     environment = os.environ if torch.cuda.is_available() else cudasim.environment()
-    assert "still tied" in run("gpt2.py", environment)
+    output = run("gpt2.py", environment)
+    assert "Epoch 1 was not saved" in output and "still tied" in output
 
 
 @pytest.mark.models

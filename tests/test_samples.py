@@ -50,3 +50,12 @@ def test_a_stock_pickle_of_cuda_tensors():
         state = fastmove.pickle.loads((SAMPLES / "stock.pkl").read_bytes())
     assert state["row"].tolist() == [4, 5, 6, 7]  # stock pickle has not kept the sharing
     assert state["device"] == state["weight"].device == DEVICE
+
+
+@pytest.mark.parametrize("loads", [pickle.loads, fastmove.pickle.loads])
+def test_a_scopes_steps(loads):
+    with quiet():
+        model, box = loads((SAMPLES / "mixin-steps.pkl").read_bytes())
+    check_state(model.state)
+    assert shares(box.value, model.state["weight"]) and len(model._forward_hooks) == 1
+    assert (model.traced(total := torch.ones(1)), total) == (-3, 3)

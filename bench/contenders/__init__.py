@@ -1,10 +1,12 @@
 """Everything that is measured, in heats: lists of contenders that are timed side by side."""
 
-from . import files, memory, snapshots
+from ..plans import DROP_IN_JOBS
+from . import drop_in, files, memory, snapshots
 
 # The jobs that a heat has rows for, and the function that builds it.
 HEATS = {
     ("dumps", "loads"): memory.contenders,
+    DROP_IN_JOBS: drop_in.contenders,
     ("save", "load", "stall"): files.contenders,
     ("snapshot", "restore", "stall"): snapshots.contenders,
 }

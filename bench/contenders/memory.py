@@ -15,13 +15,8 @@ import fastmove
 
 from ..equality import check
 from ..workloads import Workload
-from . import limits, stock
+from . import drop_in, limits, stock
 from .base import Contender, Step
-
-
-class Holder(fastmove.Relocatable):
-    def __init__(self, value: Any) -> None:
-        self.value = value
 
 
 class MovesToCpu:
@@ -74,12 +69,6 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
     tuned = partial(stock.tuned_save, crc=False, pinned=workload.on_gpu)
     found += [
         pair(
-            "ours",
-            "Relocatable",
-            partial(pickle.dumps, Holder(obj)),
-            lambda data: pickle.loads(data).value,
-        ),
-        pair(
             "peer",
             "torch",
             partial(torch_dumps, torch.save),
@@ -102,6 +91,8 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
     ]
     if not workload.on_gpu:
         return [*found, limits.host_copy(workload)]
+    held = partial(pickle.dumps, drop_in.Relocatable(obj))
+    found.append(pair("ours", "Relocatable", held, lambda data: pickle.loads(data).value))
     if isinstance(obj, torch.nn.Module):
         name = "to CPU in __getstate__"
         found.append(pair("peer", name, moving_dumps, lambda d: pickle.loads(d).module.to(device)))

@@ -33,7 +33,8 @@ def named(root: Any, tensors: Iterable[Tensor]) -> Iterator[tuple[str, Tensor]]:
                 seen.add(id(child))
                 children.append((path, step, child, child_is_state, new))
         pending += reversed(children)
-    yield from (("", tensor) for tensor in tensors if tensor not in listed)  # such as dict keys
+    # The rest, such as dict keys.
+    yield from (("", tensor) for tensor in tensors if not (tensor in listed or tensor.is_dropped))
 
 
 def _edges(value: Any, is_state: bool) -> Iterator[_Edge]:

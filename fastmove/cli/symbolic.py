@@ -74,6 +74,9 @@ class Machine:
     def persistent(self, identifier: Any) -> Any:
         return Node((identifier,))
 
+    def discard(self, value: Any) -> None:
+        """Hears of a value that was built and then dropped."""
+
     def run(self) -> Any:
         """Reads one pickle. Raises EOFError if it is cut, and ValueError if it is malformed."""
         self._stack: list[Any] = []
@@ -206,6 +209,7 @@ class Machine:
                 self._stack[-1].states.append(state)
             case "POP" if self._stack:
                 # A state setter is called with the object and its state, and its result dropped.
+                self.discard(self._stack[-1])
                 dropped: Any = getattr(self._stack.pop(), "arguments", ())
                 if len(dropped) == 2 and isinstance(dropped[0], Node):
                     dropped[0].states.append(dropped[1])

@@ -35,6 +35,8 @@ class Storage:
 
 
 class Tensor(Node):
+    is_dropped = False
+
     def __init__(self, dtype: str, shape: Iterable[int], size: int, storage: Storage) -> None:
         super().__init__()
         self.dtype, self.shape, self.size, self.storage = dtype, tuple(shape), size, storage
@@ -149,6 +151,11 @@ class Rebuilder(Machine):
             raise ValueError("it describes far more tensors than its size can account for")
         self.tensors.append(tensor)
         return tensor
+
+    def discard(self, value: Any) -> None:
+        """A tensor whose attributes lead back to it is built twice, and the first one dropped."""
+        if isinstance(value, Tensor):
+            value.is_dropped = True
 
     def _own_storage(self, location: Any, size: Any, data: Any, crc: Any) -> Tensor:
         result = whole(Storage(size, location))

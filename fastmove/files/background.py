@@ -114,24 +114,23 @@ class _Queue:
         """Queues the job. Returns whether a thread has been started for it."""
         outcome: SimpleQueue[bool] = SimpleQueue()
 
-        # Thread.start has steps of its own that an interrupt must not split.
+        # On a bare thread, because an interrupt inside `start` or `is_alive` does lasting harm.
         def start() -> None:
             self._enqueue(job)
-            try:  # not a daemon, so exit waits for it
-                threading.Thread(target=self._work, name="fastmove-save", daemon=False).start()
-                outcome.put(True)
-            except RuntimeError:
-                outcome.put(False)
+            started = False
+            with contextlib.suppress(RuntimeError):
+                # Not a daemon, so exit waits for it. Once exit has begun, nothing would.
+                if threading.main_thread().is_alive():
+                    threading.Thread(target=self._work, name="fastmove-save", daemon=False).start()
+                    started = True
+            outcome.put(started)
 
-        if threading.main_thread().is_alive():  # once exit has begun, nothing would wait
-            try:
-                _thread.start_new_thread(start, ())
-            except RuntimeError:
-                pass
-            else:
-                return outcome.get()
-        self._enqueue(job)
-        return False
+        try:
+            _thread.start_new_thread(start, ())
+        except RuntimeError:
+            self._enqueue(job)
+            return False
+        return outcome.get()
 
     def _enqueue(self, job: _Job) -> None:
         job.queued = True

@@ -40,10 +40,11 @@ class Carrier:
     def __reduce_ex__(self, protocol: Any) -> Reduced:
         state, scope, hook_id, is_editable = self.facts
         frame = sys._getframe().f_back
-        if is_editable:  # otherwise it is the state itself, which other objects may share
-            state = type(state)(self) if type(state) in _LOOKALIKES else state
-            if identify(frame).kind is not Kind.PICKLER:
-                return same, (state,)
+        if is_editable and type(state) in _LOOKALIKES:  # else the very state: others may share it
+            state = type(state)(self)
+        if identify(frame).kind is not Kind.PICKLER:  # with no wrappers in between, this is surer
+            scope.was_reached = True
+            return same, (state,)
         return scope.around(state, vars(self).pop("token", None), hook_id, frame)
 
 

@@ -54,11 +54,19 @@ class Later:
 SESSION = Call(Session)
 
 
-class Extent:
-    """True while a pickler is saving a certain reduce value, which it frees when it is done."""
+class _WithToken(tuple[Any, ...]):
+    token: object
 
-    class _Covered(tuple[Any, ...]):
-        token: object
+
+def with_token(reduced: Reduced, token: object) -> Reduced:
+    """Ties a token's life to a reduce value, which a pickler frees as soon as it has saved it."""
+    holder = _WithToken(reduced)
+    holder.token = token
+    return holder
+
+
+class Extent:
+    """True while a pickler is saving a certain reduce value."""
 
     def __init__(self) -> None:
         self._token: Callable[[], object] = lambda: None
@@ -69,10 +77,9 @@ class Extent:
     def cover(self, reduced: Reduced) -> Reduced:
         if self:
             return reduced
-        covered = self._Covered(reduced)
-        covered.token = set()
-        self._token = weakref.ref(covered.token)
-        return covered
+        token = set[None]()
+        self._token = weakref.ref(token)
+        return with_token(reduced, token)
 
 
 class Context(abc.ABC):

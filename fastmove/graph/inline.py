@@ -32,7 +32,7 @@ def dump_inline(
     own = getattr(pickler, "reducer_override", None)
     rules = override_for(context, None, getattr(pickler, "dispatch_table", None))
     persistent_id = persistent_id_of(pickler)
-    in_tensor = Extent()
+    curtain = _Curtain()
 
     def by_table(value: object) -> Any:
         return table[type(value)](value) if type(value) in table else NotImplemented
@@ -40,18 +40,19 @@ def dump_inline(
     hooks = [hook for hook in (override, own, by_table if table else None) if hook]
 
     def chained(value: object) -> Any:
-        for hook in () if in_tensor or _is_ours(value) else hooks:
+        for hook in () if curtain.hides(value) else hooks:
             if (reduced := hook(value)) is not NotImplemented:
                 return reduced
+        if type(value) in _OUR_CLASSES and value is not wrapper:
+            return curtain.extent.cover(value.__reduce_ex__(context.protocol))  # type: ignore[arg-type]
         reduced = rules(value)
         is_bare = type(reduced) is tuple and len(reduced) == 2 and reduced[0] is tensors.view
-        if is_bare or type(value) is Handle:
-            return in_tensor.cover(reduced if is_bare else value.__reduce_ex__(context.protocol))
-        return reduced
+        return curtain.extent.cover(reduced) if is_bare else reduced
 
     def filtered(value: object) -> Any:
-        return None if in_tensor or _is_ours(value) else persistent_id(value)  # type: ignore[misc]
+        return None if curtain.hides(value) else persistent_id(value)  # type: ignore[misc]
 
+    wrapper = Call(session.finish, SESSION, obj)
     before = dict(vars(pickler))
     try:
         pickler.reducer_override = chained if hooks or persistent_id else rules
@@ -59,7 +60,7 @@ def dump_inline(
             _set_persistent_id(pickler, filtered)
         # Data without tensors is written exactly as the standard module writes it.
         context.awaits_uploads = any(issubclass(type(x), HOLDERS) for x in context.discover(obj))
-        dump(Call(session.finish, SESSION, obj) if context.awaits_uploads else obj)
+        dump(wrapper if context.awaits_uploads else obj)
     except Exception:
         # With hooks that a second run would not have, it could blame the wrong object.
         hooked = "reducer_override" in before or override or table or persistent_id
@@ -92,6 +93,25 @@ def _set_persistent_id(pickler: Any, hook: Override) -> None:
         _SLOT.__set__(pickler, hook)
     else:
         pickler.persistent_id = hook
+
+
+class _Curtain:
+    """Tells what the rules add to a pickle from what the user has given."""
+
+    def __init__(self) -> None:
+        self.extent = Extent()  # of a reduce value with nothing of the user's in it
+        self._names: list[str] = []  # from protocol 4 on, a function is followed by its names
+
+    def hides(self, value: Any) -> bool:
+        if self.extent:
+            return True
+        if self._names and type(value) is str and value == self._names[-1]:
+            self._names.pop()
+            return True
+        ours = _is_ours(value)
+        named = ours and hasattr(value, "__qualname__")
+        self._names = [value.__qualname__, value.__module__] if named else []
+        return ours
 
 
 def _is_ours(value: Any, depth: int = 2) -> bool:

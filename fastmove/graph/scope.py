@@ -28,7 +28,7 @@ from ..errors import warn
 from . import loans
 from .callers import Anchor, anchor_of
 from .carriers import Carrier, Opening, carrier_for
-from .context import SESSION, Call, Later, Reduced, Root
+from .context import SESSION, Call, Later, Reduced, Root, with_token
 from .rules import BASIC_TYPES, modules
 from .rules.objects import amend, state_of
 from .stream import HOLDERS, Ledger, StreamContext
@@ -54,7 +54,7 @@ class Scope(StreamContext):
     _entered: object = None
     _contents: object = None  # to be walked on opening
     _token: Callable[[], object] | None = None
-    _was_reached = False
+    was_reached = False
     _anchor: Anchor | None = None  # while it is open
     _outer: Scope | None = None
 
@@ -131,7 +131,12 @@ class Scope(StreamContext):
         carrier = self._carrier(reduced[2], hook_id, is_wrapped)
         if is_wrapped:
             weakref.finalize(carrier.token, self._warn_if_dropped, type(root)).atexit = False
-        return function, arguments, carrier, *reduced[3:]
+        reduced = function, arguments, carrier, *reduced[3:]
+        if (
+            opens_early and not is_wrapped
+        ):  # or a traceback through the carrier would have the token
+            return with_token(reduced, vars(carrier).pop("token"))
+        return reduced
 
     def enclose_value(self, value: object, by_value: Callable[[], Reduced]) -> Reduced:
         """Unpickles as `value`. A pickler that sees no loans gets `by_value()` instead."""
@@ -152,9 +157,9 @@ class Scope(StreamContext):
 
     def opening(self, frame: FrameType | None, then: object) -> Reduced:
         """Unpickles as `then`. Every new pickler takes the same steps, so the bytes repeat."""
-        if self._was_reached or not (self._token and self._token() is not None):
+        if self.was_reached or not (self._token and self._token() is not None):
             return objects.same, (then,)
-        self._was_reached = True
+        self.was_reached = True
         anchor = anchor_of(frame)
         shown = _last_ledger(anchor) or Ledger()
         return shown, (Later(self._check_ledger, anchor, shown, shown.times_reduced, then),)
@@ -190,17 +195,17 @@ class Scope(StreamContext):
 
     def _close(self, hook_id: int | None) -> Reduced:
         anchor, outer = self._anchor, self._outer
-        self._anchor = self._outer = self._token = None
         self.ledger.prefetcher.discard()
         if anchor is not None and loans.borrowers.get(anchor) is self:
             if outer is not None and outer._token and outer._token() is not None:
                 loans.borrowers[anchor] = outer
             else:
                 del loans.borrowers[anchor]
+        self._anchor = self._outer = self._token = None  # last: until here the token may close it
         return (tuple, ()) if hook_id is None else (objects.reserve_hook_ids, (None, hook_id))
 
     def _warn_if_dropped(self, cls: type) -> None:
-        if self._was_reached or any(key[0] == threading.get_ident() for key in [*loans.borrowers]):
+        if self.was_reached or any(key[0] == threading.get_ident() for key in [*loans.borrowers]):
             return
         if any(issubclass(type(obj), HOLDERS) for obj in walk(self._contents, {})):
             warn(

@@ -59,6 +59,11 @@ class TorchSplitter(Splitter):
             graph = b"".join(self.split(obj))
         finally:
             del self.persistent_id  # a cycle would keep the storages alive
+        if self.protocol == 0 and ids:
+            raise ValueError(
+                "pickle protocol 0 cannot refer to a storage, so the file could not be loaded. "
+                "Leave pickle_protocol at 2."
+            )
         if self.table.sizes != self._sizes:
             raise pickle.PicklingError("a storage was resized while the object was being pickled")
         return graph

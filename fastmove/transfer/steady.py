@@ -128,7 +128,7 @@ def _place_gates(keys: list[int], gates: list[_Gate]) -> None:
 def _remove_gates(keys: set[int]) -> None:
     for key in keys:
         if type(_sharing.get(key)) is _Gate:
-            del _sharing[key]
+            _sharing.pop(key, None)
 
 
 def _forget_other_threads() -> None:

@@ -74,3 +74,20 @@ def test_prefetch_does_not_move_what_is_not_written():
     with counting() as counts:
         pickle.dumps(heads)
     assert counts["d2h_bytes"] == (4 << 20) + 9 * 4
+
+
+class Reversed(Box):
+    def __getstate__(self):
+        return {"value": self.value[::-1]}
+
+
+def test_prefetch_follows_a_reordered_state_and_stays_linear_over_many_roots():
+    box = Box(Reversed([torch.ones(1).cuda() for _ in range(300)]))
+    with counting() as counts:
+        pickle.dumps(box)
+    assert counts["host_waits"] == 1
+    siblings = []
+    siblings += [Box(torch.ones(1).cuda(), siblings=siblings) for _ in range(500)]
+    with counting() as counts:
+        pickle.dumps(siblings)
+    assert counts["d2h_bytes"] <= 500 * 4 * 20

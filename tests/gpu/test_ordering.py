@@ -10,6 +10,7 @@ import torch
 import fastmove
 
 from ..support import Box, every_route
+from ..test_interrupts import ROOTS, SWEPT, sweep_a_dump, unraisable
 
 
 class Merges(torch.nn.Module):
@@ -97,3 +98,26 @@ def test_a_capturing_stream_is_refused(trip):
             trip(tensor)
     finally:
         driver.cuStreamEndCapture(handle, None)
+
+
+@unraisable
+@pytest.mark.parametrize("root", ROOTS)
+@pytest.mark.parametrize("name", SWEPT)
+def test_what_a_failed_dump_copied_ahead_is_never_used(name, root):
+    sweep_a_dump(name, root, "cuda", 30)
+
+
+class Refills:
+    """Changes a tensor from code that no rule gets to run."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __reduce_ex__(self, protocol):
+        self.tensor.copy_(torch.full((4,), 5.0))
+        return list, ([self.tensor],)
+
+
+@every_route
+def test_a_reduce_ex_that_changes_a_tensor_is_not_missed(trip):
+    assert trip([torch.ones(1).cuda(), Refills(torch.zeros(4).cuda())])[1][0].cpu().sum() == 20

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import os
+import pickle
 import threading
 
 import torch
@@ -44,6 +45,7 @@ def main(rank, folder, trainer, handed):
     results = {
         "spawn": train_with_ddp(trainer, handed),
         "broadcast": broadcast(rank, trainer),
+        "module": train_sharded_module(folder / f"shard{rank}"),
         "sharded": save_sharded(folder / "sharded"),
     }
     fastmove.save(results, folder / f"rank{rank}.pt")
@@ -67,6 +69,56 @@ def broadcast(rank, trainer):
         optimizer, trainer = objects[0]
         assert optimizer is trainer.optimizer
     return trainer.train(3)
+
+
+class Layers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second = torch.nn.Linear(4, 7), torch.nn.Linear(7, 1)
+
+    def forward(self, batch):
+        return self.second(self.first(batch).tanh())
+
+
+class Policy(fastmove.Module, Layers):
+    pass
+
+
+def train_sharded_module(path):
+    """The losses under FSDP2: of the plain class, of ours, and of ours after each restoring."""
+    mesh = init_device_mesh("cpu", (2,))
+
+    def start(cls):
+        model = cls()
+        for part in (model.first, model):
+            fully_shard(part, mesh=mesh)
+        return model, torch.optim.Adam(model.parameters(), 0.1)
+
+    def train(model, optimizer, steps):
+        losses = []
+        for step in steps:
+            batch = torch.randn(
+                8, 4, generator=torch.Generator().manual_seed(step + dist.get_rank())
+            )
+            optimizer.zero_grad()
+            (loss := model(batch).square().mean()).backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return losses
+
+    model, optimizer = start(Policy)
+    before = train(model, optimizer, range(3))
+    state = model.state_dict(), optimizer.state_dict()
+    fastmove.save(state, path)
+    copies = fastmove.load(path), pickle.loads(pickle.dumps(fastmove.portable(state)))
+    runs = [train(*start(Layers), range(6)), before + train(model, optimizer, range(3, 6))]
+    for saved in copies:
+        model, optimizer = start(Policy)
+        model.load_state_dict(saved[0])
+        optimizer.load_state_dict(saved[1])
+        runs.append(before + train(model, optimizer, range(3, 6)))
+    return runs
 
 
 def save_sharded(path):

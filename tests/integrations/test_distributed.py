@@ -119,6 +119,13 @@ def test_portable_through_broadcast_object_list(two_ranks):
 
 
 @pytest.mark.processes
+def test_a_module_trains_under_fsdp2_and_resumes(two_ranks):
+    for result in two_ranks[1]:
+        plain, *ours = result["module"]
+        assert ours == [plain] * 3 and len(set(plain)) == 6
+
+
+@pytest.mark.processes
 def test_stock_dcp_loads_what_two_ranks_saved_while_training(two_ranks):
     folder, results, _ = two_ranks
     expected = results[0]["sharded"]

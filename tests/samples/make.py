@@ -6,8 +6,10 @@ A sample is never rewritten. A new format version gets new files.
 """
 
 import io
+import operator
 import pickle
 import warnings
+from unittest import mock
 
 import torch
 from torch import nn
@@ -15,7 +17,7 @@ from torch.nn.utils import parametrizations, prune
 
 import fastmove
 
-from ..support import SAMPLES, Box
+from ..support import SAMPLES, Box, Net
 from ..training import SCHEDULERS, Trainer
 
 
@@ -45,6 +47,18 @@ def everything():
     return box
 
 
+def steps():
+    """A scope's steps, a storage that is announced, and an fx graph that is saved by its nodes."""
+    graph = torch.fx.Graph()
+    tripled = graph.call_function(operator.imul, (graph.placeholder("x"), 3))
+    graph.output(graph.call_function(torch.ops.aten.neg.default, (tripled,)))
+    model = Net()
+    model.register_forward_hook(print)
+    model.state, model.traced = state("cuda:0"), torch.fx.GraphModule(nn.Module(), graph)
+    with mock.patch("fastmove.graph.stream.SMALL_BYTES", 0):
+        return pickle.dumps([model, Box(model.state["weight"][2])], 4)
+
+
 def saved(save, obj, **keywords):
     file = io.BytesIO()
     save(obj, file, **keywords)
@@ -56,6 +70,7 @@ def main():
     samples = {
         "record-v1.pkl": fastmove.pickle.dumps(everything(), 4),
         "mixin-v1.pkl": pickle.dumps(everything(), 4),
+        "mixin-steps.pkl": steps(),
         "checkpoint-v1.pt": saved(fastmove.save, everything()),
         "state-dict-v1.pt": saved(fastmove.save, state("cuda:0")),
         "stock.pkl": pickle.dumps(state("cuda:0"), 4),

@@ -1,0 +1,43 @@
+"""Raising an error, or running a handler, at a chosen point of the Python code in a block."""
+
+import linecache
+import sys
+
+
+class Interrupting:
+    """Counts the lines, calls and returns below the block, and calls `action` at number `point`."""
+
+    def __init__(self, point=0, action=None):
+        self.points, self._point, self._action = 0, point, action
+
+    def __enter__(self):
+        sys.settrace(self._trace)
+        return self
+
+    def __exit__(self, *exception):
+        sys.settrace(None)
+
+    def _trace(self, frame, event, argument):
+        self.points += 1
+        if 0 < self._point <= self.points and not _is_shielded(frame, event):
+            self._point = 0
+            self._action()
+        return self._trace
+
+
+def raising(error):
+    def action():
+        raise error
+
+    return action
+
+
+def _is_shielded(frame, event):
+    """No signal arrives between the body of a `with` and its exit, and finalizers cannot raise."""
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+    in_with = event == "line" and line.split()[:1] == ["with"]
+    if in_with or event == "exception" or frame.f_code.co_filename == __file__:
+        return True
+    while frame is not None and frame.f_code.co_name not in ("__del__", "remove", "_remove"):
+        frame = frame.f_back
+    return frame is not None

@@ -1,0 +1,80 @@
+"""Storages whose memory is swapped or freed while they are being saved."""
+
+import io
+import threading
+
+import pytest
+import torch
+
+import fastmove
+
+from .support import python
+
+
+def test_saving_what_was_just_put_on_a_queue():
+    """The queue's thread moves each storage into shared memory, and frees its old block."""
+    code = """
+        import torch.multiprocessing as mp
+        from tests.support import ROUTES
+        warnings.simplefilter("ignore")
+        torch.set_num_threads(1)
+        for name, trip in [*ROUTES.items()] * 2:
+            for count, size in ((200, 10_000), (30, 250_000)):
+                if not (child := os.fork()):
+                    state = [torch.full((size,), i + 1.0) for i in range(count)]
+                    (queue := mp.Queue()).put(state)
+                    results = trip(state), trip(state), queue.get()
+                    os._exit(any((t != i + 1).any() for r in results for i, t in enumerate(r)))
+                assert os.waitpid(child, 0)[1] == 0, name
+    """
+    python(code)
+
+
+def test_sharing_waits_for_every_save_that_reads_the_storage():
+    tensor, shared = torch.ones(1000), []
+    sharer = threading.Thread(target=tensor.share_memory_)
+
+    def progress(done, total):
+        if not done:
+            fastmove.save(tensor, io.BytesIO())
+            sharer.start()
+            sharer.join(0.2)
+        shared.append(tensor.is_shared())
+
+    fastmove.save(tensor, io.BytesIO(), progress=progress)
+    sharer.join()
+    assert not any(shared) and tensor.is_shared() and tensor.sum() == 1000
+    assert not torch.storage._share_memory_map
+
+
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        (torch.Tensor.share_memory_, "shared memory from a callback"),
+        (lambda tensor: tensor.untyped_storage().resize_(0), "moved or resized"),
+        (lambda tensor: tensor.resize_(9999), "moved or resized"),
+    ],
+)
+def test_a_move_that_cannot_wait_fails_the_save(tmp_path, change, text):
+    tensor = torch.ones(1000)
+    fastmove.save("old", tmp_path / "f")
+    with pytest.raises(RuntimeError, match=text):
+        fastmove.save(tensor, tmp_path / "f", progress=lambda *_: change(tensor))
+    assert fastmove.load(tmp_path / "f") == "old"
+
+
+def test_a_move_during_the_transfer_leaves_no_whole_file():
+    tensor = torch.ones(100_000)
+
+    class Moving(io.BytesIO):
+        def write(self, data):
+            if len(data) > 100_000:
+                tensor.resize_(2 * tensor.numel())
+            return super().write(data)
+
+    for save in (fastmove.save, fastmove.pickle.dump):
+        tensor = torch.ones(100_000)
+        with pytest.raises(RuntimeError, match="moved or resized"):
+            save(tensor, file := Moving())
+        with pytest.raises(fastmove.CorruptDataError, match="cut short"):
+            fastmove.load(io.BytesIO(file.getvalue()), weights_only=False)
