@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
+import math
 import sys
 from pathlib import Path
+from typing import Any
 
 from . import chart, report
 from .plans import JOBS, PLANS, SIMULATED, Selection
@@ -15,6 +18,10 @@ MODES = {
     "full": "every workload and peer, and host memory; needs 16 GB of memory and 6 GB of disk",
     "smoke": "tiny workloads, to check that the suite works",
 }
+GPU = (
+    "the GPU half. only: without the CPU half; simulated: counts instead of times; "
+    "rehearsal: like only, in a process that runs on simulated devices"
+)
 WORKLOADS = tuple(dict.fromkeys((*PLANS["full"].cpu, *PLANS["full"].gpu, *SIMULATED, "sweep")))
 
 
@@ -27,11 +34,22 @@ def _parser() -> argparse.ArgumentParser:
     add("--workload", action="append", default=[], choices=WORKLOADS, help="may be repeated")
     add("--job", action="append", default=[], choices=JOBS, help="may be repeated")
     add("--contender", action="append", default=[], metavar="TEXT", help="only names with TEXT")
-    add("--gpu", choices=("auto", "simulated", "off"), default="auto", help="the GPU half")
+    add(
+        "--gpu", choices=("auto", "only", "simulated", "rehearsal", "off"), default="auto", help=GPU
+    )
+    add("--seconds", type=float, default=math.inf, help="the most time for the GPU half")
     add("--dir", type=Path, help="for files (default: the temporary directory; GPU: /dev/shm)")
     add("--output", type=Path, metavar="DIR", help="default: build/bench, or beside --report")
     add("--docs", type=Path, metavar="PAGE", help="rewrite the marked block of this page")
     return parser
+
+
+def _write(results: dict[str, Any], source: Path) -> None:
+    """Through a temporary file, so that a run which is killed leaves the last results whole."""
+    partial = source.with_suffix(".partial")
+    partial.write_text(json.dumps(results, indent=1) + "\n")
+    partial.replace(source)
+    source.with_suffix(".md").write_text(report.full(results), encoding="utf-8")
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -53,8 +71,8 @@ def main(arguments: list[str] | None = None) -> None:
         if absent := set(options.workload) - {*plan.cpu, *plan.gpu, *plan.simulated, "sweep"}:
             parser.error(f"{', '.join(sorted(absent))} needs --full")
         selection = Selection(tuple(options.workload), tuple(options.job), tuple(options.contender))
-        measured = collect(plan, selection, options.dir, options.gpu)
-        source.write_text(json.dumps(measured, indent=1) + "\n")
+        keep = functools.partial(_write, source=source)
+        collect(plan, selection, options.dir, options.gpu, options.seconds, keep)
 
     results = json.loads(source.read_text())
     table = (output / source.name).with_suffix(".md")
@@ -64,6 +82,8 @@ def main(arguments: list[str] | None = None) -> None:
     if options.docs:
         report.update_page(options.docs, results)
     print(f"{report.console(results)}\n\nThe whole report is in {table}.")
+    if any("failed" in heat["reason"] for heat in results.get("unfinished", ())):
+        sys.exit("Some of it failed: see above.")
 
 
 if __name__ == "__main__":

@@ -13,12 +13,17 @@ from typing import Any
 CHECKOUT = Path(__file__).parents[1]
 
 
-def call(function: Callable, *arguments: Any, environment: Mapping[str, str] | None = None) -> Any:
+def call(
+    function: Callable,
+    *arguments: Any,
+    environment: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+) -> Any:
     with tempfile.TemporaryDirectory() as directory:
         exchange = Path(directory) / "exchange"
         exchange.write_bytes(pickle.dumps((function, arguments)))
         command = [sys.executable, "-m", __name__, exchange]
-        subprocess.run(command, cwd=CHECKOUT, env=environment, check=True)
+        subprocess.run(command, cwd=CHECKOUT, env=environment, check=True, timeout=timeout)
         return pickle.loads(exchange.read_bytes())
 
 

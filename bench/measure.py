@@ -15,12 +15,13 @@ from typing import Any
 import torch
 
 import fastmove
-from fastmove.transfer.engine import pool_usage
+from fastmove.transfer import settings
+from fastmove.transfer.engine import CopyCounts, pool_usage
 
 from . import machine
 from .contenders.base import Contender, Step
 from .equality import WrongResultError
-from .plans import Plan
+from .plans import STEP_JOBS, Plan
 
 TINY_BYTES = 1 << 20
 
@@ -73,6 +74,16 @@ def rows(
     return found
 
 
+def path_since(before: CopyCounts) -> str:
+    """How the engine's copies were really made."""
+    counts = CopyCounts.since(before)
+    if counts.refused:
+        return f"{'batch' if counts.batches else 'loop'}, {counts.refused:,} batches refused"
+    if counts.batches or counts.singles:
+        return "batch" if counts.batches else "loop"
+    return "torch" if settings.current.copy == "torch" else "-"
+
+
 class Stopwatch:
     def __init__(self, on_gpu: bool, nbytes: int) -> None:
         self.nbytes = nbytes
@@ -90,14 +101,16 @@ class Stopwatch:
             machine.level_memory(self.nbytes)
         if first:
             resident = machine.reset_peak()
+        copies = CopyCounts.since()
         start = default_timer()
         yield
-        if step.job != "stall":
+        if step.job not in ("stall", *STEP_JOBS):  # these wait for what they mean to
             self.synchronize()
         self.seconds[step].append(default_timer() - start)
         if first:
             host = resident and max(machine.resident_bytes("VmHWM") - resident, 0)
             self.peaks[step] = {"host_peak_bytes": host, "pool_pinned_peak_bytes": pool_usage()[1]}
+            self.peaks[step]["copy_path"] = path_since(copies)
 
     def describe(self, step: Step) -> Entry:
         first, *warm = self.seconds[step]

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from itertools import product
 
 DROP_IN_JOBS = ("plain-dumps", "plain-dump", "plain-loads")
+STEP_JOBS = ("step", "step-host")
+TUNING_JOBS = ("tune-dumps", "tune-loads")
 JOBS = ("dumps", "loads", "save", "load", "snapshot", "restore", "stall", "copy", "memory")
-JOBS += DROP_IN_JOBS
+JOBS += DROP_IN_JOBS + STEP_JOBS + TUNING_JOBS
 
 MAIN = ("gpt2", "mixed", "small")
 WITH_TENSORS = (*MAIN, "resnet50", "trainer", "one")

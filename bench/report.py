@@ -6,8 +6,8 @@ import collections
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .plans import DROP_IN, DROP_IN_JOBS, TENTH
-from .targets import RIVALS, Results, Target, judge
+from .plans import DROP_IN, DROP_IN_JOBS, STEP_JOBS, TENTH, TUNING_JOBS
+from .targets import RIVALS, Results, Target, judge, lost_s
 
 START, END = "<!-- results:start -->", "<!-- results:end -->"
 SIGNS = {">=": "≥", ">": ">", "<=": "≤"}
@@ -53,16 +53,19 @@ def label(row: dict) -> str:
 def _setting(results: Results) -> str:
     hardware, mode = results["hardware"], results["plan"]["mode"]
     versions = ", ".join(f"{name} {v}" for name, v in results["versions"].items() if v)
+    files = " and ".join(f"{kind} ({half})" for half, kind in results["file_system"].items())
     gpu = hardware["gpu"] if results["gpu"] == "real" else f"speed unmeasured ({results['gpu']})"
     memory_gib = hardware["memory_bytes"] / 2**30
     text = (
         f"`python -m bench --{mode}`, {results['date']}, {results['elapsed_s']} s. "
         f"{hardware['cpu']}, {hardware['cores']} cores, {memory_gib:.0f} GiB, "
         f"Linux {hardware['kernel']}, huge pages: {hardware['huge_pages']}. Files on "
-        f"{' and, for the GPU, '.join(results['file_system'].values())}. {versions}. GPU: {gpu}."
+        f"{files}. {versions}. GPU: {gpu}."
     )
     if any(results["selection"].values()):
         text += " The run was filtered."
+    if results["gpu"] == "rehearsal":
+        text += " **This was a rehearsal on simulated devices, whose times mean nothing.**"
     if results["plan"]["shrink"] > 1:
         text += " **The workloads were shrunk, so the figures and verdicts mean nothing.**"
     return text
@@ -127,12 +130,13 @@ def _timings(rows: list[dict]) -> str:
             f"{duration(e['min_s'])} to {duration(e['max_s'])}",
             *(e["calls"], _megabytes(e["host_peak_bytes"])),
             _megabytes(e["pool_pinned_peak_bytes"] if e["role"] == "ours" else None),
+            e.get("copy_path", "-"),
         )
         for row in rows
         for e in sorted(ran(row), key=lambda entry: entry["median_s"])
     )
     header = "Workload", "Job", "Contender", "First", "Median", "Range", "Calls"
-    return _table((*header, "Peak host MB", "Peak pinned MB"), lines)
+    return _table((*header, "Peak host MB", "Peak pinned MB", "Copy path"), lines)
 
 
 def _counts(rows: list[dict], names: Sequence[str] = ()) -> str:
@@ -159,9 +163,50 @@ def _batching(results: Results, level: str) -> str:
 
     rows = [row for row in results["timings"] + results["counts"] if row["job"] == "copy"]
     header = ["Tensors", *(entry["name"] for row in rows[:1] for entry in row["entries"])]
-    note = "Warm medians." if results["gpu"] == "real" else f"Copy calls / waits. {COUNTS_NOTE}"
+    note = f"Copy calls / waits. {COUNTS_NOTE}" if results["counts"] else "Warm medians."
     lines = ((row["title"], *map(cell, row["entries"])) for row in rows)
     return _section(f"{level} The case for batching", note, _table(header, lines))
+
+
+def _steps(results: Results, level: str) -> str:
+    rows = [row for row in results["timings"] if row["job"] in STEP_JOBS]
+    lines = (
+        (row["title"], "stream" if row["job"] == "step" else "host", name, duration(lost))
+        for row in rows
+        for name in ("snapshot", "snapshot, overlap")
+        if (lost := lost_s(row, name)) is not None
+    )
+    table = _table(("Workload", "On the", "Before the step", "Time lost"), lines)
+    return _section(f"{level} What a training step loses", table)
+
+
+def _best_settings(results: Results, level: str) -> str:
+    totals: dict[tuple[str, str], collections.Counter] = collections.defaultdict(
+        collections.Counter
+    )
+    for row in (row for row in results["timings"] if row["job"] in TUNING_JOBS):
+        for entry in ran(row):
+            totals[row["title"], entry["name"].partition("=")[0]][entry["name"]] += entry[
+                "median_s"
+            ]
+    lines = (
+        (
+            title,
+            f"`{min(times, key=times.get)}`",
+            *map(duration, (min(times.values()), max(times.values()))),
+        )
+        for (title, _), times in totals.items()
+    )
+    table = _table(("Workload", "Best", "`dumps` and `loads`", "With the worst"), lines)
+    return _section(
+        f"{level} Best settings", "Each was varied with the others at their defaults.", table
+    )
+
+
+def _unfinished(results: Results) -> str:
+    heats = results.get("unfinished", ())
+    lines = ((heat["workload"], ", ".join(heat["jobs"]), heat["reason"]) for heat in heats)
+    return _section("## Unfinished", _table(("Workload", "Jobs", "Why"), lines))
 
 
 def _footprint(results: Results, level: str) -> str:
@@ -195,6 +240,9 @@ def full(results: Results) -> str:
         _footprint(results, "##"),
         _section("## Counts", COUNTS_NOTE, _counts(results["counts"])),
         _batching(results, "##"),
+        _steps(results, "##"),
+        _best_settings(results, "##"),
+        _unfinished(results),
         _section("## Not run", _not_run(results)),
     )
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -203,7 +251,8 @@ def full(results: Results) -> str:
 def console(results: Results) -> str:
     targets = judge(results)
     measured = _targets(target for target in targets if target.measured is not None)
-    return "\n\n".join(filter(None, (_timings(results["timings"]), measured, tally(targets))))
+    parts = _timings(results["timings"]), measured, tally(targets), _steps(results, "##")
+    return "\n\n".join(filter(None, (*parts, _best_settings(results, "##"), _unfinished(results))))
 
 
 def summary(results: Results) -> str:
@@ -227,10 +276,9 @@ def summary(results: Results) -> str:
         _section("### Targets", tally(targets)),
         missed,
         _footprint(results, "###"),
-        _section(
-            "### Counts", COUNTS_NOTE, _counts(counted, ("fastmove", "Relocatable", "pickle 5"))
-        ),
+        _section("### Counts", COUNTS_NOTE, _counts(counted, ("fastmove", "Module", "pickle 5"))),
         _batching(results, "###"),
+        _steps(results, "###"),
     )
     return "\n\n".join(filter(None, parts))
 

@@ -6,11 +6,13 @@ import dataclasses
 import datetime
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from timeit import default_timer
 from typing import Any
 
 from . import footprint, machine, measure, simulated, suite
+from . import gpu as gpu_half
 from .contenders.base import Contender
 from .plans import Plan, Selection
 from .workloads import Workload
@@ -34,7 +36,19 @@ METHOD = (
 )
 
 
-def collect(plan: Plan, selection: Selection, parent: Path | None, gpu: str) -> dict[str, Any]:
+def collect(
+    plan: Plan,
+    selection: Selection,
+    parent: Path | None,
+    gpu: str,
+    seconds: float,
+    keep: Callable[[dict[str, Any]], None],
+) -> None:
+    """Calls `keep` with the results so far after each heat on a GPU, and at the end."""
+
+    def keep_so_far() -> None:
+        keep({**results, "elapsed_s": round(default_timer() - start)})
+
     def race(workload: Workload, contenders: list[Contender]) -> dict[str, list[measure.Entry]]:
         return measure.race(contenders, plan, workload.on_gpu, workload.nbytes)
 
@@ -52,7 +66,17 @@ def collect(plan: Plan, selection: Selection, parent: Path | None, gpu: str) -> 
         "timings": [],
         "counts": [],
         "footprint": [],
+        "unfinished": [],
     }
+    if gpu == "rehearsal" or (gpu in ("auto", "only") and machine.has_real_gpu()):
+        with tempfile.TemporaryDirectory(prefix="fastmove-bench-", dir=parent or TMPFS) as name:
+            results["gpu"] = "real" if machine.has_real_gpu() else "rehearsal"
+            results["file_system"]["cuda"] = machine.file_system(Path(name))
+            gpu_half.run(plan, selection, Path(name), results, keep_so_far, seconds)
+    elif gpu == "only":
+        raise SystemExit("There is no GPU. On simulated devices, pass --gpu rehearsal.")
+    if gpu in ("only", "rehearsal"):
+        return keep_so_far()
     with tempfile.TemporaryDirectory(prefix="fastmove-bench-", dir=parent) as name:
         directory = Path(name).resolve()
         results["file_system"]["cpu"] = machine.file_system(directory)
@@ -64,9 +88,4 @@ def collect(plan: Plan, selection: Selection, parent: Path | None, gpu: str) -> 
             half = simulated.run(plan, selection, directory)
             results["counts"] = half.get("counts", [])
             results["gpu"] = f"not run: {half['not_run']}" if "not_run" in half else "simulated"
-    if gpu == "auto" and machine.has_real_gpu():
-        with tempfile.TemporaryDirectory(prefix="fastmove-bench-", dir=parent or TMPFS) as name:
-            results["gpu"], results["file_system"]["cuda"] = "real", machine.file_system(Path(name))
-            results["timings"] += suite.run(plan.gpu, "cuda:0", plan, selection, Path(name), race)
-            results["timings"] += suite.sweep("cuda:0", plan, selection, race)
-    return {**results, "elapsed_s": round(default_timer() - start)}
+    return keep_so_far()

@@ -15,8 +15,9 @@ from fastmove.transfer.engine import pool_usage
 from tests import cudasim
 
 from . import children, measure, suite
+from .contenders import HEATS
 from .contenders.base import Contender, Step
-from .plans import Plan, Selection
+from .plans import STEP_JOBS, TUNING_JOBS, Plan, Selection
 from .workloads import Workload
 
 COUNTERS = ("host_waits", "copy_calls", "batch_calls", "pageable_bytes", "pinned_allocs")
@@ -39,7 +40,8 @@ def run(plan: Plan, selection: Selection, directory: Path) -> dict[str, Any]:
 
 
 def count_all(plan: Plan, selection: Selection, directory: Path) -> dict[str, Any]:
-    rows = suite.run(plan.simulated, "cuda:0", plan, selection, directory, count)
+    heats = {jobs: heat for jobs, heat in HEATS.items() if jobs not in (STEP_JOBS, TUNING_JOBS)}
+    rows = suite.run(plan.simulated, "cuda:0", plan, selection, directory, count, heats)
     return {"counts": rows + suite.sweep("cuda:0", plan, selection, count)}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -50,6 +51,15 @@ def _as_tenth(contender: Contender) -> Contender:
     return dataclasses.replace(contender, write=write, reads=tuple(reads))
 
 
+def merge(rows: list[Row], row: Row) -> None:
+    """Two heats may have entries for one row."""
+    key = operator.itemgetter("device", "title", "job")
+    if earlier := next((other for other in rows if key(other) == key(row)), None):
+        earlier["entries"] += row["entries"]
+    else:
+        rows.append(row)
+
+
 def run(
     names: tuple[str, ...],
     device: str,
@@ -57,9 +67,10 @@ def run(
     selection: Selection,
     directory: Path,
     judge: Judge,
+    among: dict[tuple[str, ...], Any] = HEATS,
 ) -> list[Row]:
-    heats = [heat for jobs, heat in HEATS.items() if any(map(selection.has_job, jobs))]
-    found: dict[tuple[str, str], Row] = {}
+    heats = [heat for jobs, heat in among.items() if any(map(selection.has_job, jobs))]
+    found: list[Row] = []
     for name in filter(selection.has_workload, names if heats else ()):
         print(f"{device}: {name}", file=sys.stderr, flush=True)
         workload, title = workloads.build(name, plan.shrink, device), workloads.BUILDERS[name][0]
@@ -68,10 +79,9 @@ def run(
             if workload.for_growth:  # in the same race, so that both meet the same machine
                 contenders += map(_as_tenth, heat(workload.tenth(), directory))
             for row in _rows(workload, title, contenders, selection, judge):
-                if (earlier := found.setdefault((name, row["job"]), row)) is not row:
-                    earlier["entries"] += row["entries"]
+                merge(found, row)
         del workload, contenders
-    return list(found.values())
+    return found
 
 
 def sweep(device: str, plan: Plan, selection: Selection, judge: Judge) -> list[Row]:

@@ -119,7 +119,7 @@ def _counts(results: Results) -> Iterator[Target]:
     bounds = {"host_waits": 50, "copy_calls": 200, "pageable_bytes": 0, "pinned_allocs": 0}
     for workload, jobs, name, limits in (
         ("small", ("dumps", "loads"), "fastmove", bounds),
-        ("module-1k", ("dumps", "loads"), "Relocatable", {"host_waits": 10}),
+        ("module-1k", ("dumps", "loads"), "Module", {"host_waits": 10}),
         ("mixed", ("stall",), "snapshot", {"host_waits": 0, "pinned_allocs": 0}),
     ):
         for field, bound in limits.items():
@@ -138,6 +138,12 @@ def _counts(results: Results) -> Iterator[Target]:
     yield Target(group, "stall mixed", share, "<=", 1)
 
 
+def lost_s(row: dict | None, name: str) -> float | None:
+    """How much longer a training step takes with this kind of snapshot before it."""
+    with_it, without = _least(row, (name,)), _least(row, ("no snapshot",))
+    return None if with_it is None or without is None else max(with_it - without, 0)
+
+
 def _gpu(results: Results) -> Iterator[Target]:
     for jobs, rival, relation, bound in (
         (("snapshot",), "one pinned copy", ">=", 0.9),
@@ -147,7 +153,13 @@ def _gpu(results: Results) -> Iterator[Target]:
         (("load",), "one pinned copy", ">=", 0.8),
     ):
         yield from _speed(results, jobs, ("gpt2", "7b"), rival, relation, bound, device="cuda")
+    for workload in ("gpt2", "7b"):
+        row = find_row(results["timings"], "cuda", workload, "step")
+        share = _ratio(lost_s(row, "snapshot, overlap"), _least(row, RIVALS["one pinned copy"]))
+        yield Target("GPU: a step's loss with overlap against the copy", workload, share, "<=", 0.1)
 
 
 def judge(results: Results) -> list[Target]:
+    if results["gpu"] == "rehearsal":  # its times are the simulator's
+        results = {**results, "timings": []}
     return [*_cpu(results), *_counts(results), *_gpu(results)]

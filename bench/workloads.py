@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from . import models
+from .machine import has_real_gpu
 from .plans import GROWTH
 
 Builder = Callable[[int, str], Any]
@@ -60,7 +61,11 @@ def tensors_in(obj: Any) -> Iterator[torch.Tensor]:
 def _state(
     shapes: models.Shapes, device: str, dtype: torch.dtype = torch.float32
 ) -> dict[str, torch.Tensor]:
-    return {name: torch.rand(shape, dtype=dtype).to(device) for name, shape in shapes.items()}
+    maker = device if has_real_gpu() else "cpu"  # a simulated device runs no kernels
+    return {
+        name: torch.rand(shape, dtype=dtype, device=maker).to(device)
+        for name, shape in shapes.items()
+    }
 
 
 def uniform(count: int, nbytes: int, device: str) -> dict[str, torch.Tensor]:

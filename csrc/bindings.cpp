@@ -193,10 +193,10 @@ using CaptureHolder = std::unique_ptr<Capture, DeleteWithoutGil>;
 CaptureHolder start_capture(const std::vector<uintptr_t>& addresses,
                             const std::vector<size_t>& sizes, const std::vector<int>& devices,
                             const std::vector<uint64_t>& offsets, size_t size,
-                            const Streams& streams, const Options& options) {
+                            const Streams& streams, const Options& options, size_t deferred) {
   WithoutGil gil;
   return CaptureHolder(new Capture(to_pieces(addresses, sizes, devices, offsets, 0), size,
-                                   to_handles(streams), options));
+                                   to_handles(streams), options, deferred));
 }
 
 // The fields of a Scan, with its storages as four columns.
@@ -282,6 +282,11 @@ PYBIND11_MODULE(_core, module) {
   py::class_<Capture, CaptureHolder>(module, "Capture")
       .def(py::init(&start_capture))
       .def_property_readonly("address", [](Capture& capture) { return as_integer(capture.data()); })
+      .def("pass_to_children", &Capture::pass_to_children)
+      .def("stream_of",
+           [](Capture& capture, int device) { return as_integer(capture.stream_of(device)); })
+      .def("hold_back",
+           [](Capture& capture, const Streams& streams) { capture.hold_back(to_handles(streams)); })
       .def("wait", &Capture::wait, py::call_guard<WithoutGil>());
   py::class_<Uploader>(module, "Uploader")
       .def(py::init<Options>())
@@ -311,6 +316,10 @@ PYBIND11_MODULE(_core, module) {
   module.def("driver_info", [] {
     const cuda::Driver& driver = cuda::probe_driver();
     return py::make_tuple(driver.problem, driver.version, cuda::has_batch_call());
+  });
+  module.def("copy_counts", [] {
+    cuda::CopyCounts counts = cuda::copy_counts();
+    return py::make_tuple(counts.batches, counts.refused, counts.singles);
   });
   module.def("empty_pool", &empty_pool, py::call_guard<WithoutGil>());
   module.def("pool_usage", [] {

@@ -1,31 +1,57 @@
 #include "capture.h"
 
+#include <algorithm>
+
 #include "cuda/copies.h"
 
 namespace fastmove {
 
 Capture::Capture(const std::vector<Piece>& pieces, size_t size, const cuda::CallerStreams& streams,
-                 const Options& options) {
+                 const Options& options, size_t deferred) {
+  if (deferred > pieces.size()) throw std::invalid_argument("more is deferred than is copied");
   for (auto [device, caller] : streams) own_.try_emplace(device, device, caller);
-  if (own_.empty() || !(lease_ = lease_pinned(size, own_.begin()->first, options))) return;
+  if (own_.empty() || !(lease_ = lease_growing(size, own_.begin()->first, options))) return;
 
-  std::map<int, cuda::Copies> by_device;
-  for (const Piece& piece : pieces) {
-    if (piece.size) by_device[piece.device].add(piece.address, data() + piece.offset, piece.size);
-  }
+  const Piece* end = pieces.data() + pieces.size();
   try {
-    for (auto& [device, copies] : by_device) {
-      cuda::StreamHandle stream = own_.at(device).handle();
-      copies.queue(cuda::Direction::kToHost, device, stream, options.batch_call);
-      cuda::Event& copied = copied_.emplace_back(device, /*sleeps=*/true);
-      copied.record(stream);
-      copied.hold_back(streams.at(device));
+    for (auto& [device, stream] : own_) {
+      if (queue(pieces.data(), end - deferred, device, options)) {
+        cuda::Event held(device);
+        held.record(stream.handle());
+        held.hold_back(streams.at(device));
+      }
+      queue(end - deferred, end, device, options);
+      copied_.try_emplace(device, device, /*sleeps=*/true).first->second.record(stream.handle());
     }
   } catch (...) {
     for (auto& [device, stream] : own_) {
       if (!stream.drain()) lease_.condemn();
     }
     throw;
+  }
+}
+
+// Queues those of the pieces that are on the device, and returns whether there are any.
+bool Capture::queue(const Piece* first, const Piece* last, int device, const Options& options) {
+  cuda::Copies copies;
+  bool any = false;
+  for (const Piece* piece = first; piece != last; piece++) {
+    for (size_t done = 0, part = 0; piece->device == device && done < piece->size; done += part) {
+      part = std::min(piece->size - done, lease_.contiguous_from(piece->offset + done));
+      if (part == 0) throw std::invalid_argument("a piece lies outside the block");
+      copies.add(piece->address + done, data() + piece->offset + done, part);
+      any = true;
+    }
+  }
+  copies.queue(cuda::Direction::kToHost, device, stream_of(device), lease_.kind(),
+               options.batch_call);
+  return any;
+}
+
+void Capture::hold_back(const cuda::CallerStreams& streams) const {
+  for (auto [device, stream] : streams) {
+    cuda::refuse_capture(device, stream);
+    copied_.at(device).hold_back(stream);
   }
 }
 
@@ -38,7 +64,7 @@ Capture::~Capture() {
 }
 
 void Capture::wait() const {
-  for (const cuda::Event& copied : copied_) copied.wait();
+  for (const auto& [device, copied] : copied_) copied.wait();
 }
 
 }  // namespace fastmove

@@ -10,21 +10,29 @@ namespace fastmove {
 
 class Capture {
  public:
-  // Queues the copy of device pieces to their offsets in one pinned block of `size` bytes, and
-  // holds the caller's streams back until it is done. If nothing can be pinned, data() is null.
+  // Queues the copy of device pieces to their offsets in one pinned block of `size` bytes. If
+  // nothing can be pinned, data() is null. The caller's streams are held back until all are done
+  // but the last `deferred`, which are copied afterwards and may not change until hold_back().
   Capture(const std::vector<Piece>& pieces, size_t size, const cuda::CallerStreams& streams,
-          const Options& options);
+          const Options& options, size_t deferred = 0);
   ~Capture();
 
   char* data() const { return lease_.data(); }
+  bool pass_to_children() { return lease_.pass_to_children(); }
+  // The stream that makes a device's copies. It stays valid for as long as the process lives.
+  cuda::StreamHandle stream_of(int device) const { return own_.at(device).handle(); }
+  // Later work on these streams starts after the whole copy.
+  void hold_back(const cuda::CallerStreams& streams) const;
   // Thread-safe. The pieces must stay allocated until this or the destructor has returned.
   void wait() const;
 
  private:
+  bool queue(const Piece* first, const Piece* last, int device, const Options& options);
+
   // Kept, so that no other transfer is queued behind this copy.
   std::map<int, cuda::PrivateStream> own_;
   Lease lease_;
-  std::vector<cuda::Event> copied_;
+  std::map<int, cuda::Event> copied_;
 };
 
 }  // namespace fastmove

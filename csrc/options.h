@@ -10,6 +10,7 @@ struct Options {
   size_t threads = 1;  // the caller's included
   bool batch_call = true;
   bool huge_pages = true;
+  size_t slab_bytes = size_t{1} << 30;  // some kernels refuse to register more than 2 GB at once
 };
 
 }  // namespace fastmove

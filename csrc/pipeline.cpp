@@ -16,7 +16,7 @@ namespace {
 
 constexpr size_t kBlockBytes = size_t{256} << 10;    // copied, then checksummed, within L2
 constexpr size_t kDirectBytes = size_t{32} << 10;    // worth a system call of its own
-constexpr size_t kBytesPerLane = size_t{384} << 10;    // worth starting a thread
+constexpr size_t kBytesPerLane = size_t{384} << 10;  // worth starting a thread
 constexpr size_t kHostChunkBytes = size_t{1} << 20;  // staged within cache
 
 char* as_address(uint64_t offset) { return reinterpret_cast<char*>(offset); }
@@ -58,6 +58,8 @@ class Pipeline {
   std::vector<uint32_t> run() {
     tickets_.emplace(plan_.chunks.size());
     try {
+      // Or every lane would spin on its first copy for as long as that work takes.
+      for (auto& [device, stream] : streams_) stream.wait_for_caller();
       run_lanes(lanes_, *tickets_, [this](size_t lane) { run_lane(lane, *tickets_); });
     } catch (...) {
       for (auto& [device, stream] : streams_) {
@@ -91,7 +93,7 @@ class Pipeline {
     }
     for (auto& [device, copies] : by_device) {
       cuda::StreamHandle stream = streams_.at(device).handle();
-      copies.queue(direction, device, stream, job_.options.batch_call && slot->lease().pinned());
+      copies.queue(direction, device, stream, slot->lease().kind(), job_.options.batch_call);
       slot->mark(device, stream);
     }
   }

@@ -3,31 +3,37 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <utility>
+#include <vector>
 
+#include "cuda/copies.h"
 #include "options.h"
 #include "plan.h"
 
 namespace fastmove {
 
 struct Block {
-  enum class Kind { kPageable, kRegistered, kDriverAllocated };
+  using Kind = cuda::HostMemory;
   char* data = nullptr;
   size_t size = 0;
   Kind kind = Kind::kPageable;
   int device = kHost;  // whose context pinned it; every device may use it
   unsigned generation = 0;
   bool condemned = false;
+  size_t mapped = 0;                   // at least `size`; the rest is address space to grow into
+  std::vector<size_t> slab_ends = {};  // of its registrations
 };
 
 // Returns its block to the pool when destroyed; the holder must have waited for its copies.
 class Lease {
  public:
   Lease() = default;
-  explicit Lease(Block block) : block_(block) {}
-  Lease(Lease&& other) noexcept : block_(std::exchange(other.block_, {})) {}
+  explicit Lease(Block block) : block_(std::move(block)) {}
+  Lease(Lease&& other) noexcept { *this = std::move(other); }
   Lease& operator=(Lease&& other) noexcept {
     std::swap(block_, other.block_);
+    std::swap(forks_before_, other.forks_before_);
     return *this;
   }
   ~Lease();
@@ -35,15 +41,25 @@ class Lease {
   explicit operator bool() const { return block_.data != nullptr; }
   char* data() const { return block_.data; }
   bool pinned() const { return block_.kind != Block::Kind::kPageable; }
+  Block::Kind kind() const { return block_.kind; }
+  // How many bytes from this offset on one copy may cover: it may not span two registrations.
+  size_t contiguous_from(size_t offset) const;
+  // Lets children that are forked during this lease have a copy of the block, which they otherwise
+  // do not. False if that is not possible.
+  bool pass_to_children();
   // For a block whose copies could not be waited for: it is never lent again.
   void condemn() { block_.condemned = true; }
 
  private:
   Block block_;
+  std::optional<unsigned> forks_before_;  // set if it was passed to children
 };
 
 // Registers fresh pages, or failing that asks the driver for memory. Empty if both fail.
 Lease lease_pinned(size_t size, int device, const Options& options);
+// The same for an object that comes again and may have grown. The block has some room to spare, is
+// registered in slabs, and gains slabs instead of being pinned afresh.
+Lease lease_growing(size_t size, int device, const Options& options);
 Lease lease_pageable(size_t size, const Options& options);
 
 // Frees every idle block. Unpinning may stall a device, so otherwise only a pool miss frees any.

@@ -15,8 +15,7 @@ from .files.saving import path_of
 from .formats.archive import graph
 from .graph.pickler import chosen_module, unpickling_module
 from .graph.torch_split import TorchSplitter
-from .transfer import engine
-from .transfer.engine import Pieces
+from .overlap import Optimizers, Overlap
 from .transfer.frozen import Frozen
 from .transfer.placement import MapLocation, Placement, placement_for
 from .transfer.table import Contents, Table
@@ -25,33 +24,36 @@ from .transfer.table import Contents, Table
 class Snapshot:
     """An object at one moment, held in host memory until `close`. `fastmove.snapshot` makes one."""
 
-    def __init__(self, obj: object, pickle_module: Any = pickle, pickle_protocol: int = 2) -> None:
+    def __init__(
+        self,
+        obj: object,
+        pickle_module: Any = pickle,
+        pickle_protocol: int = 2,
+        *,
+        overlap: Optimizers = None,
+    ) -> None:
         self._module = chosen_module(pickle_module)
         splitter = TorchSplitter(pickle_protocol, self._module)
         self._graph = splitter.graph(obj)
-        self._frozen: Frozen | None = Frozen(splitter.storages)
+        self._copy: Overlap | None = Overlap(obj, splitter.storages, overlap)
 
-    def _open(self) -> Frozen:
+    def _complete(self) -> Frozen:
         """A reference of one's own, so that a `close` on another thread frees nothing in use."""
-        frozen = self._frozen
-        if frozen is None:
+        copy = self._copy
+        if copy is None:
             raise ValueError("the snapshot is closed")
-        return frozen
+        return copy.wait()
 
     def wait(self) -> None:
         """Blocks until the copy from the devices is complete. Other methods do so themselves."""
-        self._open().wait()
+        self._complete()
 
     def restore(self, map_location: MapLocation = None) -> Any:
         """A new copy of the object, which shares nothing with the snapshot."""
-        copies = self._open().pieces()
+        frozen = self._complete()
 
         def store(keys: list[str], table: Table, placement: Placement) -> Contents:
-            def fill(pieces: Pieces) -> None:
-                pieces.offsets = [copies.addresses[int(key)] for key in keys]
-                engine.move(pieces, writing=False, checksum=False)
-
-            return Contents(table, placement, fill)
+            return Contents(table, placement, lambda pieces: frozen.fill(pieces, map(int, keys)))
 
         trust = graph.Trust(False, unpickling_module(self._module))
         return graph.load(self._graph, "the snapshot", store, placement_for(map_location), trust)
@@ -70,11 +72,11 @@ class Snapshot:
         self._write(writer)
 
     def _write(self, writer: Writer) -> None:
-        writer.write(self._graph, self._open().pieces())
+        writer.write(self._graph, self._complete().pieces())
 
     def close(self) -> None:
         """Returns the memory to the pool. `fastmove.empty_cache()` releases it from there."""
-        self._frozen = None
+        self._copy = None
 
     def __enter__(self) -> Snapshot:
         return self
@@ -83,12 +85,14 @@ class Snapshot:
         self.close()
 
 
-def snapshot(obj: object, *, pickle_module: Any = pickle) -> Snapshot:
+def snapshot(obj: object, *, pickle_module: Any = pickle, overlap: Optimizers = None) -> Snapshot:
     """Captures an object as it is now. Training may change all of it on the next line.
 
     The host does not wait for GPU tensors: later work on the current streams runs after the copy.
+    `overlap` is one optimizer or several, whose parameters and state you promise to change only in
+    `step()`. Then only `step()` waits for those, and forward and backward run beside their copy.
     """
-    return Snapshot(obj, pickle_module)
+    return Snapshot(obj, pickle_module, overlap=overlap)
 
 
 def save_async(
@@ -100,10 +104,12 @@ def save_async(
     checksum: bool | None = None,
     progress: ProgressArgument = False,
     fsync: bool = False,
+    overlap: Optimizers = None,
 ) -> Future[None]:
     """Takes a snapshot, and saves it on a background thread. Exit waits for it.
 
     Saves finish in the order of the calls. While two are pending, a third call waits its turn.
+    `overlap` is as for `snapshot`.
     """
     name = path_of(path)
     if name is None:
@@ -113,7 +119,7 @@ def save_async(
     writer = Writer(name, checksum, progress, fsync)
 
     def capture() -> Callable[[], None]:
-        captured = Snapshot(obj, pickle_module, pickle_protocol)
+        captured = Snapshot(obj, pickle_module, pickle_protocol, overlap=overlap)
 
         def write() -> None:
             with captured:

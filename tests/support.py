@@ -122,7 +122,7 @@ def shares(a, b):
     return a.untyped_storage() is b.untyped_storage()
 
 
-def python(code, *arguments, check=True, prelude=True, **environment):
+def python(code, *arguments, check=True, prelude=True, timeout=500, **environment):
     """Runs code in a new interpreter in which warnings are errors."""
     imports = (
         "import io, os, pickle, sys, warnings, torch, fastmove\nwarnings.simplefilter('error')\n"
@@ -133,7 +133,7 @@ def python(code, *arguments, check=True, prelude=True, **environment):
         env={**os.environ, **environment},
         capture_output=True,
         text=True,
-        timeout=500,
+        timeout=timeout,
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result

@@ -9,12 +9,14 @@ import pytest
 import torch
 
 import fastmove
-from bench import measure, report, targets, workloads
+from bench import children, gpu, measure, report, targets, workloads
 from bench.__main__ import main
 from bench.contenders import memory
 from bench.contenders.base import Contender, Step
 from bench.equality import WrongResultError, check
-from bench.plans import PLANS
+from bench.plans import PLANS, Selection
+
+from . import cudasim
 
 SMOKE = PLANS["smoke"]
 
@@ -27,6 +29,13 @@ def output(tmp_path_factory):
     subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
     assert not list(files.iterdir())
     return output
+
+
+def has_simulator():
+    try:
+        return bool(cudasim.include_flags()) and (torch.version.cuda or "").startswith("13.")
+    except ImportError:  # no headers
+        return False
 
 
 @pytest.fixture
@@ -50,9 +59,8 @@ def test_cpu_half(results):
 
 
 def test_simulated_half_gives_counts_and_no_times(results):
-    if not (torch.version.cuda or "").startswith("13."):
-        assert results["gpu"].startswith("not run") and not results["counts"]
-        return
+    if results["gpu"].startswith("not run") and not has_simulator():
+        pytest.skip(results["gpu"])
     assert results["gpu"] == "simulated"
     assert not any(key.endswith("_s") for r in results["counts"] for e in r["entries"] for key in e)
     assert all(t.measured is not None for t in targets.judge(results) if "count" in t.group)
@@ -101,3 +109,23 @@ def test_a_peer_that_copies_nothing_gets_no_time():
     cheat = Contender("peer", *steps, lambda result: check(result, tensor))
     (entry,) = measure.race([cheat], SMOKE, on_gpu=False)["dumps"]
     assert "differs" in entry["not_run"] and "median_s" not in entry
+
+
+def test_the_gpu_half_asks_the_main_question_first_and_survives_a_failure(tmp_path, monkeypatch):
+    def call(function, name, jobs, *arguments, timeout):
+        if name == "gpt2":
+            raise subprocess.CalledProcessError(-11, "python")
+        return [{"device": "cuda", "title": name, "job": jobs[0], "entries": []}]
+
+    monkeypatch.setattr(children, "call", call)
+    heats = list(gpu.heats(PLANS["full"], Selection()))
+    assert [(name, jobs[0]) for name, jobs in heats[:2]] == [("sweep", "copy"), ("gpt2", "dumps")]
+    assert {name for name, _ in heats[-4:]} == {"7b"}
+    results, kept = {"timings": [], "unfinished": []}, []
+
+    def keep():
+        kept.append(len(results["timings"]) + len(results["unfinished"]))
+
+    gpu.run(PLANS["full"], Selection(), tmp_path, results, keep, 60)
+    assert kept == list(range(1, len(heats) + 1))
+    assert {heat["workload"] for heat in results["unfinished"]} == {"gpt2"}

@@ -21,7 +21,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.multiprocessing.queue
-import yaml
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -278,6 +277,7 @@ class FastSettings(Settings, fastmove.Relocatable):
 
 
 def test_yaml():
+    yaml = pytest.importorskip("yaml")
     text = yaml.dump(FastSettings())
     assert text == yaml.dump(Settings()).replace("Settings", "FastSettings")
     model = Net()

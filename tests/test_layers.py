@@ -14,7 +14,7 @@ LAYERS = [
     "graph",
     "formats",
     "_record files",
-    "module pickle checkpoint snapshots",
+    "module pickle checkpoint snapshots overlap",
     "__init__",
     "integrations cli __main__",
 ]

@@ -100,3 +100,12 @@ def test_exit_waits_for_saves_and_warns_of_errors_nobody_saw(tmp_path):
     errors = python(code, tmp_path).stderr
     assert "dropped in the background failed" in errors and "kept in the background" in errors
     assert (torch.load(tmp_path / "slow"), torch.load(tmp_path / "late")) == (2, 3)
+
+
+def test_overlap_takes_optimizers_and_copies_cpu_tensors_at_once():
+    trainer = Trainer(SCHEDULERS["StepLR"])
+    snapshot = fastmove.snapshot(trainer, overlap=trainer.optimizer)
+    assert trainer.train(3) == snapshot.restore().train(3)
+    for wrong in (True, trainer.model, [trainer.optimizer, trainer.scheduler]):
+        with pytest.raises(TypeError, match="one optimizer or several"):
+            fastmove.snapshot(trainer, overlap=wrong)

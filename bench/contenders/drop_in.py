@@ -28,7 +28,7 @@ class Relocatable(Stock, fastmove.Relocatable):
     pass
 
 
-def _held(cls: type[torch.nn.Module], value: Any) -> Any:
+def held(cls: type[torch.nn.Module], value: Any) -> Any:
     module = cls()
     module.value = value
     return module
@@ -66,7 +66,7 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
         ]
     raw = {name: tensor.numpy().tobytes() for name, tensor in state.items()}
     return [
-        *entries("ours", "Module", _held(fastmove.Module, state), state),
-        *entries("peer", "pickle", _held(torch.nn.Module, state), state),
-        *entries("limit", "pickle of bytes", _held(torch.nn.Module, raw), raw),
+        *entries("ours", "Module", held(fastmove.Module, state), state),
+        *entries("peer", "pickle", held(torch.nn.Module, state), state),
+        *entries("limit", "pickle of bytes", held(torch.nn.Module, raw), raw),
     ]

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ..equality import WrongResultError, check
-from ..machine import THREADS
+from ..machine import THREADS, has_real_gpu
 from ..workloads import Workload
 from .base import Contender, Step
 
@@ -94,12 +94,13 @@ def raw_file(workload: Workload, path: Path, threads: int) -> Contender:
     )
 
 
-def pinned_copy(workload: Workload, out_job: str, back_job: str) -> Contender:
+def pinned_copy(workload: Workload, out_job: str, back_job: str | None) -> Contender:
     """One copy over the link each way, between buffers that already exist."""
-    pinned = torch.empty(workload.nbytes, dtype=torch.uint8, pin_memory=True).random_()
-    source = pinned.to(workload.device)
+    pinned = torch.zeros(workload.nbytes, dtype=torch.uint8, pin_memory=True)
+    maker = workload.device if has_real_gpu() else "cpu"
+    source = torch.empty(workload.nbytes, dtype=torch.uint8, device=maker).random_()
+    source = source.to(workload.device)
     target = torch.empty_like(source)
-    pinned.zero_()
     return Contender(
         "limit",
         Step(out_job, "one pinned copy", partial(pinned.copy_, source)),

@@ -91,8 +91,8 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
     ]
     if not workload.on_gpu:
         return [*found, limits.host_copy(workload)]
-    held = partial(pickle.dumps, drop_in.Relocatable(obj))
-    found.append(pair("ours", "Relocatable", held, lambda data: pickle.loads(data).value))
+    held = partial(pickle.dumps, drop_in.held(fastmove.Module, obj))
+    found.append(pair("ours", "Module", held, lambda data: pickle.loads(data).value))
     if isinstance(obj, torch.nn.Module):
         name = "to CPU in __getstate__"
         found.append(pair("peer", name, moving_dumps, lambda d: pickle.loads(d).module.to(device)))

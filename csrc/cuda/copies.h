@@ -9,23 +9,38 @@ namespace fastmove::cuda {
 
 enum class Direction { kToHost, kToDevice };
 
+// What the host's side of the copies is.
+enum class HostMemory { kPageable, kRegistered, kDriverAllocated };
+
 // Copies that do not overlap each other. None is empty.
 class Copies {
  public:
   void add(char* device_address, char* host_address, size_t size);
 
-  // Queues them with the driver's batch call if `batch` is set and the driver takes it, else one
-  // by one. A batch needs pinned memory and a stream other than the default one.
-  void queue(Direction direction, int device, StreamHandle stream, bool batch);
+  // Queues many small ones with the driver's batch call, if `batch` is set and the device and the
+  // driver take it. The rest go one by one. The stream is not the default one.
+  void queue(Direction direction, int device, StreamHandle stream, HostMemory memory, bool batch);
 
  private:
-  bool queue_batch(Direction direction, StreamHandle stream, size_t first, size_t count);
+  struct Columns {
+    std::vector<Pointer> device_addresses;
+    std::vector<Pointer> host_addresses;
+    std::vector<size_t> sizes;
 
-  std::vector<Pointer> device_addresses_;
-  std::vector<Pointer> host_addresses_;
-  std::vector<size_t> sizes_;
+    void queue_each(Direction direction, StreamHandle stream, size_t first, size_t count);
+    bool queue_batch(Direction direction, StreamHandle stream, size_t first, size_t count);
+  };
+  Columns small_, large_;
 };
 
 bool has_batch_call();
+
+// Since the process began.
+struct CopyCounts {
+  size_t batches;  // that the driver took
+  size_t refused;  // batches that it declined, or that the device cannot take
+  size_t singles;
+};
+CopyCounts copy_counts();
 
 }  // namespace fastmove::cuda

@@ -25,6 +25,9 @@ constexpr unsigned kEventDisableTiming = 2;
 constexpr unsigned kHostPortable = 1;
 constexpr int kCaptureModeRelaxed = 2;
 constexpr int kAttributeMemoryType = 2;
+constexpr int kDeviceUnifiedAddressing = 41;
+constexpr int kDeviceUsesRegisteredAddresses = 91;
+constexpr int kDeviceCanRegister = 99;
 constexpr int kSourceOrderStream = 1;
 
 struct CopyAttributes {
@@ -41,6 +44,7 @@ struct CopyAttributes {
   X(cuDriverGetVersion, 2020, int*)                                      \
   X(cuGetErrorName, 6000, Result, const char**)                          \
   X(cuDeviceGet, 2000, int*, int)                                        \
+  X(cuDeviceGetAttribute, 2000, int*, int, int)                          \
   X(cuDevicePrimaryCtxRetain, 7000, ContextHandle*, int)                 \
   X(cuCtxPushCurrent, 4000, ContextHandle)                               \
   X(cuCtxPopCurrent, 4000, ContextHandle*)                               \
@@ -53,7 +57,6 @@ struct CopyAttributes {
   X(cuMemcpyDtoHAsync, 3020, void*, Pointer, size_t, StreamHandle)       \
   X(cuMemcpyHtoDAsync, 3020, Pointer, const void*, size_t, StreamHandle) \
   X(cuStreamCreate, 2000, StreamHandle*, unsigned)                       \
-  X(cuStreamDestroy, 4000, StreamHandle)                                 \
   X(cuStreamSynchronize, 2000, StreamHandle)                             \
   X(cuStreamWaitEvent, 3020, StreamHandle, EventHandle, unsigned)        \
   X(cuStreamIsCapturing, 10000, StreamHandle, int*)                      \

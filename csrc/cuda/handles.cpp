@@ -81,6 +81,13 @@ void Event::wait() const {
   FASTMOVE_CUDA(cuEventSynchronize, handle_);
 }
 
+bool device_has(int device, int attribute) {
+  int handle = 0;
+  int value = 0;
+  FASTMOVE_CUDA(cuDeviceGet, &handle, device);
+  return driver().cuDeviceGetAttribute(&value, attribute, handle) == kSuccess && value;
+}
+
 void refuse_capture(int device, StreamHandle stream) {
   ContextGuard guard(device);
   int capturing = 0;
@@ -97,11 +104,11 @@ bool drain(int device, StreamHandle stream) noexcept {
   return attempt(device, synchronize) || attempt(device, synchronize);
 }
 
-PrivateStream::PrivateStream(int device, StreamHandle caller) : device_(device) {
+PrivateStream::PrivateStream(int device, StreamHandle caller)
+    : device_(device), queued_so_far_(device, /*sleeps=*/true) {
   refuse_capture(device, caller);
   ContextGuard guard(device);
-  Event queued_so_far(device);
-  queued_so_far.record(caller);
+  queued_so_far_.record(caller);
 
   std::lock_guard lock(devices().mutex);
   auto& idle = devices().by_ordinal[device].idle_streams;
@@ -110,16 +117,12 @@ PrivateStream::PrivateStream(int device, StreamHandle caller) : device_(device) 
     idle.push_back(handle_);
   }
   handle_ = idle.back();
-  FASTMOVE_CUDA(cuStreamWaitEvent, handle_, queued_so_far.handle(), 0);
+  FASTMOVE_CUDA(cuStreamWaitEvent, handle_, queued_so_far_.handle(), 0);
   idle.pop_back();  // last, so that a failure above leaves the stream in the pool
 }
 
 PrivateStream::~PrivateStream() {
-  if (forked_after_use()) return;
-  if (!reusable_) {
-    attempt(device_, [&] { return driver().cuStreamDestroy(handle_); });
-    return;
-  }
+  if (forked_after_use() || !reusable_) return;
   std::lock_guard lock(devices().mutex);
   devices().by_ordinal[device_].idle_streams.push_back(handle_);
 }

@@ -42,6 +42,9 @@ class Event {
   EventHandle handle_ = nullptr;
 };
 
+// Whether a device has one of the attributes in driver.h.
+bool device_has(int device, int attribute);
+
 // Throws if the stream is capturing a graph: a copy would be recorded instead of made.
 void refuse_capture(int device, StreamHandle stream);
 
@@ -58,11 +61,15 @@ class PrivateStream {
   PrivateStream& operator=(const PrivateStream&) = delete;
 
   StreamHandle handle() const { return handle_; }
-  // After a failed drain the stream is destroyed instead of reused.
+  // Sleeps until the caller's earlier work is done, which may take a whole training step.
+  void wait_for_caller() const { queued_so_far_.wait(); }
+  // After a failed drain the stream is not reused. It is never destroyed, because torch's allocator
+  // may yet record an event on it.
   bool drain() noexcept { return reusable_ = cuda::drain(device_, handle_); }
 
  private:
   int device_;
+  Event queued_so_far_;
   StreamHandle handle_ = nullptr;
   bool reusable_ = true;
 };

@@ -23,8 +23,10 @@ def report() -> Report:
         module = getattr(torch, kind)
         count = module.device_count() if module.is_available() else 0
         devices += [f"{kind}:{index}" for index in range(count)]
+    before = engine.CopyCounts.since()
     results = [_try_device(device, _TIMING_SECONDS / len(devices)) for device in devices]
-    path, reason = _copy_path()  # only now: a driver may refuse its first batch
+    counts = engine.CopyCounts.since(before)
+    path, reason = _copy_path(counts)
     return {
         "ok": all(result["ok"] for result in results),
         "fastmove": __version__,
@@ -34,11 +36,13 @@ def report() -> Report:
         "threads": settings.current.threads,
         "copy_path": path,
         "copy_reason": reason,
+        "copy_calls": counts._asdict(),
         "devices": results,
     }
 
 
-def _copy_path() -> tuple[str, str]:
+def _copy_path(counts: engine.CopyCounts) -> tuple[str, str]:
+    """The path that the trials really took, and why."""
     problem, _, has_batch = engine.driver_info()
     if not torch.cuda.is_available():
         if torch.xpu.is_available():
@@ -54,7 +58,10 @@ def _copy_path() -> tuple[str, str]:
         return settings.current.copy, f"FASTMOVE_COPY is {settings.current.copy}"
     if not has_batch:
         return "loop", "the driver does not offer cuMemcpyBatchAsync, which came with CUDA 12.8"
-    return "batch", "the driver has cuMemcpyBatchAsync"
+    tried = f"of {counts.batches + counts.refused:,} calls of cuMemcpyBatchAsync"
+    if not counts.batches:
+        return "loop", f"the driver or the device took none {tried}"
+    return "batch", f"the driver took {counts.batches:,} {tried}"
 
 
 def _try_device(device: str, seconds: float) -> Report:

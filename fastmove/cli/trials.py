@@ -30,7 +30,9 @@ def _through_checkpoint(obj: object) -> Any:
 def round_trip(device: str) -> None:
     """Raises unless values, devices and sharing survive each way of pickling."""
     generator = torch.Generator().manual_seed(0)
-    values = [torch.rand(count, generator=generator) for count in (1, 1000, (2 << 20) + 1)]
+    values = [
+        torch.rand(count, generator=generator) for count in (1, 1000, (2 << 20) + 1, *[99] * 16)
+    ]
     values.append(values[1].to(torch.bfloat16))
     tensors = [value.to(device) for value in values]
     values.append(values[1][10:20])

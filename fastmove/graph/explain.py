@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import pickle
 import re
 import sys
+import types
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -14,6 +16,7 @@ import torch
 
 from .pickler import Discard, DryContext, RuleContext, dump
 from .rules.transients import MEMBER_TABLES
+from .walk import ATOMS
 
 _CURE = "Remove it, or mark it with fastmove.transient() to load it as None."
 _FUNCTION_CURE = (
@@ -105,6 +108,22 @@ def _trail(root: object, context: RuleContext) -> list[Any]:
     finally:
         trail.clear()  # the class refers to it, and only the collector frees a class
     return []
+
+
+def path_to(root: object, storage: torch.UntypedStorage) -> str | None:
+    """The shortest path to a tensor on this storage."""
+    trails, seen = collections.deque([[root]]), {id(root): root}
+    while trails:
+        trail = trails.popleft()
+        if isinstance(last := trail[-1], torch.Tensor):
+            with contextlib.suppress(RuntimeError):  # it may have no storage
+                if last.untyped_storage() is storage:
+                    return _path(trail)
+        for _, child in () if isinstance(last, (type, types.ModuleType)) else _members(last):
+            if type(child) not in ATOMS and id(child) not in seen:
+                seen[id(child)] = child
+                trails.append([*trail, child])
+    return None
 
 
 def _path(trail: list[Any]) -> str:

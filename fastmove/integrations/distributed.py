@@ -75,6 +75,8 @@ def _load_in_place(pickled: bytes, frozen: Frozen) -> Any:
         return torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
 
     def store(keys: list[str], table: Table, placement: Placement) -> Contents:
+        if not frozen.pass_to_children():  # a forked child that read them would crash
+            return Contents(table, placement, lambda pieces: frozen.fill(pieces, map(int, keys)))
         borrowed = {i: borrow(int(key)) for i, key in enumerate(keys) if table.sizes[i]}
         return Contents(table, placement, lambda pieces: None, borrowed)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -72,6 +72,18 @@ def drives_cuda() -> bool:
 def driver_info() -> tuple[str, int, bool]:
     """Why the driver is unusable (or ""), its version, and whether it has the batch call."""
     return core.driver_info()
+
+
+class CopyCounts(NamedTuple):
+    """The engine's calls of the driver."""
+
+    batches: int = 0
+    refused: int = 0  # batches that the driver or the device would not take
+    singles: int = 0
+
+    @staticmethod
+    def since(earlier: tuple[int, ...] = (0, 0, 0)) -> CopyCounts:
+        return CopyCounts(*(now - then for now, then in zip(core.copy_counts(), earlier)))
 
 
 def current_streams(devices: Iterable[int]) -> dict[int, int]:

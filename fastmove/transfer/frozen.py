@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import torch
 
@@ -22,14 +22,28 @@ def _pack(pieces: Pieces) -> int:
     return end
 
 
+def _keep_blocks(
+    capture: core.Capture, storages: list[torch.UntypedStorage], devices: list[int]
+) -> None:
+    """Tells torch's allocator of the copy. After `resize_(0)` it would otherwise give the block at
+    once to other work on the block's own stream, which need not be one that is held back."""
+    streams = {d: torch.cuda.ExternalStream(capture.stream_of(d), d) for d in set(devices)}
+    probes = {d: torch.empty(0, dtype=torch.uint8, device=f"cuda:{d}") for d in streams}
+    for storage, device in zip(storages, devices):
+        probes[device].set_(storage).record_stream(streams[device])
+
+
 class Frozen:
     """Host storages are copied at once. Device storages are copied in stream order, to pinned
     memory, while the caller goes on. The memory returns to the pool with the last reference."""
 
-    def __init__(self, storages: Sequence[torch.UntypedStorage]) -> None:
-        steady.holding(storages, lambda: self._copy(storages))
+    def __init__(
+        self, storages: Sequence[torch.UntypedStorage], deferred: Container[object] = ()
+    ) -> None:
+        """The current streams do not wait for the `deferred` storages until `hold_back`."""
+        steady.holding(storages, lambda: self._copy(storages, deferred))
 
-    def _copy(self, storages: Sequence[torch.UntypedStorage]) -> None:
+    def _copy(self, storages: Sequence[torch.UntypedStorage], deferred: Container[object]) -> None:
         live = engine.outgoing(storages)
         options = settings.current.options
         self._sizes = live.sizes
@@ -42,14 +56,20 @@ class Frozen:
 
         waiting = [i for i, device in enumerate(live.devices) if device == HOST]
         remote = [i for i, device in enumerate(live.devices) if device != HOST]
+        self._devices = {live.devices[i] for i in remote}
         if remote:
+            later = [i for i in remote if storages[i] in deferred]
+            remote = [i for i in remote if storages[i] not in deferred] + later
             pieces = live.select(remote)
             size, streams = _pack(pieces), engine.current_streams(pieces.devices)
             columns = pieces.addresses, pieces.sizes, pieces.devices, pieces.offsets
-            capture = core.Capture(*columns, size, streams, options)
+            capture = core.Capture(*columns, size, streams, options, len(later))
             if capture.address:
                 self._capture, self._sources = capture, [storages[i] for i in remote]
                 self._place(remote, capture.address, pieces)
+                _keep_blocks(capture, [storages[i] for i in remote], pieces.devices)
+                for origins in live.origins:
+                    origins.check()
             else:  # nothing can be pinned
                 waiting += remote
         if waiting:
@@ -61,6 +81,20 @@ class Frozen:
     def _place(self, indices: list[int], base: int, pieces: Pieces) -> None:
         for index, offset in zip(indices, pieces.offsets):
             self._addresses[index] = base + offset
+
+    @property
+    def is_copying(self) -> bool:
+        """Whether copies were left running, in this process, and have not been waited for."""
+        return self._sources is not None and os.getpid() == self._process
+
+    def hold_back(self) -> None:
+        """Makes later work on the current streams wait for the whole copy. The host does not."""
+        if self._capture is not None:
+            self._capture.hold_back(engine.current_streams(self._devices))
+
+    def pass_to_children(self) -> bool:
+        """Pinned memory is missing in a forked child. This changes that, if it can."""
+        return self._capture is None or self._capture.pass_to_children()
 
     def wait(self) -> None:
         if self._capture is None:
@@ -75,3 +109,9 @@ class Frozen:
         self.wait()
         count = len(self._sizes)
         return Pieces(list(self._addresses), list(self._sizes), [HOST] * count, owners=[self])
+
+    def fill(self, pieces: Pieces, numbers: Iterable[int]) -> None:
+        """Copies the storages with these numbers into the pieces."""
+        self.wait()
+        pieces.offsets = [self._addresses[number] for number in numbers]
+        engine.move(pieces, writing=False, checksum=False)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from . import cores
 from .extension import core
 
 
@@ -34,7 +35,7 @@ def from_environment(environment: Mapping[str, str]) -> Settings:
         raise ValueError(f"FASTMOVE_COPY is {copy!r}. Set it to batch, loop or torch.")
     return Settings(
         chunk_bytes=number("FASTMOVE_CHUNK_BYTES", 4 << 20, 64, 64 << 20),
-        threads=number("FASTMOVE_THREADS", min(len(os.sched_getaffinity(0)), 16), 1, 256),
+        threads=number("FASTMOVE_THREADS", min(cores.own_share(environment), 16), 1, 256),
         copy=copy,
         huge_pages=bool(number("FASTMOVE_HUGE_PAGES", 1, 0, 1)),
     )

@@ -13,6 +13,7 @@ HERE = Path(__file__).parent
 COUNTERS = (
     *("copy_calls", "batch_calls", "host_waits", "device_syncs", "d2h_bytes", "h2d_bytes"),
     *("pageable_bytes", "pinned_allocs", "pinned_bytes", "live_streams", "live_events"),
+    "spun_behind",
 )
 
 

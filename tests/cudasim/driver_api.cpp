@@ -170,7 +170,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM:
-      return give(value, 1);
+      return give(value, !lacks(attribute));
     case CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT:
       return give(value, 3);
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
@@ -376,6 +376,17 @@ CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, s
     give(failed, i);
     return CUDA_ERROR_INVALID_VALUE;
   }
+  REQUIRE(!lacks(CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING), NOT_SUPPORTED);
+  // As on WSL2: the call succeeds, and the device then faults on the address.
+  for (size_t i = 0; i < copies; i++) {
+    for (CUdeviceptr address : {to[i], from[i]}) {
+      if (region_of(pointer(address)).kind == Memory::kRegistered &&
+          lacks(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)) {
+        ruin_context();
+        return CUDA_SUCCESS;
+      }
+    }
+  }
   count("copy_calls");
   count("batch_calls");
   count_peak("batch_peak", copies);
@@ -454,7 +465,9 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 
 CUresult cuEventCreate(CUevent* handle, unsigned flags) {
   ENTER_CONTEXT;
-  return give(handle, create_event(current(), !(flags & CU_EVENT_DISABLE_TIMING)));
+  Event* event = create_event(current(), !(flags & CU_EVENT_DISABLE_TIMING));
+  event->sleeps = flags & CU_EVENT_BLOCKING_SYNC;
+  return give(handle, event);
 }
 CUresult cuEventDestroy(CUevent handle) {
   ENTER;
@@ -472,7 +485,7 @@ CUresult cuEventRecord(CUevent recorded, CUstream handle) {
 CUresult cuEventSynchronize(CUevent handle) {
   ENTER;
   FIND_EVENT(handle);
-  host_wait(event->mark);
+  host_wait(event->mark, !event->sleeps);
   return CUDA_SUCCESS;
 }
 CUresult cuEventQuery(CUevent handle) {

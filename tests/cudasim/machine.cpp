@@ -51,7 +51,7 @@ struct State {
       {"copy_calls", 0},    {"batch_calls", 0},  {"batch_peak", 0},  {"host_waits", 0},
       {"device_syncs", 0},  {"d2h_bytes", 0},    {"h2d_bytes", 0},   {"pageable_bytes", 0},
       {"pinned_allocs", 0}, {"pinned_bytes", 0}, {"pinned_peak", 0}, {"live_streams", 0},
-      {"live_events", 0}};
+      {"live_events", 0},   {"spun_behind", 0}};
 };
 
 // Never destroyed: libraries call into CUDA from their own exit handlers.
@@ -152,7 +152,7 @@ Stream* legacy_stream(int device) {
 }
 
 // Keeps its own stack, because a chain of waits can be of any length.
-void run_until(Mark goal) {
+void run_until(Mark goal, bool spins = false) {
   std::vector<Mark> goals{goal};
   while (!goals.empty()) {
     Stream* stream = goals.back().stream;
@@ -163,6 +163,7 @@ void run_until(Mark goal) {
       next.after.pop_back();
     } else {
       if (next.run) next.run();
+      if (next.run && spins && stream != goal.stream) count("spun_behind");
       stream->pending.pop_front();
       if (++stream->done == stream->queued) state().busy.erase(stream);
     }
@@ -216,6 +217,16 @@ int device_count() {
   return devices;
 }
 
+bool lacks(int attribute) {
+  const char* list = std::getenv("CUDASIM_LACKS");
+  std::istringstream entries(list ? list : "");
+  for (int listed; entries >> listed; entries.ignore())
+    if (listed == attribute) return true;
+  return false;
+}
+
+void ruin_context() { state().failure = {"", CUDA_ERROR_ILLEGAL_ADDRESS, 0, -1}; }
+
 int driver_version() { return setting("CUDASIM_DRIVER_VERSION", CUDA_VERSION); }
 size_t device_capacity() { return setting("CUDASIM_MEMORY", size_t{16} << 30); }
 size_t device_used(int device) { return state().devices[device].used; }
@@ -266,6 +277,9 @@ void* allocate(Memory kind, int device, size_t size) {
 
 CUresult pin(int device, void* address, size_t size, bool read_only) {
   auto* start = static_cast<char*>(address);
+  if (lacks(CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED)) return CUDA_ERROR_NOT_SUPPORTED;
+  if (size > setting("CUDASIM_REGISTER_LIMIT", size_t{2'000'000'000}))
+    return CUDA_ERROR_INVALID_VALUE;
   if (!size || in_arena(start) || !populate(start, size, read_only))
     return CUDA_ERROR_INVALID_VALUE;
   auto next = state().regions.lower_bound(start);
@@ -367,9 +381,9 @@ void fill(void* to, int value, size_t size, Stream* stream) {
   enqueue(stream, [=, target = bytes_of(to)] { std::memset(target, value, size); });
 }
 
-void host_wait(Mark mark) {
+void host_wait(Mark mark, bool spins) {
   if (!reached(mark)) count("host_waits");
-  run_until(mark);
+  run_until(mark, spins);
 }
 
 void host_wait(Stream* stream) {

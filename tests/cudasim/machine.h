@@ -43,6 +43,7 @@ struct Event {
   bool timed;
   Mark mark = {};
   double recorded_ms = 0;
+  bool sleeps = false;
 };
 
 enum class Memory { kPageable, kDevice, kPinned, kRegistered };
@@ -64,6 +65,8 @@ CUresult initialize();
 CUresult admit(
     const char* function);  // fails before cuInit, after fork, at exit, or by cudasim_fail
 int driver_version();
+bool lacks(int attribute);  // it is listed in CUDASIM_LACKS
+void ruin_context();        // every later call fails
 int device_count();
 size_t device_capacity();
 size_t device_used(int device);
@@ -91,7 +94,7 @@ bool destroy_event(void* handle);
 Mark enqueue(Stream* stream, std::function<void()> run, Mark after = {});
 Mark copy(void* to, const void* from, size_t size, Stream* stream, bool read_now);
 void fill(void* to, int value, size_t size, Stream* stream);
-void host_wait(Mark mark);
+void host_wait(Mark mark, bool spins = false);
 void host_wait(Stream* stream);
 void host_wait_device(int device);
 bool reached(Mark mark);

@@ -7,6 +7,8 @@ from .. import cudasim
 def pytest_runtest_setup(item):
     if not cudasim.is_active() and any(map(item.get_closest_marker, ("counts", "faults"))):
         pytest.skip("needs the simulator's counters or injected failures")
+    if cudasim.is_active() and item.get_closest_marker("kernels"):
+        pytest.skip("needs a real GPU")
     if item.get_closest_marker("two_devices") and torch.cuda.device_count() < 2:
         pytest.skip("needs two devices")
 

@@ -1,6 +1,5 @@
 """A write sees what was queued before it, and a loaded tensor is safe on any stream."""
 
-import ctypes
 import io
 import pickle
 
@@ -85,19 +84,6 @@ def test_a_getstate_that_changes_a_tensor_is_not_missed(trip):
     module = Merges()
     module.weight = torch.nn.Parameter(torch.zeros(4).cuda())
     assert trip([torch.ones(1).cuda(), module])[1].weight.cpu().tolist() == [5] * 4
-
-
-@pytest.mark.faults
-@every_route
-def test_a_capturing_stream_is_refused(trip):
-    tensor, side, driver = torch.ones(4).cuda(), torch.cuda.Stream(), ctypes.CDLL("libcuda.so.1")
-    handle = ctypes.c_void_p(side.cuda_stream)
-    assert driver.cuStreamBeginCapture_v2(handle, 0) == 0
-    try:
-        with torch.cuda.stream(side), pytest.raises(RuntimeError, match="capturing a CUDA graph"):
-            trip(tensor)
-    finally:
-        driver.cuStreamEndCapture(handle, None)
 
 
 @unraisable

@@ -65,6 +65,10 @@ static_assert(kHostPortable == CU_MEMHOSTALLOC_PORTABLE);
 static_assert(kHostPortable == CU_MEMHOSTREGISTER_PORTABLE);
 static_assert(kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(kAttributeMemoryType == CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
+static_assert(kDeviceUnifiedAddressing == CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING);
+static_assert(kDeviceUsesRegisteredAddresses ==
+              CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM);
+static_assert(kDeviceCanRegister == CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED);
 static_assert(kSourceOrderStream == CU_MEMCPY_SRC_ACCESS_ORDER_STREAM);
 
 static_assert(sizeof(CopyAttributes) == sizeof(CUmemcpyAttributes));

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "capture.h"
+#include "pages.h"
 #include "pipeline.h"
 #include "scan_properties.h"
 #include "uploader.h"
@@ -384,6 +385,37 @@ void test_capture_lies_between_the_callers_work(Random& random) {
   other.join();
 }
 
+void test_capture_in_slabs_that_grow(Random& random) {
+  Options options;
+  options.slab_bytes = 64 << 10;
+  char* block = nullptr;
+  for (size_t size = 1'000'001; size < 1'500'000; size += 99'000) {
+    Storage tensor(0, size);
+    std::string expected = noise(random, size);
+    tensor.set(expected);
+    Capture capture({tensor.piece(7)}, 7 + size, {{0, nullptr}}, options, size % 2);
+    capture.wait();
+    CHECK(std::string(capture.data() + 7, size) == expected);
+    CHECK(pool_usage().pinned_bytes < size + size / 10 && (!block || block == capture.data()));
+    block = capture.data();
+  }
+  for (int skip : {0, 3}) {  // a slab is refused, in growing and in a new block
+    cudasim_fail("cuMemHostRegister", CUDA_ERROR_OUT_OF_MEMORY, skip, -1);
+    CHECK(lease_growing(1'900'000, 0, options).kind() == Block::Kind::kDriverAllocated);
+    cudasim_fail("", 0, 0, 0);
+    empty_pool();
+  }
+}
+
+void test_prefaulter(Random&) {
+  std::string memory(4 * kMiB, 'x');
+  for (size_t size : {size_t{0}, kMiB + 1, memory.size()}) {
+    Prefaulter prefaulter(memory.data(), size);
+    memory[size / 2] = 'x';
+  }
+  CHECK(memory == std::string(4 * kMiB, 'x'));
+}
+
 void test_capture_errors(Random& random) {
   Case sample(random, {0, 1}, 10, 1000, {});
   auto start = [&] { return Capture(sample.job.pieces, sample.image.size(), kDefaultStreams, {}); };
@@ -424,11 +456,12 @@ void test_scan_of_mutated_pickles(Random& random) {
 }  // namespace
 
 int main() {
-  for (auto test : {test_plans, test_tiny_chunks, test_more_pieces_than_a_batch_holds,
-                    test_many_threads, test_concurrent_transfers,
-                    test_cancellation_and_failing_media, test_driver_errors, test_pinning_fallbacks,
-                    test_pool, test_uploader, test_capture_lies_between_the_callers_work,
-                    test_capture_errors, test_scan_of_mutated_pickles}) {
+  for (auto test :
+       {test_plans, test_tiny_chunks, test_more_pieces_than_a_batch_holds, test_many_threads,
+        test_concurrent_transfers, test_cancellation_and_failing_media, test_driver_errors,
+        test_pinning_fallbacks, test_pool, test_uploader,
+        test_capture_lies_between_the_callers_work, test_capture_in_slabs_that_grow,
+        test_prefaulter, test_capture_errors, test_scan_of_mutated_pickles}) {
     Random random(1);
     test(random);
     check_nothing_is_held();

@@ -1,0 +1,154 @@
+"""Letting forward and backward run beside the copy of what only an optimizer changes.
+
+The next `step()` has to wait for that copy. It is reached through one of torch's global step hooks,
+because a hook on the optimizer would be saved with it, and a wrapper may step another optimizer
+than the one that was named. The hook is there only while a snapshot needs it.
+"""
+
+from __future__ import annotations
+
+import collections
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from .graph.explain import path_to
+from .transfer.frozen import Frozen
+
+Optimizers = Optimizer | Iterable[Optimizer] | None
+
+_lock = threading.RLock()
+_awaiting_a_step: weakref.WeakSet[Overlap] = weakref.WeakSet()
+_hook: list[RemovableHandle] = []  # empty, or the one
+
+
+class _Promised(NamedTuple):
+    tensor: torch.Tensor
+    version: int
+    storage: torch.UntypedStorage
+
+
+class Overlap:
+    """A copy of storages, and the promise under which some of it runs beside training."""
+
+    def __init__(
+        self, obj: object, storages: Sequence[torch.UntypedStorage], optimizers: Optimizers
+    ) -> None:
+        # By the id of the parameter whose step may change them.
+        self._promised = _promised(_checked(optimizers), storages)
+        self._parameters = frozenset(self._promised)
+        self._broken: str | None = None
+        self._frozen = Frozen(storages, {p.storage for ps in self._promised.values() for p in ps})
+        if not self._frozen.is_copying:
+            self._promised = {}
+        self._obj = obj if self._promised else None  # to name a tensor by
+        if self._promised:
+            with _lock:
+                _awaiting_a_step.add(self)
+                _hook[:] = _hook or [register_optimizer_step_pre_hook(_before_step)]
+            weakref.finalize(self, _remove_hook, threading.get_ident()).atexit = False
+
+    def wait(self) -> Frozen:
+        """The complete copy. Raises if what it was copying has changed meanwhile."""
+        self._frozen.wait()
+        if self._promised:
+            self._release(self._parameters)
+            _remove_hook(None)
+        if self._broken:
+            raise RuntimeError(
+                f"{self._broken} was changed outside step() while a snapshot with overlap= was "
+                "copying it, so the snapshot may be wrong and cannot be used. Make the change "
+                "after the next step(), or leave out overlap."
+            )
+        return self._frozen
+
+    def before_step(self, parameters: set[int]) -> None:
+        if self._frozen.is_copying and not self._parameters.isdisjoint(parameters):
+            self._frozen.hold_back()
+        self._release(parameters)
+
+    def _release(self, parameters: Iterable[int]) -> None:
+        """Checks the promise for these, which may change from now on."""
+        with _lock:
+            for promised in (p for key in parameters for p in self._promised.pop(key, ())):
+                if promised.tensor._version != promised.version and not self._broken:
+                    shape = f"a tensor of shape {list(promised.tensor.shape)}"
+                    self._broken = path_to(self._obj, promised.storage) or shape
+            if not self._promised:
+                self._obj = None
+                _awaiting_a_step.discard(self)
+
+
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    with _lock:
+        parameters = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        for overlap in list(_awaiting_a_step):
+            overlap.before_step(parameters)
+        # torch is iterating over its hooks, and tolerates only the last one's removal.
+        if _hook and next(reversed(_global_optimizer_pre_hooks)) == _hook[0].id:
+            _remove_hook(threading.get_ident())
+
+
+def _remove_hook(training_thread: int | None) -> None:
+    """On another thread it could upset torch's loop over other hooks. Then a later step does."""
+    with _lock:
+        is_safe = training_thread == threading.get_ident() or len(_global_optimizer_pre_hooks) == 1
+        if _hook and is_safe and not list(_awaiting_a_step):
+            _hook.pop().remove()
+
+
+def _checked(optimizers: Any) -> list[Optimizer]:
+    given = [] if optimizers is None else optimizers
+    given = list(given) if isinstance(given, Iterable) else [given]
+    for optimizer in given:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(
+                f"overlap takes one optimizer or several, not {type(optimizer).__name__}"
+            )
+    return given
+
+
+def _promised(
+    optimizers: list[Optimizer], storages: Sequence[torch.UntypedStorage]
+) -> dict[int, list[_Promised]]:
+    """The optimizers' tensors on those GPU storages that hold nothing else."""
+    saved = set(storages) if optimizers else set()
+    found = collections.defaultdict(list)
+    spans = collections.defaultdict(set)
+    for optimizer in optimizers:
+        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+            for tensor in _dense([parameter, optimizer.state.get(parameter)]):
+                if (storage := tensor.untyped_storage()) in saved:
+                    found[id(parameter)].append(_Promised(tensor, tensor._version, storage))
+                    start = tensor.storage_offset() * tensor.element_size()
+                    spans[storage].add((start, start + tensor.nbytes))
+    covered = {storage for storage, parts in spans.items() if _cover(parts, storage.nbytes())}
+    kept = {key: [p for p in ps if p.storage in covered] for key, ps in found.items()}
+    return {key: ps for key, ps in kept.items() if ps}
+
+
+def _dense(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """The GPU tensors without gaps among the values, or inside wrappers such as DTensor."""
+    for value in values:
+        if isinstance(value, (dict, list, tuple)):
+            yield from _dense(value.values() if isinstance(value, dict) else value)
+        elif not isinstance(value, torch.Tensor):
+            continue
+        elif hasattr(value, "__tensor_flatten__"):
+            yield from _dense(getattr(value, name) for name in value.__tensor_flatten__()[0])
+        elif value.is_cuda and value.layout is torch.strided and not value.is_inference():
+            formats = torch.contiguous_format, torch.channels_last
+            yield from [value] if any(value.is_contiguous(memory_format=f) for f in formats) else ()
+
+
+def _cover(spans: set[tuple[int, int]], size: int) -> bool:
+    reached = 0
+    for start, end in sorted(spans):
+        reached = max(reached, end) if start <= reached else reached
+    return reached >= size
