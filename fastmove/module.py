@@ -26,12 +26,13 @@ class Relocatable(Root):
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         frame = sys._getframe().f_back
         is_wrapped = type(self).__reduce_ex__ is not _UNWRAPPED
-        anchor = anchor_of(frame)
-        scope = None if is_wrapped else scope_at(anchor)
+        caller, anchor = (
+            identify_beyond_wrappers(self, frame) if is_wrapped else (None, anchor_of(frame))
+        )
         # If the scope's own root comes again, the scope may be that of a dump that has failed.
-        if scope and scope.root_id != id(self):
+        if (scope := scope_at(anchor)) and scope.root_id != id(self):
             return scope.reduce_entered(self)
-        caller = identify_beyond_wrappers(self, frame) if is_wrapped else identify(frame)
+        caller = caller or identify(frame)
         if caller.kind is not Kind.PICKLER:
             return super().__reduce_ex__(protocol)
         return Scope(int(protocol), caller.pickle_module, anchor).enclose(self, is_wrapped)

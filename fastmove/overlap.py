@@ -126,7 +126,7 @@ def _promised(
             for tensor in _dense([parameter, optimizer.state.get(parameter)]):
                 if (storage := tensor.untyped_storage()) in saved:
                     found[id(parameter)].append(_Promised(tensor, tensor._version, storage))
-                    start = tensor.storage_offset() * tensor.element_size()
+                    start = int(tensor.storage_offset()) * tensor.element_size()
                     spans[storage].add((start, start + tensor.nbytes))
     covered = {storage for storage, parts in spans.items() if _cover(parts, storage.nbytes())}
     kept = {key: [p for p in ps if p.storage in covered] for key, ps in found.items()}

@@ -53,6 +53,7 @@ def test_hooks_see_nothing_that_a_rule_adds():
     for value in seen + overridden + more[0] + more[1]:
         name = value if type(value) is str else getattr(value, "__module__", type(value).__module__)
         assert "fastmove" not in str(name)
+    assert "float32" not in [value for value in more[0] if type(value) is str]
     assert any(value is model.head.weight.note for value in more[0])
 
 
@@ -149,6 +150,10 @@ class ReadOnly(torch.Tensor):
     unit = property(lambda self: vars(self)["unit"])
 
 
+class Defaulted(torch.Tensor):
+    unit = None
+
+
 class Slotted(torch.Tensor):
     __slots__ = ("unit",)
 
@@ -205,6 +210,7 @@ def used_scaler():
 
 RESTRICTED = {
     "slots": (lambda: with_unit(Slotted, "m"), lambda t: t.unit),
+    "default": (lambda: with_unit(Defaulted, "m"), lambda t: t.unit),
     "own state": (lambda: with_unit(OwnState, "m"), lambda t: t.unit),
     "torch function": (lambda: with_unit(WithUnit, "m", True), lambda t: t.unit),
     "module attribute": (lambda: with_unit(nn.Parameter, nn.Tanh()), lambda t: type(t.unit)),

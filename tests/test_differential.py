@@ -147,6 +147,7 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*gets a state from super")  # which costs only portability
 @pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
 def test_generated_classes_behave_alike(operation):
     compared = 0

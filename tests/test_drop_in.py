@@ -427,3 +427,44 @@ def test_large_host_storages_whatever_is_got_ready_for_them():
         data = pickle.dumps(Box(box))
         assert_same(pickle.loads(data).value.value, state)
         assert_same(fastmove.pickle.Unpickler(io.BytesIO(data)).load().value.value, state)
+
+
+class Filtering(Box):
+    def __reduce_ex__(self, protocol):
+        function, arguments, state = super().__reduce_ex__(protocol)[:3]
+        state["seen"] = True
+        return function, arguments, type(state)(pair for pair in state.items() if pair[0] != "lock")
+
+
+class Ordered(Filtering):
+    def __getstate__(self):
+        return collections.OrderedDict(vars(self))
+
+
+class Custom(Filtering):
+    def __getstate__(self):
+        return collections.defaultdict(None, vars(self))
+
+    def __reduce_ex__(self, protocol):
+        reduced = Box.__reduce_ex__(self, protocol)
+        reduced[2]["seen"] = reduced[2].pop("lock") is not None
+        return reduced
+
+
+@pytest.mark.parametrize("cls", [Filtering, Ordered, Custom])
+def test_a_wrapper_may_treat_the_state_as_what_it_is(cls):
+    with pytest.warns(UserWarning, match="written as torch would"):
+        loaded = pickle.loads(pickle.dumps(cls(torch.ones(2), lock=threading.Lock())))
+    assert loaded.seen and loaded.value.sum() == 2
+
+
+def test_wrapped_roots_nest_as_deeply_as_others():
+    class Link(Box):
+        def __reduce_ex__(self, protocol):
+            return super().__reduce_ex__(protocol)
+
+        def __reduce__(self):
+            return Box, (), vars(self)
+
+    chain = functools.reduce(lambda inner, _: Link(inner), range(200), torch.ones(1))
+    assert is_portable(pickle.dumps(chain))

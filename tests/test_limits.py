@@ -1,6 +1,7 @@
 """A small file cannot take much memory."""
 
 import _codecs
+import dataclasses
 import io
 import pickle
 import zipfile
@@ -63,6 +64,20 @@ def test_ordinary_data_is_far_from_the_limits(tmp_path):
     obj = [bytes(30 << 20), bytearray(9), set(range(9999)), [0] * 500_000, torch.Size([1 << 40])]
     deflated(tmp_path / "f", pickle.dumps(obj, 2))
     assert_same(fastmove.load(tmp_path / "f"), obj)
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Holder:
+    tensor: torch.Tensor
+
+
+def test_a_tensor_is_charged_only_where_it_is_taken_apart():
+    big = torch.zeros(1 << 20)
+    for count in range(70, 135):  # so that its memo index is each opcode that calls
+        obj = [*map(str, range(count)), big, 98, "b", {big}, Holder(big), torch.device("cpu")]
+        fastmove.save(obj, file := io.BytesIO())
+        with torch.serialization.safe_globals([Holder]):
+            assert len(fastmove.load(io.BytesIO(file.getvalue()))) == len(obj)
 
 
 def test_deflated_pickles_cannot_take_it(tmp_path):

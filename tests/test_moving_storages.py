@@ -78,3 +78,12 @@ def test_a_move_during_the_transfer_leaves_no_whole_file():
             save(tensor, file := Moving())
         with pytest.raises(fastmove.CorruptDataError, match="cut short"):
             fastmove.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def test_buffers_that_alias_a_moved_storage_are_refused():
+    tensor, buffers = torch.ones(1000), []
+    data = fastmove.pickle.dumps(tensor, 5, buffer_callback=buffers.append)
+    tensor.share_memory_()
+    with pytest.raises(fastmove.pickle.UnpicklingError, match="moved to shared memory"):
+        fastmove.pickle.loads(data, buffers=buffers)
+    fastmove.save(tensor, io.BytesIO(), progress=lambda *_: tensor.share_memory_())  # it stays put

@@ -74,6 +74,12 @@ class Renamed(Plain):
         return {"kept": self.kept, "other": self.marked.clone()}
 
 
+class Hidden(Plain):
+    marked = property(
+        lambda self: self._marked, lambda self, value: setattr(self, "_marked", value)
+    )
+
+
 class Dropping(Plain):
     def __getstate__(self):
         return {"kept": self.kept, "version": 2}
@@ -92,7 +98,7 @@ def test_an_unmarked_attribute_may_hold_the_same_object(trip, cls, value):
 
 
 @every_route
-@pytest.mark.parametrize("cls", [Positional, Constructed, Renamed])
+@pytest.mark.parametrize("cls", [Positional, Constructed, Renamed, Hidden])
 def test_a_mark_that_cannot_be_found_by_name_is_reported(trip, cls):
     value = torch.ones(1)
     with pytest.warns(UserWarning, match=rf"{cls.__name__}\.marked is marked transient"):
@@ -120,3 +126,23 @@ def test_a_mark_made_between_two_dumps_of_one_pickler(tmp_path):
 
 class Unmarked:
     pass
+
+
+@every_route
+@pytest.mark.parametrize("cls", [Plain, Versioned])
+def test_an_object_that_holds_itself_or_reuses_a_key(trip, cls):
+    obj = cls(1, threading.Lock())
+    obj.root, obj.state = obj, "idle"
+    loaded = trip(obj)
+    assert loaded.root is loaded and (loaded.state, loaded.marked) == ("idle", None)
+
+
+class Adding(Plain):
+    def __getstate__(self):
+        return {**vars(self), "added": self.kept[0]}
+
+
+@every_route
+def test_the_rest_of_the_state_keeps_its_identity(trip):
+    loaded = trip(Adding([[1]], 2))
+    assert loaded.added is loaded.kept[0]

@@ -68,8 +68,8 @@ def identify(frame: FrameType | None) -> Caller:
     return _known_host(frame) or (_OTHER if _asks_for_itself(frame) else _PICKLER)
 
 
-def identify_beyond_wrappers(obj: object, frame: FrameType | None) -> Caller:
-    """Like `identify`, for an object whose class has a `__reduce_ex__` around the mixin's.
+def identify_beyond_wrappers(obj: object, frame: FrameType | None) -> tuple[Caller, Anchor]:
+    """`identify` and `anchor_of`, where the class has a `__reduce_ex__` around the mixin's.
 
     Decorators and helpers can have any name, but they all have the object as an argument. Reading
     a frame's arguments keeps its locals alive, so it is done only below a frame that would decide.
@@ -80,7 +80,9 @@ def identify_beyond_wrappers(obj: object, frame: FrameType | None) -> Caller:
         if frame is None:
             break
         if host := _known_host(frame):
-            return host if all(_has_argument(f, obj) for f in between) else verdict
+            if all(_has_argument(f, obj) for f in between):
+                return host, anchor_of(frame)
+            break
         code = frame.f_code
         if (code is outermost or code.co_name == "__reduce_ex__") and _has_argument(frame, obj):
             verdict, between = _PICKLER, []  # all below was part of the object's own method
@@ -89,7 +91,7 @@ def identify_beyond_wrappers(obj: object, frame: FrameType | None) -> Caller:
                 verdict = _OTHER
             between.append(frame)
         frame = frame.f_back
-    return verdict
+    return verdict, anchor_of(between[0] if between else None)
 
 
 def _has_argument(frame: FrameType, obj: object) -> bool:

@@ -6,6 +6,7 @@ subclass's `__reduce_ex__` or a copier that was mistaken for a pickler, gets the
 
 from __future__ import annotations
 
+import collections
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -35,30 +36,32 @@ class Carrier:
     """Unpickles as a root's state, which is saved inside the scope."""
 
     token: object
-    facts: tuple[Any, Scope, int | None, bool]
+    facts: tuple[Any, Scope, bool]
 
     def __reduce_ex__(self, protocol: Any) -> Reduced:
-        state, scope, hook_id, is_editable = self.facts
+        if "facts" not in vars(self):  # someone has made another of its type
+            return same, (type(self).__bases__[-1](self),)
+        state, scope, is_editable = self.facts
         frame = sys._getframe().f_back
-        if is_editable and type(state) in _LOOKALIKES:  # else the very state: others may share it
+        if is_editable and type(state) in LOOKALIKES:  # else the very state: others may share it
             state = type(state)(self)
         if identify(frame).kind is not Kind.PICKLER:  # with no wrappers in between, this is surer
             scope.was_reached = True
             return same, (state,)
-        return scope.around(state, vars(self).pop("token", None), hook_id, frame)
+        return scope.around(state, vars(self).pop("token", None), frame)
 
 
-def carrier_for(state: Any, scope: Scope, hook_id: int | None, is_editable: bool) -> Carrier:
-    lookalike = _LOOKALIKES.get(type(state))
+def carrier_for(state: Any, scope: Scope, is_editable: bool) -> Carrier:
+    lookalike = LOOKALIKES.get(type(state))
     carrier: Carrier = lookalike(state) if lookalike else Carrier()
-    carrier.facts = state, scope, hook_id, is_editable
+    carrier.facts = state, scope, is_editable
     carrier.token = set()  # a pickler saves a set without running any Python
     return carrier
 
 
-class _Dict(Carrier, dict[Any, Any]):
-    def copy(self) -> _Dict:
-        copied = _Dict(self)
+class _Mapping(Carrier):
+    def copy(self: Any) -> Any:
+        copied = type(self)(self)
         vars(copied).update(vars(self))
         return copied
 
@@ -70,6 +73,14 @@ class _Dict(Carrier, dict[Any, Any]):
     __copy__ = copy
 
 
+class _Dict(_Mapping, dict[Any, Any]):  # type: ignore[misc]
+    pass
+
+
+class _OrderedDict(_Mapping, collections.OrderedDict[Any, Any]):  # type: ignore[misc]
+    pass
+
+
 class _List(Carrier, list[Any]):
     pass
 
@@ -78,4 +89,9 @@ class _Tuple(Carrier, tuple[Any, ...]):
     pass
 
 
-_LOOKALIKES: dict[type, Any] = {dict: _Dict, list: _List, tuple: _Tuple}
+LOOKALIKES: dict[type, Any] = {
+    dict: _Dict,
+    collections.OrderedDict: _OrderedDict,
+    list: _List,
+    tuple: _Tuple,
+}

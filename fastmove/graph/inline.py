@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._wire import session, tensors
+from ..transfer.views import View
 from .context import SESSION, Call, Extent, Later
 from .explain import raise_explained
 from .pickler import Override, override_for
@@ -100,17 +101,26 @@ class _Curtain:
 
     def __init__(self) -> None:
         self.extent = Extent()  # of a reduce value with nothing of the user's in it
-        self._names: list[str] = []  # from protocol 4 on, a function is followed by its names
+        self._due: list[object] = []  # the parts of what was just hidden, the next one last
+        self._described: set[int] = set()  # a pickler enters each tuple only once
+        self._after_handle = False
 
     def hides(self, value: Any) -> bool:
         if self.extent:
             return True
-        if self._names and type(value) is str and value == self._names[-1]:
-            self._names.pop()
+        if self._due and type(value) is type(self._due[-1]) and value == self._due[-1]:
+            self._due.pop()
             return True
-        ours = _is_ours(value)
-        named = ours and hasattr(value, "__qualname__")
-        self._names = [value.__qualname__, value.__module__] if named else []
+        ours, self._due = _is_ours(value), []
+        if ours and hasattr(value, "__qualname__"):  # from protocol 4 on, its names follow
+            self._due = [value.__qualname__, value.__module__]
+        elif self._after_handle and type(value) is tuple and len(value) == len(View._fields):
+            ours = True  # the description of a view, in a tensor that has more to it
+            if id(value) not in self._described:
+                self._described.add(id(value))
+                dtype, size, stride, *numbers = value
+                self._due = [dtype, size, *size, stride, *stride, *numbers][::-1]
+        self._after_handle = type(value) is Handle
         return ours
 
 

@@ -17,7 +17,6 @@ from __future__ import annotations
 
 import functools
 import pickle
-import threading
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -27,14 +26,15 @@ from .._wire import marks, objects, session
 from ..errors import warn
 from . import loans
 from .callers import Anchor, anchor_of
-from .carriers import Carrier, Opening, carrier_for
+from .carriers import LOOKALIKES, Carrier, Opening, carrier_for
 from .context import SESSION, Call, Later, Reduced, Root, with_token
 from .rules import BASIC_TYPES, modules
 from .rules.objects import amend, state_of
 from .stream import HOLDERS, Ledger, StreamContext
-from .walk import ATOMS, walk
+from .walk import ATOMS
 
 _ledgers: dict[Anchor, weakref.ref[Ledger]] = {}
+_DROPPED = "did not pass on the state that it got from super()"
 _TRIVIAL = ATOMS | {type}
 
 
@@ -51,6 +51,7 @@ def _last_ledger(anchor: Anchor) -> Ledger | None:
 class Scope(StreamContext):
     inside_root = True
     root_id = 0
+    _hook_id = -1  # the highest, to be reserved on closing
     _entered: object = None
     _contents: object = None  # to be walked on opening
     _token: Callable[[], object] | None = None
@@ -73,9 +74,20 @@ class Scope(StreamContext):
         """For the mixin's `__reduce_ex__`. A subclass's own is running already, if it has one."""
         self._entered = root
         try:
-            return self.reduce(root)
+            reduced = self.reduce(root)
         finally:
             self._entered = None
+        return reduced if isinstance(reduced, str) else self._without_hook_step(reduced)
+
+    def _without_hook_step(self, reduced: Reduced) -> Reduced:
+        """Leaves the one step that is common to the closing, so that a module with hooks needs no
+        state setter, which its own `__reduce_ex__` would not expect."""
+        if len(reduced) == 6 and reduced[5] is objects.run:
+            functions, values = [step[0] for step in reduced[2]], [step[-1] for step in reduced[2]]
+            if functions == [objects.set_state, objects.reserve_hook_ids]:
+                self._hook_id = max(self._hook_id, values[1])
+                return *reduced[:2], values[0], *reduced[3:5]
+        return reduced
 
     def _ask(self, obj: Any) -> Any:
         if self._entered is not None and isinstance(obj, Root):  # or a twin that a rule has made
@@ -113,7 +125,6 @@ class Scope(StreamContext):
         reduced = self.reduce_entered(root)
         if isinstance(reduced, str):
             return reduced
-        reduced, hook_id = _without_hook_step(reduced)
         function, arguments = reduced[:2]
         items = None
         if any(part is not None for part in reduced[3:5]):  # iterators cannot be looked into
@@ -124,13 +135,23 @@ class Scope(StreamContext):
         if state_of(reduced) is None:
             if not opens_early:
                 return reduced
-            reduced = amend(reduced, None, [(objects.same,)])
+            if not hasattr(root, "__setstate__"):
+                reduced = amend(reduced, {})
+            elif not is_wrapped:
+                reduced = amend(reduced, None, [(objects.same,)])
+        if is_wrapped and type(state_of(reduced)) not in LOOKALIKES:
+            self.awaits_uploads, self._contents = False, (arguments, items, state_of(reduced))
+            if not isinstance(root, HOLDERS):  # a tensor's own data is portable as it is
+                self._warn_of_no_scope(type(root), "gets a state from super() that is no dict")
+            return reduced
         self.root_id, self._contents = id(root), reduced[2]
         if opens_early:  # the function is the first thing that a pickler saves
             function, self._contents = Opening(function, self), (arguments, items, reduced[2])
-        carrier = self._carrier(reduced[2], hook_id, is_wrapped)
+        carrier = self._carrier(reduced[2], is_wrapped)
         if is_wrapped:
-            weakref.finalize(carrier.token, self._warn_if_dropped, type(root)).atexit = False
+            weakref.finalize(
+                carrier.token, self._warn_of_no_scope, type(root), _DROPPED
+            ).atexit = False
         reduced = function, arguments, carrier, *reduced[3:]
         if (
             opens_early and not is_wrapped
@@ -142,17 +163,17 @@ class Scope(StreamContext):
         """Unpickles as `value`. A pickler that sees no loans gets `by_value()` instead."""
         self._contents = value
         chosen = Later(lambda: (objects.same, (value,)) if self._anchor else by_value())
-        return objects.same, (self._carrier(chosen, None, False),)
+        return objects.same, (self._carrier(chosen, False),)
 
-    def _carrier(self, state: object, hook_id: int | None, is_editable: bool) -> Carrier:
-        carrier = carrier_for(state, self, hook_id, is_editable)
+    def _carrier(self, state: object, is_editable: bool) -> Carrier:
+        carrier = carrier_for(state, self, is_editable)
         self._token = weakref.ref(carrier.token)
         return carrier
 
-    def around(self, value: object, token: object, hook_id: int | None, frame: Any) -> Reduced:
+    def around(self, value: object, token: object, frame: Any) -> Reduced:
         """Unpickles as `value`, which is saved inside the scope."""
         opening = self.opening(frame, SESSION)
-        closing = Later(self._close, hook_id)
+        closing = Later(self._close)
         return session.finish, (Call(opening[0], *opening[1]), value, closing, token)
 
     def opening(self, frame: FrameType | None, then: object) -> Reduced:
@@ -193,7 +214,7 @@ class Scope(StreamContext):
             )
         return objects.same, (then,)
 
-    def _close(self, hook_id: int | None) -> Reduced:
+    def _close(self) -> Reduced:
         anchor, outer = self._anchor, self._outer
         self.ledger.prefetcher.discard()
         if anchor is not None and loans.borrowers.get(anchor) is self:
@@ -202,28 +223,27 @@ class Scope(StreamContext):
             else:
                 del loans.borrowers[anchor]
         self._anchor = self._outer = self._token = None  # last: until here the token may close it
-        return (tuple, ()) if hook_id is None else (objects.reserve_hook_ids, (None, hook_id))
+        return (
+            (tuple, ()) if self._hook_id < 0 else (objects.reserve_hook_ids, (None, self._hook_id))
+        )
 
-    def _warn_if_dropped(self, cls: type) -> None:
-        if self.was_reached or any(key[0] == threading.get_ident() for key in [*loans.borrowers]):
-            return
-        if any(issubclass(type(obj), HOLDERS) for obj in walk(self._contents, {})):
+    def _warn_of_no_scope(self, cls: type, cause: str) -> None:
+        if not self.was_reached and _may_hold_tensors(self._contents):
             warn(
-                f"{cls.__name__}.__reduce_ex__ did not pass on the state that it got from super(), "
-                "so its tensors are written as torch would. Edit that state in place instead."
+                f"{cls.__name__}.__reduce_ex__ {cause}, so its tensors are written as torch would. "
+                "Give the state as a dict, and edit it in place."
             )
+
+
+def _may_hold_tensors(value: Any, depth: int = 3) -> bool:
+    """It does not look far, because every root would look through all that it shares."""
+    if type(value) not in LOOKALIKES:
+        return not (type(value) in ATOMS or isinstance(value, type))
+    items = value.values() if isinstance(value, dict) else value
+    return len(items) > 64 or any(not depth or _may_hold_tensors(v, depth - 1) for v in items)
 
 
 def _are_trivial(arguments: tuple[Any, ...]) -> bool:
     return _TRIVIAL.issuperset(map(type, arguments)) or all(
         type(argument) in ATOMS or isinstance(argument, type) for argument in arguments
     )
-
-
-def _without_hook_step(reduced: Reduced) -> tuple[Reduced, int | None]:
-    """Takes out the one step that is common, so that a module with hooks needs no state setter."""
-    if len(reduced) == 6 and reduced[5] is objects.run:
-        functions, values = [step[0] for step in reduced[2]], [step[-1] for step in reduced[2]]
-        if functions == [objects.set_state, objects.reserve_hook_ids]:
-            return (*reduced[:2], values[0], *reduced[3:5]), values[1]
-    return reduced, None

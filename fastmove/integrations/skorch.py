@@ -56,7 +56,7 @@ class RelocatableNet(Relocatable):
             vars(self)["device"] = None
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        caller = identify_beyond_wrappers(self, sys._getframe().f_back)
+        caller, _ = identify_beyond_wrappers(self, sys._getframe().f_back)
         if caller.kind is Kind.PROCESS:
             # By value, as in skorch. In shared memory, a worker's fit would change this net.
             return pickle.loads, (pickle.dumps(self, pickle_module=caller.pickle_module),)

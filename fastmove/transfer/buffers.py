@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -110,17 +111,31 @@ def expose(pieces: Pieces, checksum: bool) -> tuple[list[memoryview], list[int]]
     views, ordered_crcs = [], []
     for size, device in zip(pieces.sizes, pieces.devices):
         address, crc = next(from_host if device == HOST else from_device)
-        views.append(view_of(address, size, pieces.owners if device == HOST else copy))
+        views.append(view_of(address, size, pieces if device == HOST else copy))
         ordered_crcs.append(crc)
     return views, ordered_crcs
 
 
+def check_not_moved(views: Sequence[memoryview]) -> None:
+    """For buffers that may alias tensors, whose memory may have been freed since."""
+    owners = {id(owner): owner for owner in map(_owner_of, views) if isinstance(owner, Pieces)}
+    if not all(origins.still_hold() for pieces in owners.values() for origins in pieces.origins):
+        raise pickle.UnpicklingError(
+            "the out-of-band buffers alias tensors that have since been resized or moved to shared "
+            "memory, as queue.put does. Call share_memory_() before pickling them."
+        )
+
+
 def is_live(view: memoryview) -> bool:
     """Whether a buffer still aliases a tensor, which may since have changed, as NumPy's do."""
+    return isinstance(_owner_of(view), Pieces)
+
+
+def _owner_of(view: memoryview) -> object:
     exporter: object = view
     while isinstance(exporter, memoryview):
         exporter = exporter.obj
-    return isinstance(exporter, core.Span) and not isinstance(exporter.owner, core.Lease)
+    return exporter.owner if isinstance(exporter, core.Span) else None
 
 
 def fill(pieces: Pieces, views: Sequence[memoryview], checksum: bool) -> list[int]:

@@ -34,12 +34,15 @@ class Origins(NamedTuple):
     addresses: list[int]
     sizes: list[int]
 
+    def still_hold(self) -> bool:
+        return (
+            list(map(UntypedStorage.data_ptr, self.storages)) == self.addresses
+            and list(map(UntypedStorage.nbytes, self.storages)) == self.sizes
+        )
+
     def check(self) -> None:
         """Catches every other cause of a move, such as `resize_` on another thread."""
-        if (
-            list(map(UntypedStorage.data_ptr, self.storages)) != self.addresses
-            or list(map(UntypedStorage.nbytes, self.storages)) != self.sizes
-        ):
+        if not self.still_hold():
             raise RuntimeError(
                 "a storage was moved or resized while it was being saved, so the save is "
                 "abandoned. Do not free or resize tensors from another thread or a callback "
@@ -63,7 +66,7 @@ class _Gate(weakref.ref[UntypedStorage]):
 
     def __enter__(self) -> None:
         storage = self()
-        if storage is None:
+        if storage is None or storage.is_shared():  # then nothing moves
             return
         while hold := _pass_or_wait_for(_key_of(storage)):
             if hold.thread == threading.get_ident():

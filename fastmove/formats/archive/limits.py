@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _codecs
+import collections
 import functools
 import itertools
 import math
@@ -26,6 +27,13 @@ _ITEM_BYTES = 100  # an entry of a set or a dict
 _ROW_BYTES = 1000  # each tensor that iterating over a tensor makes
 _WIDEST_BYTES = 16  # what one character or element can become
 _ACTIONS = frozenset((pickle.REDUCE, pickle.NEWOBJ, pickle.BUILD))
+# The bytes after each opcode, and whether they give the length of more. Lines are read apart.
+_LENGTHS = {pickletools.TAKEN_FROM_ARGUMENT1: 1, pickletools.TAKEN_FROM_ARGUMENT4U: 4}
+_ARGUMENTS = {
+    opcode.code.encode("latin-1"): (_LENGTHS.get(opcode.arg.n, opcode.arg.n), opcode.arg.n < 0)
+    for opcode in pickletools.opcodes
+    if opcode.arg and (opcode.arg.n > 0 or opcode.arg.n in _LENGTHS)
+}
 _VIEWS = (
     *("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter"),
     *("_rebuild_meta_tensor_no_storage", "_rebuild_wrapper_subclass"),
@@ -64,14 +72,20 @@ class Unpickler(restricted.Unpickler):
     def load(self) -> Any:
         read = self.read
 
+        argument_bytes, is_length = 0, False
+
         def read_and_charge(size: int) -> bytes:
+            nonlocal argument_bytes, is_length
             data = read(size)
-            # An argument that only looks like such an opcode is charged too, which does no harm.
-            if size == 1 and data in _ACTIONS and len(self.stack) > 1:
-                if data == pickle.BUILD:
-                    self._charge_state(self.stack[-1])
-                else:
-                    self._charge_call(*self.stack[-2:])
+            if argument_bytes or size != 1:
+                argument_bytes = max(argument_bytes - size, 0)
+                if is_length:
+                    argument_bytes, is_length = int.from_bytes(data, "little"), False
+            elif data not in _ACTIONS:
+                argument_bytes, is_length = _ARGUMENTS.get(data, (0, False))
+            elif len(self.stack) > 1:
+                charge = self._charge_build if data == pickle.BUILD else self._charge_call
+                charge(*self.stack[-2:])
             return data
 
         self.read = read_and_charge
@@ -88,12 +102,19 @@ class Unpickler(restricted.Unpickler):
                 "out of all proportion to its size. If you trust it, pass weights_only=False."
             )
 
+    def _charge_build(self, obj: Any, state: Any) -> None:
+        self._charge_state(state)
+        cls = type(obj)
+        if id(cls) in _builtins()[1] or not hasattr(cls, "__setstate__"):  # else it is the user's
+            parts = state if type(state) is tuple and not torch.is_tensor(obj) else [state]
+            for part in parts:
+                if isinstance(part, (list, torch.Tensor)):  # taken apart as pairs, or as arguments
+                    self._charge_copy(part, False)
+
     def _charge_state(self, state: Any) -> None:
         for part in state[:2] if type(state) is tuple else [state]:
             if isinstance(part, dict):
                 self._charge(_ITEM_BYTES * len(part))
-        if isinstance(state, (list, torch.Tensor)):
-            self._charge_copy(state, False)
 
     def _charge_call(self, function: Any, arguments: Any) -> None:
         costs_nothing, is_torchs = _builtins()
@@ -113,6 +134,8 @@ class Unpickler(restricted.Unpickler):
             function is _codecs.encode and _is_latin(arguments)
         ):
             self._charge(len(arguments[0]))
+        elif function in (set, collections.Counter) and type(arguments[0]) in (list, dict):
+            self._charge(_ITEM_BYTES * len(arguments[0]))  # the items stay as they are
         else:
             if isinstance(function, type) and function is not complex:  # numbers may be a shape
                 shape = arguments[0] if type(arguments[0]) is torch.Size else arguments[:64]

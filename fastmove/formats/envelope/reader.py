@@ -101,6 +101,7 @@ class Reader:
             )
         split = len(supplied) - len(self.index.outside)
         views = [buffers.as_bytes_view(buffer) for buffer in supplied[split:]]
+        buffers.check_not_moved(views)
         for storage, view in zip(self.index.outside, views):
             size = self.index.table.sizes[storage]
             if view.nbytes != size:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import pickle
 from typing import Any
 
@@ -218,7 +219,7 @@ def _torch_can_rebuild(cls: type[Tensor], state: Any, requires_grad: bool) -> bo
     if overrides(cls, Tensor, "__setstate__"):
         return state is not None and not requires_grad
     parts = state if type(state) is tuple else [state]
-    if any(hasattr(cls, str(name)) for name in parts[0] or ()):
+    if any(inspect.isdatadescriptor(getattr(cls, str(name), None)) for name in parts[0] or ()):
         return False  # a property would get the value, or refuse it
     if cls is Parameter or not overrides(cls, Tensor, "__setattr__", "__torch_function__"):
         return True

@@ -9,6 +9,7 @@ import collections
 import copy
 import copyreg
 import dataclasses
+import operator
 from collections.abc import Collection
 from typing import Any
 
@@ -57,11 +58,13 @@ def without_marked(
     else:
         state = search.blank(state, 0)
     search.unnamed += arguments
-    for name in sorted(search.missing):
-        if search.may_hold(name):
+    # A property's value is kept under some other name, if at all.
+    properties = {name for name in names if type(getattr(type(obj), name, None)) is property}
+    for name in sorted(search.missing | properties - search.found):
+        if name in properties or search.may_hold(name):
             context.warn(
-                f"{type(obj).__name__}.{name} is marked transient, but the class's own pickling "
-                "method does not give it by that name, so it may be saved all the same. Keep it "
+                f"{type(obj).__name__}.{name} is marked transient, but the object's state "
+                "does not have it by that name, so it may be saved all the same. Keep it "
                 "under its name in a dict, or leave it out there and do not mark it."
             )
     return state
@@ -81,8 +84,9 @@ class _Search:
         # What belongs to the attributes themselves is never entered: its keys are not ours.
         values = self._attributes.values()
         self._theirs = {*map(id, values)}
-        self._theirs |= {id(vars(v)) for v in values if type(v).__dictoffset__}
+        self._theirs |= {id(vars(v)) for v in values if type(v).__dictoffset__ and v is not obj}
         self.missing = {name for name in names if self._attributes.get(name) is not None}
+        self.found: set[str] = set()
         self.unnamed: list[object] = []  # the values that no attribute's name accounts for
 
     def blank(self, value: Any, depth: int) -> Any:
@@ -91,7 +95,8 @@ class _Search:
             if cls in (dict, collections.OrderedDict) or (not depth and issubclass(cls, dict)):
                 return self._blank_dict(value, depth)
             if cls in (list, tuple):
-                return cls(self.blank(item, depth + 1) for item in value)
+                items = [self.blank(item, depth + 1) for item in value]
+                return value if all(map(operator.is_, items, value)) else cls(items)
         self.unnamed.append(value)
         return value
 
@@ -102,12 +107,19 @@ class _Search:
             if key in self._names and (not depth or value is self._attributes.get(key)):
                 result[key] = None
                 self.missing.discard(key)
+                self.found.add(key)
             elif type(key) is str and key in self._tables and isinstance(value, dict):
                 result[key] = blank_out(value, self._names)
                 self.missing -= value.keys()
             elif key in self._names or key not in self._attributes:
                 result[key] = self.blank(value, depth + 1)
-        return result
+            elif value is not self._attributes[key]:  # made from the attribute, or only named alike
+                count = len(self.unnamed)
+                result[key] = self.blank(value, depth + 1)
+                marked = {id(self._attributes[name]) for name in self.missing}
+                self.unnamed[count:] = [v for v in self.unnamed[count:] if id(v) in marked]
+        # What has not changed keeps its identity: something else may hold it too.
+        return mapping if all(map(operator.is_, result.values(), mapping.values())) else result
 
     def may_hold(self, name: str) -> bool:
         """Whether an unnamed value is the attribute, or could have been made from it."""
