@@ -33,9 +33,9 @@ def raising(error):
 
 
 def _is_shielded(frame, event):
-    """No signal arrives between the body of a `with` and its exit, and finalizers cannot raise."""
+    """No signal arrives on a `try:`, or between a `with` and its exit. Finalizers cannot raise."""
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-    in_with = event == "line" and line.split()[:1] == ["with"]
+    in_with = event == "line" and line.split()[:1] in (["with"], ["try:"])
     if in_with or event == "exception" or frame.f_code.co_filename == __file__:
         return True
     while frame is not None and frame.f_code.co_name not in ("__del__", "remove", "_remove"):

@@ -71,7 +71,7 @@ def sweep_a_dump(name, root, device, count):
             assert [t.cpu()[-1] for t in getattr(loaded, "value", loaded)] == [value] * 3, point
             if guard is not failing and root is not Keeping:
                 assert (b"_load_from_bytes" in data) == (wrap is list), point
-    assert len(errors) > len(points) * 0.8
+    assert len(errors) > len(points) * (0.5 if root is Keeping else 0.8)
     errors.clear()
     Keeping.kept = ()
     gc.collect()

@@ -30,7 +30,6 @@ def dump_inline(
     table: Any = None,
 ) -> None:
     """Runs one dump. The pickler's own hooks come before the rules, and these two before those."""
-    own = getattr(pickler, "reducer_override", None)
     rules = override_for(context, None, getattr(pickler, "dispatch_table", None))
     persistent_id = persistent_id_of(pickler)
     curtain = _Curtain()
@@ -38,7 +37,9 @@ def dump_inline(
     def by_table(value: object) -> Any:
         return table[type(value)](value) if type(value) in table else NotImplemented
 
-    hooks = [hook for hook in (override, own, by_table if table else None) if hook]
+    hooks = [override] if override else []
+    hooks += [pickler.reducer_override] if hasattr(pickler, "reducer_override") else []
+    hooks += [by_table] if table else []
 
     def chained(value: object) -> Any:
         for hook in () if curtain.hides(value) else hooks:
