@@ -24,7 +24,7 @@ from .transfer.frozen import Frozen
 Optimizers = Optimizer | Iterable[Optimizer] | None
 
 _lock = threading.RLock()
-_awaiting_a_step: weakref.WeakSet[Overlap] = weakref.WeakSet()
+_started: list[weakref.ref[Overlap]] = []
 _hook: list[RemovableHandle] = []  # empty, or the one
 
 
@@ -50,7 +50,7 @@ class Overlap:
         self._obj = obj if self._promised else None  # to name a tensor by
         if self._promised:
             with _lock:
-                _awaiting_a_step.add(self)
+                _started.append(weakref.ref(self))
                 _hook[:] = _hook or [register_optimizer_step_pre_hook(_before_step)]
             weakref.finalize(self, _remove_hook, threading.get_ident()).atexit = False
 
@@ -74,21 +74,32 @@ class Overlap:
         self._release(parameters)
 
     def _release(self, parameters: Iterable[int]) -> None:
-        """Checks the promise for these, which may change from now on."""
-        with _lock:
-            for promised in (p for key in parameters for p in self._promised.pop(key, ())):
-                if promised.tensor._version != promised.version and not self._broken:
+        """Checks the promise for these, which may change from now on.
+
+        The writing thread calls this too, and takes no lock: a signal handler that waits for that
+        thread may have interrupted the lock's holder.
+        """
+        for key in parameters:
+            for promised in self._promised.get(key, ()):
+                # Asked afterwards, because a step removes its keys before it changes a version.
+                if promised.tensor._version != promised.version and key in self._promised:
                     shape = f"a tensor of shape {list(promised.tensor.shape)}"
-                    self._broken = path_to(self._obj, promised.storage) or shape
-            if not self._promised:
-                self._obj = None
-                _awaiting_a_step.discard(self)
+                    self._broken = self._broken or path_to(self._obj, promised.storage) or shape
+            self._promised.pop(key, None)
+        if not self._promised:
+            self._obj = None
+
+
+def _awaiting_a_step() -> list[Overlap]:
+    overlaps = [overlap for ref in _started[:] if (overlap := ref()) and overlap._promised]
+    _started[:] = map(weakref.ref, overlaps)
+    return overlaps
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
     with _lock:
         parameters = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        for overlap in list(_awaiting_a_step):
+        for overlap in _awaiting_a_step():
             overlap.before_step(parameters)
         # torch is iterating over its hooks, and tolerates only the last one's removal.
         if _hook and next(reversed(_global_optimizer_pre_hooks)) == _hook[0].id:
@@ -97,10 +108,14 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
 
 def _remove_hook(training_thread: int | None) -> None:
     """On another thread it could upset torch's loop over other hooks. Then a later step does."""
-    with _lock:
+    if not _lock.acquire(blocking=False):
+        return
+    try:
         is_safe = training_thread == threading.get_ident() or len(_global_optimizer_pre_hooks) == 1
-        if _hook and is_safe and not list(_awaiting_a_step):
+        if _hook and is_safe and not _awaiting_a_step():
             _hook.pop().remove()
+    finally:
+        _lock.release()
 
 
 def _checked(optimizers: Any) -> list[Optimizer]:

@@ -149,13 +149,10 @@ class Scope(StreamContext):
             function, self._contents = Opening(function, self), (arguments, items, reduced[2])
         carrier = self._carrier(reduced[2], is_wrapped)
         if is_wrapped:
-            weakref.finalize(
-                carrier.token, self._warn_of_no_scope, type(root), _DROPPED
-            ).atexit = False
+            check = weakref.finalize(carrier.token, self._warn_of_no_scope, type(root), _DROPPED)
+            check.atexit = False
         reduced = function, arguments, carrier, *reduced[3:]
-        if (
-            opens_early and not is_wrapped
-        ):  # or a traceback through the carrier would have the token
+        if opens_early and not is_wrapped:  # a traceback through the carrier must not have it
             return with_token(reduced, vars(carrier).pop("token"))
         return reduced
 
@@ -223,9 +220,9 @@ class Scope(StreamContext):
             else:
                 del loans.borrowers[anchor]
         self._anchor = self._outer = self._token = None  # last: until here the token may close it
-        return (
-            (tuple, ()) if self._hook_id < 0 else (objects.reserve_hook_ids, (None, self._hook_id))
-        )
+        if self._hook_id >= 0:
+            return objects.reserve_hook_ids, (None, self._hook_id)
+        return tuple, ()
 
     def _warn_of_no_scope(self, cls: type, cause: str) -> None:
         if not self.was_reached and _may_hold_tensors(self._contents):

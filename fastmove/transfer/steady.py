@@ -100,13 +100,18 @@ def holding(storages: Sequence[UntypedStorage], work: Callable[[], T]) -> T:
     hold = _Hold(keys)
     with hold.running:
         try:
-            _holds.append(hold)
+            with _lock:
+                _holds.append(hold)
             _place_gates(keys, list(map(_Gate, storages)))
             return work()
         finally:
-            with _lock:
-                _holds[:] = [h for h in _holds if h is not hold and h.running.locked()]
-                _remove_gates(hold.keys.difference(*(other.keys for other in _holds)))
+            _end(hold)
+
+
+def _end(hold: _Hold) -> None:
+    with _lock:
+        _holds[:] = [other for other in _holds if other is not hold and other.running.locked()]
+        _remove_gates(hold.keys.difference(*map(attrgetter("keys"), _holds)))
 
 
 def _place_gates(keys: list[int], gates: list[_Gate]) -> None:
