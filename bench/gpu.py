@@ -6,6 +6,7 @@ error can ruin one for good, and the results are written after each.
 
 from __future__ import annotations
 
+import json
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from .plans import MAIN, STEP_JOBS, TUNING_JOBS, Plan, Selection
 
 DEVICE = "cuda:0"
 HEAT_LIMIT_S = 240
+SPOOL = "rows.jsonl"
 
 Heat = tuple[str, tuple[str, ...]]  # a workload, and the jobs that are timed together
 
@@ -45,26 +47,33 @@ def run(
     deadline = default_timer() + seconds
     for name, jobs in heats(plan, selection):
         left = deadline - default_timer()
+        (spool := directory / SPOOL).write_text("")
         try:
             if left <= 0:
                 raise TimeoutError("the time was up")
             arguments = name, jobs, plan, selection, directory
-            for row in children.call(measure_heat, *arguments, timeout=min(left, HEAT_LIMIT_S)):
-                suite.merge(results["timings"], row)
+            children.call(measure_heat, *arguments, timeout=min(left, HEAT_LIMIT_S))
         except (subprocess.SubprocessError, TimeoutError) as error:
             failed = isinstance(error, subprocess.CalledProcessError)
             reason = f"failed with exit code {error.returncode}" if failed else "ran out of time"
             print(f"{name}, {jobs[0]}: {reason}", file=sys.stderr, flush=True)
             results["unfinished"].append({"workload": name, "jobs": jobs, "reason": reason})
+        for line in spool.read_text().split("\n")[:-1]:  # the rows that were complete, in any case
+            suite.merge(results["timings"], json.loads(line))
         keep()
 
 
 def measure_heat(
     name: str, jobs: tuple[str, ...], plan: Plan, selection: Selection, directory: Path
-) -> list[suite.Row]:
+) -> None:
     def race(workload: Any, contenders: Any) -> dict[str, list[measure.Entry]]:
         return measure.race(contenders, plan, True, workload.nbytes)
 
-    if name == "sweep":
-        return suite.sweep(DEVICE, plan, selection, race)
-    return suite.run((name,), DEVICE, plan, selection, directory, race, {jobs: HEATS[jobs]})
+    rows = (
+        suite.sweep(DEVICE, plan, selection, race)
+        if name == "sweep"
+        else suite.run((name,), DEVICE, plan, selection, directory, race, {jobs: HEATS[jobs]})
+    )
+    with open(directory / SPOOL, "a") as spool:
+        for row in rows:
+            print(json.dumps(row), file=spool, flush=True)

@@ -42,7 +42,7 @@ def run(plan: Plan, selection: Selection, directory: Path) -> dict[str, Any]:
 def count_all(plan: Plan, selection: Selection, directory: Path) -> dict[str, Any]:
     heats = {jobs: heat for jobs, heat in HEATS.items() if jobs not in (STEP_JOBS, TUNING_JOBS)}
     rows = suite.run(plan.simulated, "cuda:0", plan, selection, directory, count, heats)
-    return {"counts": rows + suite.sweep("cuda:0", plan, selection, count)}
+    return {"counts": [*rows, *suite.sweep("cuda:0", plan, selection, count)]}
 
 
 def count(workload: Workload, contenders: list[Contender]) -> dict[str, list[measure.Entry]]:

@@ -84,15 +84,13 @@ def run(
     return found
 
 
-def sweep(device: str, plan: Plan, selection: Selection, judge: Judge) -> list[Row]:
+def sweep(device: str, plan: Plan, selection: Selection, judge: Judge) -> Iterator[Row]:
     """The five steps of the case for batching, over tensor count and size."""
     if not (selection.has_workload("sweep") and selection.has_job("copy")):
-        return []
+        return
     print(f"{device}: sweep", file=sys.stderr, flush=True)
-    found = []
     for nbytes, count in itertools.product(plan.sweep_bytes, plan.sweep_counts):
         if nbytes * count <= SWEEP_LIMIT_BYTES:
             workload = Workload("sweep", workloads.uniform(count, nbytes, device), device)
             title = f"{count:,} of {nbytes / 1024:,g} KiB"
-            found += _rows(workload, title, batching.contenders(workload), selection, judge)
-    return found
+            yield from _rows(workload, title, batching.contenders(workload), selection, judge)

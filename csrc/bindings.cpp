@@ -282,6 +282,7 @@ PYBIND11_MODULE(_core, module) {
   py::class_<Capture, CaptureHolder>(module, "Capture")
       .def(py::init(&start_capture))
       .def_property_readonly("address", [](Capture& capture) { return as_integer(capture.data()); })
+      .def("contiguous_from", &Capture::contiguous_from)
       .def("pass_to_children", &Capture::pass_to_children)
       .def("stream_of",
            [](Capture& capture, int device) { return as_integer(capture.stream_of(device)); })

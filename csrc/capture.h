@@ -18,6 +18,7 @@ class Capture {
   ~Capture();
 
   char* data() const { return lease_.data(); }
+  size_t contiguous_from(size_t offset) const { return lease_.contiguous_from(offset); }
   bool pass_to_children() { return lease_.pass_to_children(); }
   // The stream that makes a device's copies. It stays valid for as long as the process lives.
   cuda::StreamHandle stream_of(int device) const { return own_.at(device).handle(); }

@@ -94,13 +94,14 @@ void free_block(Block block) {
   (is_pinned(block) ? pool->usage.pinned_bytes : pool->usage.pageable_bytes) -= block.size;
 }
 
-// The newest idle block that wastes at most 4%.
+// The newest idle block that wastes at most 4%, apart from the rounding of a growing one.
 Lease reuse(size_t size, bool pinned, bool in_slabs) {
   std::lock_guard lock(pool->mutex);
   std::vector<Block>& idle = pool->idle;
   for (auto block = idle.end(); block != idle.begin();) {
     if (is_pinned(*--block) == pinned && !block->condemned && block->size >= size &&
-        block->size - size <= size / 25 && (in_slabs || block->slab_ends.size() <= 1)) {
+        block->size - size <= size / 25 + (in_slabs ? kGranuleBytes : 0) &&
+        (in_slabs || block->slab_ends.size() <= 1)) {
       Lease lease(*block);
       idle.erase(block);
       return lease;

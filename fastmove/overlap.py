@@ -8,7 +8,9 @@ than the one that was named. The hook is there only while a snapshot needs it.
 from __future__ import annotations
 
 import collections
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +24,8 @@ from .graph.explain import path_to
 from .transfer.frozen import Frozen
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
+
+_STEP_CODE = Optimizer.profile_hook_step(lambda: None).__code__  # around every step()
 
 _lock = threading.RLock()
 _started: list[weakref.ref[Overlap]] = []
@@ -41,7 +45,8 @@ class Overlap:
         self, obj: object, storages: Sequence[torch.UntypedStorage], optimizers: Optimizers
     ) -> None:
         # By the id of the parameter whose step may change them.
-        self._promised = _promised(_checked(optimizers), storages)
+        named = _checked(optimizers)
+        self._promised = _promised(named, storages) if named and not _is_inside_step() else {}
         self._parameters = frozenset(self._promised)
         self._broken: str | None = None
         self._frozen = Frozen(storages, {p.storage for ps in self._promised.values() for p in ps})
@@ -71,7 +76,20 @@ class Overlap:
     def before_step(self, parameters: set[int]) -> None:
         if self._frozen.is_copying and not self._parameters.isdisjoint(parameters):
             self._frozen.hold_back()
+        # Views of one storage may share a version counter, which this step is about to change.
+        changing = {p.storage for key in parameters for p in self._promised.get(key, ())}
+        for key, promised in list(self._promised.items()):
+            if key not in parameters and any(p.storage in changing for p in promised):
+                self._check(key)
+                promised.clear()  # the key stays, so that its own step waits too
         self._release(parameters)
+
+    def _check(self, key: int) -> None:
+        for promised in self._promised.get(key, [])[:]:
+            # Asked afterwards, because a step removes what it will change before it does so.
+            if promised.tensor._version != promised.version and self._promised.get(key):
+                shape = f"a tensor of shape {list(promised.tensor.shape)}"
+                self._broken = self._broken or path_to(self._obj, promised.storage) or shape
 
     def _release(self, parameters: Iterable[int]) -> None:
         """Checks the promise for these, which may change from now on.
@@ -80,11 +98,7 @@ class Overlap:
         thread may have interrupted the lock's holder.
         """
         for key in parameters:
-            for promised in self._promised.get(key, ()):
-                # Asked afterwards, because a step removes its keys before it changes a version.
-                if promised.tensor._version != promised.version and key in self._promised:
-                    shape = f"a tensor of shape {list(promised.tensor.shape)}"
-                    self._broken = self._broken or path_to(self._obj, promised.storage) or shape
+            self._check(key)
             self._promised.pop(key, None)
         if not self._promised:
             self._obj = None
@@ -118,6 +132,12 @@ def _remove_hook(training_thread: int | None) -> None:
         _lock.release()
 
 
+def _is_inside_step() -> bool:
+    """As in a closure. That step is past the hook, so nothing may be left for it to wait for."""
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_code is _STEP_CODE for frame in stack)
+
+
 def _checked(optimizers: Any) -> list[Optimizer]:
     given = [] if optimizers is None else optimizers
     given = list(given) if isinstance(given, Iterable) else [given]
@@ -133,14 +153,16 @@ def _promised(
     optimizers: list[Optimizer], storages: Sequence[torch.UntypedStorage]
 ) -> dict[int, list[_Promised]]:
     """The optimizers' tensors on those GPU storages that hold nothing else."""
-    saved = set(storages) if optimizers else set()
+    saved = set(storages)
     found = collections.defaultdict(list)
     spans = collections.defaultdict(set)
     for optimizer in optimizers:
         for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-            for tensor in _dense([parameter, optimizer.state.get(parameter)]):
+            for tensor, *wrappers in _dense([parameter, optimizer.state.get(parameter)]):
                 if (storage := tensor.untyped_storage()) in saved:
-                    found[id(parameter)].append(_Promised(tensor, tensor._version, storage))
+                    found[id(parameter)] += [
+                        _Promised(t, t._version, storage) for t in (tensor, *wrappers)
+                    ]
                     start = int(tensor.storage_offset()) * tensor.element_size()
                     spans[storage].add((start, start + tensor.nbytes))
     covered = {storage for storage, parts in spans.items() if _cover(parts, storage.nbytes())}
@@ -148,18 +170,21 @@ def _promised(
     return {key: ps for key, ps in kept.items() if ps}
 
 
-def _dense(values: Iterable[Any]) -> Iterator[torch.Tensor]:
-    """The GPU tensors without gaps among the values, or inside wrappers such as DTensor."""
+def _dense(values: Iterable[Any]) -> Iterator[tuple[torch.Tensor, ...]]:
+    """The GPU tensors without gaps among the values, each followed by the wrappers around it, such
+    as a DTensor, which count their versions apart."""
     for value in values:
         if isinstance(value, (dict, list, tuple)):
             yield from _dense(value.values() if isinstance(value, dict) else value)
         elif not isinstance(value, torch.Tensor):
             continue
         elif hasattr(value, "__tensor_flatten__"):
-            yield from _dense(getattr(value, name) for name in value.__tensor_flatten__()[0])
+            inner = _dense(getattr(value, name) for name in value.__tensor_flatten__()[0])
+            yield from ((*found, value) for found in inner)
         elif value.is_cuda and value.layout is torch.strided and not value.is_inference():
             formats = torch.contiguous_format, torch.channels_last
-            yield from [value] if any(value.is_contiguous(memory_format=f) for f in formats) else ()
+            if any(value.is_contiguous(memory_format=f) for f in formats):
+                yield (value,)
 
 
 def _cover(spans: set[tuple[int, int]], size: int) -> bool:

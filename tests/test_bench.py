@@ -113,9 +113,10 @@ def test_a_peer_that_copies_nothing_gets_no_time():
 
 def test_the_gpu_half_asks_the_main_question_first_and_survives_a_failure(tmp_path, monkeypatch):
     def call(function, name, jobs, *arguments, timeout):
+        row = {"device": "cuda", "title": name, "job": jobs[0], "entries": []}
+        (tmp_path / gpu.SPOOL).write_text(json.dumps(row) + '\n{"cut')
         if name == "gpt2":
             raise subprocess.CalledProcessError(-11, "python")
-        return [{"device": "cuda", "title": name, "job": jobs[0], "entries": []}]
 
     monkeypatch.setattr(children, "call", call)
     heats = list(gpu.heats(PLANS["full"], Selection()))
@@ -124,7 +125,7 @@ def test_the_gpu_half_asks_the_main_question_first_and_survives_a_failure(tmp_pa
     results, kept = {"timings": [], "unfinished": []}, []
 
     def keep():
-        kept.append(len(results["timings"]) + len(results["unfinished"]))
+        kept.append(len(results["timings"]))
 
     gpu.run(PLANS["full"], Selection(), tmp_path, results, keep, 60)
     assert kept == list(range(1, len(heats) + 1))

@@ -68,16 +68,14 @@ class _Staged(Future[dict[str, Any]]):
 
 def _load_in_place(pickled: bytes, frozen: Frozen) -> Any:
     """Rebuilds the state around the snapshot's own memory, which each storage keeps alive."""
-    copies = frozen.pieces()
+    copies, lendable = frozen.pieces(), frozen.lendable()
 
     def borrow(number: int) -> torch.UntypedStorage:
         view = view_of(copies.addresses[number], copies.sizes[number], frozen)
         return torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
 
     def store(keys: list[str], table: Table, placement: Placement) -> Contents:
-        if not frozen.pass_to_children():  # a forked child that read them would crash
-            return Contents(table, placement, lambda pieces: frozen.fill(pieces, map(int, keys)))
-        borrowed = {i: borrow(int(key)) for i, key in enumerate(keys) if table.sizes[i]}
-        return Contents(table, placement, lambda pieces: None, borrowed)
+        borrowed = {i: borrow(int(key)) for i, key in enumerate(keys) if int(key) in lendable}
+        return Contents(table, placement, lambda p: frozen.fill(p, map(int, keys)), borrowed)
 
     return graph.load(pickled, "the staged state", store, Placement("cpu"), graph.Trust(False))

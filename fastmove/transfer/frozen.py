@@ -67,6 +67,7 @@ class Frozen:
             if capture.address:
                 self._capture, self._sources = capture, [storages[i] for i in remote]
                 self._place(remote, capture.address, pieces)
+                self._pinned = remote
                 _keep_blocks(capture, [storages[i] for i in remote], pieces.devices)
                 for origins in live.origins:
                     origins.check()
@@ -92,9 +93,22 @@ class Frozen:
         if self._capture is not None:
             self._capture.hold_back(engine.current_streams(self._devices))
 
-    def pass_to_children(self) -> bool:
-        """Pinned memory is missing in a forked child. This changes that, if it can."""
-        return self._capture is None or self._capture.pass_to_children()
+    def lendable(self) -> set[int]:
+        """The numbers of the copies that can serve as the memory of ordinary CPU tensors.
+
+        A pinned one has to be there in a forked child, which this arranges if it can, and has to
+        lie within one registration, or torch could not copy it to a device.
+        """
+        numbers, capture = {i for i, size in enumerate(self._sizes) if size}, self._capture
+        if capture is None:
+            return numbers
+        passed = capture.pass_to_children()
+        return numbers - {
+            i
+            for i in self._pinned
+            if not passed
+            or capture.contiguous_from(self._addresses[i] - capture.address) < self._sizes[i]
+        }
 
     def wait(self) -> None:
         if self._capture is None:

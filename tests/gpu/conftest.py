@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -11,6 +13,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a real GPU")
     if item.get_closest_marker("two_devices") and torch.cuda.device_count() < 2:
         pytest.skip("needs two devices")
+
+
+def pytest_runtest_logfinish():
+    """An error can ruin the context for good. A worker then ends, and the next gets a new one."""
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import torch
 
 import fastmove
 from fastmove.cli import main
+from fastmove.integrations.distributed import SnapshotStager
 from fastmove.transfer.engine import CopyCounts, driver_info
 
 from ..cudasim import counting, failing
@@ -107,3 +108,20 @@ def test_a_block_of_over_two_gigabytes_is_registered_in_slabs(empty_pool):
     snapshot.close()
     del tensor
     torch.cuda.empty_cache()
+
+
+@pytest.mark.counts
+@pytest.mark.parametrize("size", [16_000, 1 << 18, 300_001])
+def test_a_small_state_is_pinned_once(empty_pool, size):
+    tensor = torch.ones(size).cuda()
+    with counting() as counts:
+        for _ in range(3):
+            fastmove.snapshot(tensor).close()
+    assert counts["pinned_allocs"] == 1
+
+
+def test_a_staged_tensor_across_two_slabs_goes_back_to_the_device(empty_pool):
+    fastmove.snapshot(torch.ones(4 << 20).cuda()).close()
+    values = torch.randn(4_600_000)
+    staged = SnapshotStager().stage({"t": values.cuda()}).result()["t"]
+    assert torch.equal(staged.cuda().cpu(), values)

@@ -97,12 +97,15 @@ def test_a_group_of_one_rank(device, tmp_path):
 )
 def test_each_allocator(allocator):
     code = """
+        from tests import cudasim
         from tests.support import ROUTES, assert_same
         sizes = (*range(1, 200), 6_000_000, 9_000_001)  # the large ones span several mappings
         tensors = [torch.randn(size).cuda() for size in sizes]
         for trip in ROUTES.values():
             assert_same(trip(tensors), tensors)
-        snapshot, expected = fastmove.snapshot(tensors), [tensor.cpu() for tensor in tensors]
+        expected = [tensor.cpu() for tensor in tensors]
+        cudasim.is_active() or torch.cuda._sleep(200_000_000)
+        snapshot = fastmove.snapshot(tensors)
         for tensor in tensors:
             tensor.untyped_storage().resize_(0)
         torch.cuda.empty_cache()

@@ -9,6 +9,7 @@ import fastmove
 from fastmove.transfer.frozen import Frozen
 
 from ..cudasim import counting
+from ..test_tensors import Wrapper
 
 VALUES = [torch.full((1000,), float(n)).pin_memory() for n in range(4)]
 
@@ -161,3 +162,38 @@ def test_the_hook_goes_with_its_snapshot_and_disturbs_no_other():
             optimizer.step()
             snapshot.close()
             assert calls == ["before", "after"] and len(_global_optimizer_pre_hooks) == 2
+
+
+def test_a_snapshot_from_inside_a_step_is_held_as_usual():
+    model, taken = Model(), []
+    optimizer = Counting(model.parameters())
+
+    def take(*_):
+        taken.append(fastmove.snapshot(state_of(model, optimizer), overlap=optimizer))
+
+    optimizer.register_step_pre_hook(take)
+    optimizer.step()
+    assert model.first.cpu()[0] == 1 and values(taken[0].restore()) == {0}
+
+
+def test_two_optimizers_over_one_flat_buffer():
+    flat, model = torch.zeros(2000).cuda(), Model()
+    model.first, model.second = nn.Parameter(flat[:1000]), nn.Parameter(flat[1000:])
+    optimizers = Counting([model.first]), Counting([model.second])
+    snapshot = fastmove.snapshot(state_of(model, *optimizers), overlap=optimizers)
+    for optimizer in optimizers:
+        optimizer.step()
+    assert flat.cpu().sum() == 2000 and values(snapshot.restore()) == {0}
+
+
+class Shard(Wrapper):
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+
+def test_a_wrapper_counts_its_own_versions():
+    shard = Shard(torch.zeros(1000).cuda())
+    snapshot = fastmove.snapshot({"shard": shard}, overlap=Counting([shard]))
+    torch.autograd.graph.increment_version(shard)
+    with pytest.raises(RuntimeError, match=r"obj\['shard'\].* was changed"):
+        snapshot.wait()
