@@ -171,7 +171,7 @@ class Marker:
 
     def __reduce__(self):
         Marker.reached = True
-        return str, ("interrupted",)
+        return set, ()
 
 
 @pytest.mark.parametrize("inner", [fastmove.save, awaited])

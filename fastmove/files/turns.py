@@ -9,8 +9,10 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import threading
 import weakref
 
+_replacing = threading.RLock()
 _unfinished: list[weakref.ref[Turn]] = []  # in the order of the calls
 
 
@@ -26,6 +28,18 @@ class Turn:
 
     def replace(self) -> None:
         """Moves the finished temporary file into place, unless a later save has got there."""
+        if threading.get_ident() == threading.main_thread().ident:
+            with _replacing:
+                return self._replace()
+        # Not for ever: a signal handler that has interrupted the holder may be waiting for this.
+        held = _replacing.acquire(timeout=1)
+        try:
+            return self._replace()
+        finally:
+            if held:
+                _replacing.release()
+
+    def _replace(self) -> None:
         try:
             if self._overtaken:
                 os.unlink(self.temporary)
@@ -49,3 +63,4 @@ class Turn:
 
 
 os.register_at_fork(after_in_child=_unfinished.clear)  # they are the parent's to finish
+os.register_at_fork(after_in_child=_replacing._at_fork_reinit)  # type: ignore[attr-defined]
