@@ -154,7 +154,7 @@ def _promised(
 ) -> dict[int, list[_Promised]]:
     """The optimizers' tensors on those GPU storages that hold nothing else."""
     saved = set(storages)
-    found = collections.defaultdict(list)
+    found: dict[int, list[_Promised]] = collections.defaultdict(list)
     spans = collections.defaultdict(set)
     for optimizer in optimizers:
         for parameter in (p for group in optimizer.param_groups for p in group["params"]):
