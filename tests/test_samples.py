@@ -1,13 +1,15 @@
 """What earlier releases and stock torch wrote from a GPU still opens, here too."""
 
+import ast
 import pickle
+import re
 
 import pytest
 import torch
 
 import fastmove
 
-from .support import LEGACY_NEEDS_TRUST, SAMPLES, quiet, shares
+from .support import LEGACY_NEEDS_TRUST, ROOT, SAMPLES, python, quiet, shares
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
@@ -59,3 +61,73 @@ def test_a_scopes_steps(loads):
     check_state(model.state)
     assert shares(box.value, model.state["weight"]) and len(model._forward_hooks) == 1
     assert (model.traced(total := torch.ones(1)), total) == (-3, 3)
+
+
+@pytest.mark.parametrize("loads", [pickle.loads, fastmove.pickle.loads])
+def test_rare_names(loads):
+    with quiet():
+        stored = pickle.loads((SAMPLES / "rare-v1.pkl").read_bytes())
+        rare = {key: loads(data) for key, data in stored.items()}
+    check_state(rare["by value"])
+    assert rare["dill"].param_groups[0]["lr"] == 0.5
+    assert isinstance(rare["compiled"]._orig_mod, torch.nn.ReLU)
+    assert rare["marked"].note is None and isinstance(rare["marked"].step, rare["guarded"])
+    assert isinstance(rare["error"], TypeError) and "obj['lock']" in str(rare["error"])
+    assert rare["device class"][0] is torch.device
+    assert rare["bare storage"].tolist() == [1, 1] and rare["generator"].initial_seed() == 5
+
+
+def test_public_functions_and_classes():
+    pytest.importorskip("lightning")
+    pytest.importorskip("skorch")
+    from .samples.make import public
+
+    stored = pickle.loads((SAMPLES / "public-v1.pkl").read_bytes())
+    assert len(stored) == 23 and set(stored) <= set(public())
+
+
+def passed_on(path):
+    """The names in a source file that are used other than by calling them."""
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    called = {c.args[0] if ast.unparse(c.func) == "map" else c.func for c in calls}
+    names = [node for node in nodes if isinstance(node, ast.Name) and node not in called]
+    variables = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+    attributes = {n.attr for n in nodes if isinstance(n, ast.Attribute) and n not in called}
+    return {name.id for name in names} - variables | attributes
+
+
+def nameable():
+    """The classes in `_wire` and `_record`, and their functions that some code passes on."""
+    package = ROOT / "fastmove"
+    for path in [package / "_record.py", *(package / "_wire").glob("*.py")]:
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        importing = re.compile(rf"_wire.*\b{path.stem}\b|import.* _record")
+        users = [p for p in package.rglob("*.py") if importing.search(p.read_text())]
+        values = set().union(*map(passed_on, users))
+        for node in ast.parse(path.read_text()).body:
+            is_passed = isinstance(node, ast.FunctionDef) and node.name in values
+            if is_passed or isinstance(node, ast.ClassDef):
+                yield f"{module}.{node.name}"
+
+
+def test_a_sample_covers_whatever_a_pickle_can_name():
+    """By what the source could write, and by what the samples' own objects write today."""
+    pytest.importorskip("lightning")
+    pytest.importorskip("skorch")
+    result = python("""
+        from unittest import mock
+        from tests.samples import make
+        from tests.samples.names import names_in
+        from tests.support import SAMPLES
+        warnings.simplefilter("ignore")
+        names = [name for name in make.WRITERS if not name.startswith("stock")]
+        print(*set().union(*(names_in(name, (SAMPLES / name).read_bytes()) for name in names)))
+        with mock.patch.object(make, "DEVICE", "cpu"):
+            print(*set().union(*(names_in(name, make.WRITERS[name]()) for name in names)))
+    """)
+    covered, written = (set(line.split()) for line in result.stdout.splitlines())
+    # Named by accident in the first release, and never since.
+    assert {"fastmove.formats.stock._FollowingDevice"} < covered
+    assert written - covered == set()
+    assert set(nameable()) - covered == set()

@@ -2,15 +2,19 @@
 
     python -m tests.cudasim python -m tests.samples.make
 
-A sample is never rewritten. A new format version gets new files.
+A sample is never rewritten, so only missing ones are written. A new format version, or a new name
+that pickles can hold, gets a new file. Those called `-v1` are from the first release.
 """
 
 import io
 import operator
 import pickle
+import threading
 import warnings
+from multiprocessing.reduction import ForkingPickler
 from unittest import mock
 
+import dill
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -20,6 +24,8 @@ import fastmove
 from ..support import SAMPLES, Box, Net
 from ..training import SCHEDULERS, Trainer
 
+DEVICE = "cuda:0"
+
 
 def state(device):
     weight = torch.arange(12.0).reshape(3, 4).to(device)
@@ -27,7 +33,7 @@ def state(device):
 
 
 def everything():
-    """Names each function that fastmove's pickles can name."""
+    """Meets most of the state rules."""
     from ..test_tensors import Tagged, Wrapper
 
     trainer = Trainer(SCHEDULERS["StepLR"])
@@ -37,7 +43,7 @@ def everything():
     plain.append(prune.identity(nn.Linear(2, 2), "weight"))
     tagged = Tagged(torch.ones(2), "")
     tagged.slot = 5
-    box = Box(state("cuda:0"), trainer=trainer, plain=plain, tagged=tagged, secret=1)
+    box = Box(state(DEVICE), trainer=trainer, plain=plain, tagged=tagged, secret=1)
     box.schedule = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda _: 1)
     box.sparse, box.lazy = torch.eye(2).to_sparse(), nn.UninitializedParameter()
     box.nested, box.wrapper = torch.nested.nested_tensor([torch.ones(2)]), Wrapper(torch.ones(1))
@@ -54,9 +60,43 @@ def steps():
     graph.output(graph.call_function(torch.ops.aten.neg.default, (tripled,)))
     model = Net()
     model.register_forward_hook(print)
-    model.state, model.traced = state("cuda:0"), torch.fx.GraphModule(nn.Module(), graph)
+    model.state, model.traced = state(DEVICE), torch.fx.GraphModule(nn.Module(), graph)
     with mock.patch("fastmove.graph.stream.SMALL_BYTES", 0):
         return pickle.dumps([model, Box(model.state["weight"][2])], 4)
+
+
+def rare():
+    """Pickles that name what `everything` does not."""
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(2))], lr=0.5)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+    scheduler.note = "dropped"
+    fastmove.transient(scheduler, "note")
+    compiled = torch.compile(nn.ReLU(), backend="eager", dynamic=True)
+    try:
+        fastmove.pickle.dumps({"lock": threading.Lock()})
+    except pickle.PicklingError as error:
+        failure = error
+    return {
+        "by value": bytes(ForkingPickler.dumps(fastmove.portable(state(DEVICE)))),
+        "dill": fastmove.pickle.dumps(optimizer, pickle_module=dill),
+        "compiled": fastmove.pickle.dumps(compiled),
+        "marked": (marked := fastmove.pickle.dumps(scheduler)),
+        "guarded": pickle.dumps(vars(pickle.loads(marked))["step"].__class__),
+        "error": pickle.dumps(failure),
+        "device class": pickle.dumps(fastmove.pickle.loads(pickle.dumps([torch.device, "cuda"]))),
+        "bare storage": fastmove.pickle.dumps(torch.ones(2, dtype=torch.uint8).untyped_storage()),
+        "generator": fastmove.pickle.dumps(torch.Generator().manual_seed(5)),
+    }
+
+
+def public():
+    """Every public function and class, which a pickle holds by the name of its own module."""
+    from fastmove.integrations import distributed, lightning, skorch
+
+    found = [getattr(fastmove, name) for name in fastmove.__all__ if name != "pickle"]
+    found += [getattr(fastmove.pickle, name) for name in ["dump", "dumps", "load", "loads"]]
+    found += [fastmove.pickle.Pickler, fastmove.pickle.Unpickler]
+    return [*found, distributed.SnapshotStager, lightning.CheckpointIO, skorch.RelocatableNet]
 
 
 def saved(save, obj, **keywords):
@@ -65,21 +105,27 @@ def saved(save, obj, **keywords):
     return file.getvalue()
 
 
+WRITERS = {
+    "record-v1.pkl": lambda: fastmove.pickle.dumps(everything(), 4),
+    "mixin-v1.pkl": lambda: pickle.dumps(everything(), 4),
+    "mixin-steps.pkl": steps,
+    "rare-v1.pkl": lambda: pickle.dumps(rare(), 4),
+    "public-v1.pkl": lambda: pickle.dumps(public(), 4),
+    "checkpoint-v1.pt": lambda: saved(fastmove.save, everything()),
+    "state-dict-v1.pt": lambda: saved(fastmove.save, state(DEVICE)),
+    "stock.pkl": lambda: pickle.dumps(state(DEVICE), 4),
+    "stock.pt": lambda: saved(torch.save, state(DEVICE)),
+    "stock-legacy.pt": lambda: saved(
+        torch.save, state(DEVICE), _use_new_zipfile_serialization=False
+    ),
+}
+
+
 def main():
     warnings.simplefilter("ignore")
-    samples = {
-        "record-v1.pkl": fastmove.pickle.dumps(everything(), 4),
-        "mixin-v1.pkl": pickle.dumps(everything(), 4),
-        "mixin-steps.pkl": steps(),
-        "checkpoint-v1.pt": saved(fastmove.save, everything()),
-        "state-dict-v1.pt": saved(fastmove.save, state("cuda:0")),
-        "stock.pkl": pickle.dumps(state("cuda:0"), 4),
-        "stock.pt": saved(torch.save, state("cuda:0")),
-        "stock-legacy.pt": saved(torch.save, state("cuda:0"), _use_new_zipfile_serialization=False),
-    }
-    for name, data in samples.items():
+    for name, write in WRITERS.items():
         if not (SAMPLES / name).exists():
-            (SAMPLES / name).write_bytes(data)
+            (SAMPLES / name).write_bytes(write())
 
 
 if __name__ == "__main__":
