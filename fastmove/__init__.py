@@ -1,14 +1,14 @@
 """Fast, portable pickling of PyTorch objects."""
 
-from . import pickle
+from . import _moved, pickle  # noqa: F401
 from ._wire.marks import transient
 from .checkpoint import load, save
 from .errors import CorruptDataError, DeviceFallbackWarning
-from .graph.rules.schedulers import rebind
 from .module import Module, Relocatable, portable
+from .rules.schedulers import rebind
 from .snapshots import Snapshot, save_async, snapshot
+from .tensors.placement import map_location
 from .transfer.engine import empty_cache
-from .transfer.placement import map_location
 
 __version__ = "0.1.0"
 

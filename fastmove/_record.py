@@ -7,15 +7,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from .formats import envelope
+from .formats import record
 from .transfer.media import MemorySource
 
 
 def unpack(header: bytes, body: bytes, *buffers: Any) -> Any:
     """Opens a record for an unpickler that is not fastmove's."""
-    return envelope.unpack(header, body, buffers, envelope.ReadOptions())
+    return record.unpack(header, body, buffers, record.ReadOptions())
 
 
-def loads(record: bytes) -> Any:
+def loads(data: bytes) -> Any:
     """Opens a record that is stored whole inside another pickle."""
-    return envelope.read(MemorySource(record, "the pickle"), envelope.ReadOptions())
+    return record.read(MemorySource(data, "the pickle"), record.ReadOptions())

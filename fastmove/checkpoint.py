@@ -15,18 +15,20 @@ from .errors import CorruptDataError, warn
 from .files import background
 from .files.progress import ProgressArgument, reporting
 from .files.saving import Target, path_of
-from .formats import envelope, foreign, pickles
-from .formats.archive import graph, store
-from .formats.archive.graph import Trust
-from .formats.archive.reader import Records
-from .formats.archive.writer import Archive, checked_alignment
+from .formats import keyed as graph
+from .formats import legacy as foreign
+from .formats import pickles, record
+from .formats.keyed import Trust
 from .formats.sniff import Format, sniff
-from .graph.pickler import chosen_module, unpickling_module
-from .graph.torch_split import TorchSplitter
+from .formats.torchzip import reader as store
+from .formats.torchzip.members import Records
+from .formats.torchzip.split import TorchSplitter
+from .formats.torchzip.writer import Archive, checked_alignment
+from .pickling.pickler import chosen_module, unpickling_module
+from .tensors.placement import MapLocation, Placement, placement_for
 from .transfer import steady
 from .transfer.engine import Pieces, Progress
 from .transfer.media import Sink, Source, name_of, open_source
-from .transfer.placement import MapLocation, Placement, placement_for
 
 _torch_save = torch.serialization.save  # `torch.save` itself may have been set to the one below
 
@@ -208,10 +210,10 @@ def _load_other(
             f"{source.name} is a {kind.value}, not a torch checkpoint, and loading it can run any "
             "code. If you trust it, pass weights_only=False."
         )
-    options = envelope.ReadOptions(None, None, trust.keywords, None, checksum, progress)
+    options = record.ReadOptions(None, None, trust.keywords, None, checksum, progress)
     with placement:
         if kind is Format.RECORD:
-            return envelope.read(source, options)
+            return record.read(source, options)
         try:
             return pickles.load(file, options, trust.pickle_module)
         except EOFError:

@@ -9,10 +9,10 @@ import torch
 
 from . import _record
 from ._wire.objects import same
-from .formats import envelope
-from .graph.callers import Kind, anchor_of, identify, identify_beyond_wrappers
-from .graph.context import Root
-from .graph.scope import Scope, scope_at
+from .formats import record
+from .formats.inline.callers import Kind, anchor_of, identify, identify_beyond_wrappers
+from .formats.inline.scope import Scope, scope_at
+from .rules.context import Root
 
 
 class Relocatable(Root):
@@ -61,7 +61,7 @@ class _Portable(Root):
             return same, (self.obj,)
 
         def by_value() -> Any:
-            return _record.loads, (envelope.dumps(self, 4, caller.pickle_module),)
+            return _record.loads, (record.dumps(self, 4, caller.pickle_module),)
 
         if caller.kind is Kind.PROCESS:
             return by_value()

@@ -20,8 +20,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from .graph.explain import path_to
-from .transfer.frozen import Frozen
+from .pickling.explain import path_to
+from .transfer.hostcopy import Frozen
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
 

@@ -16,12 +16,13 @@ from typing import TYPE_CHECKING, Any
 from . import _record
 from ._wire import objects, session
 from .errors import CorruptDataError
-from .formats import envelope, pickles, stock
-from .graph.inline import dump_inline, persistent_id_of
-from .graph.pickler import chosen_module, subclass
-from .graph.stream import Handles, Ledger, StreamContext
+from .formats import pickles, record
+from .formats import substitutes as stock
+from .formats.inline.context import Handles, Ledger, StreamContext
+from .formats.inline.dump import dump_inline, persistent_id_of
+from .pickling.pickler import chosen_module, subclass
+from .tensors.placement import MapLocation, placement_for
 from .transfer.media import MemorySource, Sink
-from .transfer.placement import MapLocation, placement_for
 
 if not TYPE_CHECKING:  # the constants and exceptions; the rest is redefined below
     from pickle import *  # noqa: F403
@@ -65,7 +66,7 @@ def dumps(
     """
     protocol = _protocol(protocol, buffer_callback)
     if protocol >= 4:
-        return envelope.dumps(
+        return record.dumps(
             obj, protocol, chosen_module(pickle_module), bool(checksum), buffer_callback
         )
     file = io.BytesIO()
@@ -88,7 +89,7 @@ def dump(
     """Like `pickle.dump`. The tensors are streamed, so memory does not grow with the object."""
     protocol, module = _protocol(protocol, buffer_callback), chosen_module(pickle_module)
     if protocol >= 4:
-        envelope.dump(obj, Sink(file), protocol, module, bool(checksum), buffer_callback)
+        record.dump(obj, Sink(file), protocol, module, bool(checksum), buffer_callback)
     else:
         keywords = {} if fix_imports else {"fix_imports": False}  # cloudpickle has no such keyword
         pickler = subclass(module.Pickler)(file, protocol, **keywords)
@@ -110,7 +111,7 @@ def loads(
     `map_location` means what it means to `torch.load`.
     """
     keywords = {"fix_imports": fix_imports, "encoding": encoding, "errors": errors}
-    return pickles.loads(data, envelope.ReadOptions(map_location, buffers, keywords))
+    return pickles.loads(data, record.ReadOptions(map_location, buffers, keywords))
 
 
 def load(
@@ -124,7 +125,7 @@ def load(
 ) -> Any:
     """Like `pickle.load`. It consumes exactly one pickle from a file, a pipe or a socket."""
     keywords = {"fix_imports": fix_imports, "encoding": encoding, "errors": errors}
-    return pickles.load(file, envelope.ReadOptions(map_location, buffers, keywords))
+    return pickles.load(file, record.ReadOptions(map_location, buffers, keywords))
 
 
 class Pickler(_stock.Pickler):
@@ -203,13 +204,13 @@ class Unpickler(_stock.Unpickler):
             return super().load()  # which says that __init__ has not run
         substitutes = stock.Substitutes(placement_for(self.__map_location), lambda word: True)
         own = self.find_class
-        options = envelope.ReadOptions(keywords=self.__keywords)
+        options = record.ReadOptions(keywords=self.__keywords)
 
         def find_class(module: str, name: str) -> Any:
             if (module, name) == (_record.__name__, "unpack"):
-                return lambda header, body, *rest: envelope.unpack(header, body, rest, options)
+                return lambda header, body, *rest: record.unpack(header, body, rest, options)
             if (module, name) == (_record.__name__, "loads"):
-                return lambda record: envelope.read(MemorySource(record, "the pickle"), options)
+                return lambda data: record.read(MemorySource(data, "the pickle"), options)
             if (module, name) in _FRAMING:
                 return _FRAMING[module, name]
             return substitutes.swap(own(module, name))

@@ -12,13 +12,13 @@ from .checkpoint import Writer, wait_for_earlier_saves
 from .files import background
 from .files.progress import ProgressArgument
 from .files.saving import path_of
-from .formats.archive import graph
-from .graph.pickler import chosen_module, unpickling_module
-from .graph.torch_split import TorchSplitter
+from .formats import keyed as graph
+from .formats.torchzip.split import TorchSplitter
 from .overlap import Optimizers, Overlap
-from .transfer.frozen import Frozen
-from .transfer.placement import MapLocation, Placement, placement_for
-from .transfer.table import Contents, Table
+from .pickling.pickler import chosen_module, unpickling_module
+from .tensors.placement import MapLocation, Placement, placement_for
+from .tensors.table import Contents, Table
+from .transfer.hostcopy import Frozen
 
 
 class Snapshot:

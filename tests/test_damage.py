@@ -8,7 +8,7 @@ import torch
 
 from fastmove import CorruptDataError
 from fastmove import pickle as fast
-from fastmove.formats.envelope import layout
+from fastmove.formats.record import layout
 from fastmove.transfer.checksum import crc32
 
 from .support import Box

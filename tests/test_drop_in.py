@@ -25,7 +25,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import fastmove
-from fastmove.graph import walk
+from fastmove.pickling import walk
 
 from .support import Box, Net, assert_same, python, shares
 from .test_mixin import every_pickler, no_scope_stays_open  # noqa: F401

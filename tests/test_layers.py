@@ -8,13 +8,16 @@ import pytest
 from .support import ROOT
 
 LAYERS = [
-    "errors",
+    "errors _torch",
     "transfer",
+    "tensors",
     "_wire",
-    "graph",
+    "rules",
+    "pickling",
     "formats",
     "_record files",
     "module pickle checkpoint snapshots overlap",
+    "_moved",
     "__init__",
     "integrations cli __main__",
 ]

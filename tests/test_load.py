@@ -13,7 +13,7 @@ import torch
 
 import fastmove
 from fastmove import CorruptDataError
-from fastmove.formats.archive import reader
+from fastmove.formats.torchzip import members as reader
 
 from .support import LEGACY_NEEDS_TRUST, Net, assert_same, mixed, quiet, shares
 

@@ -19,8 +19,8 @@ import torch
 from torch import nn
 
 import fastmove
-from fastmove.graph import loans
-from fastmove.graph.fingerprint import fingerprint
+from fastmove.formats.inline import loans
+from fastmove.rules.fingerprint import fingerprint
 
 from .support import Box, Net, assert_same, shares
 

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import torch
 
 from ..errors import damaged
+from ..tensors.placement import META, Placement, active_placement, placement_for
 from ..transfer import buffers
 from ..transfer.engine import CPU
-from ..transfer.placement import META, Placement, active_placement, placement_for
 
 T = TypeVar("T")
 

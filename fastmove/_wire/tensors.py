@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..errors import damaged, warn
-from ..transfer.table import Contents
-from ..transfer.views import View
+from ..tensors.table import Contents
+from ..tensors.views import View
 from .session import Session
 
 # What the graph of the record being loaded refers to by number.

@@ -8,11 +8,11 @@ from typing import IO
 
 from zlib_ng import zlib_ng
 
-from ..formats.archive.reader import Records
-from ..formats.envelope.layout import Index, lay_out
+from ..formats.listing.symbolic import STEP_BYTES, Blob
+from ..formats.listing.tensors import Inline
+from ..formats.record.layout import Index, lay_out
+from ..formats.torchzip.members import Records
 from ..transfer.checksum import crc32
-from .symbolic import STEP_BYTES, Blob
-from .tensors import Inline
 
 
 @dataclass

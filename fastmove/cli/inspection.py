@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..formats.archive.limits import BYTES_PER_BYTE, FREE_BYTES
-from .names import named
+from ..formats.limits import BYTES_PER_BYTE, FREE_BYTES
+from ..formats.listing.names import named
+from ..formats.listing.tensors import Storage
 from .survey import surveying
-from .tensors import Storage
 from .text import Report, counted, size, table
 
 _ROW_BYTES = 1000

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from ..errors import CorruptDataError, cut_short, damaged
-from ..formats import envelope, pickles
-from ..formats.archive import store
-from ..formats.archive.reader import Records
+from ..formats import pickles, record, safetensors
+from ..formats.listing.tensors import Rebuilder, Storage, Tensor, viewing
 from ..formats.sniff import Format, sniff
+from ..formats.torchzip import reader as store
+from ..formats.torchzip.members import Records
 from ..transfer.media import Source, open_source
-from . import checks, safetensors
+from . import checks
 from .checks import Tally
-from .tensors import Rebuilder, Storage, Tensor, viewing
 
 
 @dataclass
@@ -118,7 +118,7 @@ def _legacy(survey: Survey, file: IO[bytes], name: str) -> None:
 def _pickles(survey: Survey, file: IO[bytes], name: str) -> None:
     """Records and ordinary pickles, one after another."""
     while (start := file.tell()) < survey.size:
-        head = file.read(2 + len(envelope.SIGNATURE))
+        head = file.read(2 + len(record.SIGNATURE))
         file.seek(start)
         if pickles.is_record(head):
             _record(survey, file)
@@ -137,7 +137,7 @@ def _pickles(survey: Survey, file: IO[bytes], name: str) -> None:
 
 def _record(survey: Survey, file: IO[bytes]) -> None:
     start = file.tell()
-    reader = envelope.Reader(open_source(file))
+    reader = record.Reader(open_source(file))
     header, table = reader.header, reader.index.table
     data_start = file.tell()
     file.seek(header.data_bytes, os.SEEK_CUR)

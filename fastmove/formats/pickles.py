@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import CorruptDataError, cut_short, damaged
+from ..tensors.placement import placement_for
 from ..transfer.buffers import as_bytes_view
 from ..transfer.media import MemorySource, name_of, open_source
-from ..transfer.placement import placement_for
-from . import envelope
-from .archive.structs import LOCAL_MAGIC
-from .envelope import SIGNATURE, ReadOptions
-from .stock import Substitutes, substituting
+from . import record
+from .record import SIGNATURE, ReadOptions
+from .substitutes import Substitutes, substituting
+from .torchzip.layout import LOCAL_MAGIC
 
 _OPENING_BYTES = 2 + len(SIGNATURE)
 
@@ -32,7 +32,7 @@ def loads(data: Any, options: ReadOptions) -> Any:
     view = as_bytes_view(data)
     head = bytes(view[:_OPENING_BYTES])
     if is_record(head):
-        return envelope.read(MemorySource(view, "the pickle"), options)
+        return record.read(MemorySource(view, "the pickle"), options)
     return _load_other(
         io.BytesIO(data if type(data) is bytes else view),
         options,
@@ -49,7 +49,7 @@ def load(file: Any, options: ReadOptions, pickle_module: Any = pickle) -> Any:
         raise TypeError("file must have 'read' and 'readline' attributes")
     head, taken = _look(file)
     if is_record(head):
-        return envelope.read(open_source(file, taken), options)
+        return record.read(open_source(file, taken), options)
     reader = _Replay(file, taken) if taken else file
     opening = (lambda: reader.seen) if taken else (lambda: head)
     return _load_other(

@@ -7,8 +7,8 @@ import pickle
 
 from ..errors import CorruptDataError
 from ..transfer.media import Source
-from .archive.structs import LOCAL_MAGIC
 from .pickles import is_record
+from .torchzip.layout import LOCAL_MAGIC
 
 _LEGACY_MAGIC = pickle.LONG1 + b"\x0a" + 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _UNPACK = "Unpack it first."

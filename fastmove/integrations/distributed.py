@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.staging import AsyncStager
 
-from ..formats.archive import graph
-from ..graph.torch_split import TorchSplitter
+from ..formats import keyed as graph
+from ..formats.torchzip.split import TorchSplitter
+from ..tensors.placement import Placement
+from ..tensors.table import Contents, Table
 from ..transfer.buffers import view_of
-from ..transfer.frozen import Frozen
-from ..transfer.placement import Placement
-from ..transfer.table import Contents, Table
+from ..transfer.hostcopy import Frozen
 
 __all__ = ["SnapshotStager"]
 

@@ -16,7 +16,7 @@ from lightning.pytorch.trainer.states import TrainerStatus
 
 from ..checkpoint import load, save
 from ..snapshots import save_async
-from ..transfer.placement import MapLocation
+from ..tensors.placement import MapLocation
 
 __all__ = ["CheckpointIO"]
 

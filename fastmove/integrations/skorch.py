@@ -10,10 +10,10 @@ import torch
 from skorch import NeuralNet
 
 from .. import pickle
-from ..graph.callers import Kind, identify_beyond_wrappers
-from ..graph.walk import walk
+from ..formats.inline.callers import Kind, identify_beyond_wrappers
 from ..module import Relocatable
-from ..transfer.placement import current_index
+from ..pickling.walk import walk
+from ..tensors.placement import current_index
 
 __all__ = ["RelocatableNet"]
 

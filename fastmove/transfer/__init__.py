@@ -1,1 +1,1 @@
-"""Storages to and from byte ranges, and their placement. The only user of the extension."""
+"""The engine: storages to and from byte ranges. The only user of the extension."""

@@ -19,6 +19,8 @@ CPU = torch.device("cpu")
 Medium = int | Callable[[int, int, int], int] | None
 Progress = Callable[[int], object] | None
 
+scan_pickle = core.scan  # formats/scan.py gives its result a shape
+
 
 @dataclass
 class Pieces:

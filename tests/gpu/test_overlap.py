@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 
 import fastmove
-from fastmove.transfer.frozen import Frozen
+from fastmove.transfer.hostcopy import Frozen
 
 from ..cudasim import counting
 from ..test_tensors import Wrapper

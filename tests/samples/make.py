@@ -61,8 +61,16 @@ def steps():
     model = Net()
     model.register_forward_hook(print)
     model.state, model.traced = state(DEVICE), torch.fx.GraphModule(nn.Module(), graph)
-    with mock.patch("fastmove.graph.stream.SMALL_BYTES", 0):
+    with mock.patch("fastmove.formats.inline.context.SMALL_BYTES", 0):
         return pickle.dumps([model, Box(model.state["weight"][2])], 4)
+
+
+def failure():
+    try:
+        fastmove.pickle.dumps({"lock": threading.Lock()})
+    except pickle.PicklingError as error:
+        return pickle.dumps(error, 4)
+    raise AssertionError
 
 
 def rare():
@@ -72,17 +80,13 @@ def rare():
     scheduler.note = "dropped"
     fastmove.transient(scheduler, "note")
     compiled = torch.compile(nn.ReLU(), backend="eager", dynamic=True)
-    try:
-        fastmove.pickle.dumps({"lock": threading.Lock()})
-    except pickle.PicklingError as error:
-        failure = error
     return {
         "by value": bytes(ForkingPickler.dumps(fastmove.portable(state(DEVICE)))),
         "dill": fastmove.pickle.dumps(optimizer, pickle_module=dill),
         "compiled": fastmove.pickle.dumps(compiled),
         "marked": (marked := fastmove.pickle.dumps(scheduler)),
         "guarded": pickle.dumps(vars(pickle.loads(marked))["step"].__class__),
-        "error": pickle.dumps(failure),
+        "error": failure(),
         "device class": pickle.dumps(fastmove.pickle.loads(pickle.dumps([torch.device, "cuda"]))),
         "bare storage": fastmove.pickle.dumps(torch.ones(2, dtype=torch.uint8).untyped_storage()),
         "generator": fastmove.pickle.dumps(torch.Generator().manual_seed(5)),
@@ -111,6 +115,7 @@ WRITERS = {
     "mixin-steps.pkl": steps,
     "rare-v1.pkl": lambda: pickle.dumps(rare(), 4),
     "public-v1.pkl": lambda: pickle.dumps(public(), 4),
+    "later-names.pkl": lambda: pickle.dumps([pickle.loads(failure()), public()], 4),
     "checkpoint-v1.pt": lambda: saved(fastmove.save, everything()),
     "state-dict-v1.pt": lambda: saved(fastmove.save, state(DEVICE)),
     "stock.pkl": lambda: pickle.dumps(state(DEVICE), 4),

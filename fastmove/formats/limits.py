@@ -1,0 +1,174 @@
+"""Keeping the memory that an untrusted pickle can take in proportion to the size of its file."""
+
+from __future__ import annotations
+
+import _codecs
+import collections
+import functools
+import itertools
+import math
+import pickle
+import pickletools
+from typing import Any
+
+import torch
+from torch import _weights_only_unpickler as restricted
+
+from ..errors import CorruptDataError
+
+# A compressed pickle may have this many opcodes, plus so many for each byte of the file.
+FREE_OPCODES = 1 << 20
+OPCODES_PER_BYTE = 16
+# Under weights_only its calls may allocate this many bytes, plus this multiple of the file's size.
+FREE_BYTES = 128 << 20
+BYTES_PER_BYTE = 100
+
+_ITEM_BYTES = 100  # an entry of a set or a dict
+_ROW_BYTES = 1000  # each tensor that iterating over a tensor makes
+_WIDEST_BYTES = 16  # what one character or element can become
+_ACTIONS = frozenset((pickle.REDUCE, pickle.NEWOBJ, pickle.BUILD))
+# The bytes after each opcode, and whether they give the length of more. Lines are read apart.
+_LENGTHS = {pickletools.TAKEN_FROM_ARGUMENT1: 1, pickletools.TAKEN_FROM_ARGUMENT4U: 4}
+_ARGUMENTS = {
+    opcode.code.encode("latin-1"): (_LENGTHS.get(opcode.arg.n, opcode.arg.n), opcode.arg.n < 0)
+    for opcode in pickletools.opcodes
+    if opcode.arg and (opcode.arg.n > 0 or opcode.arg.n in _LENGTHS)
+}
+_VIEWS = (
+    *("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter"),
+    *("_rebuild_meta_tensor_no_storage", "_rebuild_wrapper_subclass"),
+)
+
+
+def check_opcodes(graph: bytes, file_bytes: int, name: str) -> None:
+    """Deflate packs a thousand opcodes into a byte, and each of them can make an object."""
+    limit = FREE_OPCODES + OPCODES_PER_BYTE * file_bytes
+    if len(graph) <= limit:
+        return
+    try:
+        if next(itertools.islice(pickletools.genops(graph), limit, None), None) is None:
+            return
+    except ValueError:
+        pass  # a more lenient unpickler might go on
+    raise CorruptDataError(
+        f"{name} has {file_bytes:,} bytes, and its pickle unpacks to over {limit:,} opcodes. "
+        "If you trust it, zip it again without compression."
+    )
+
+
+class TooLargeError(CorruptDataError):
+    pass
+
+
+class Unpickler(restricted.Unpickler):
+    """torch's restricted unpickler allows calls such as `bytearray(2**40)`. This one charges each
+    call before it runs. Its loop has no hook, so the charge is made as the opcode is read."""
+
+    def __init__(self, file: Any, file_bytes: int, name: str, **keywords: Any) -> None:
+        super().__init__(file, **keywords)
+        self._name = name
+        self._limit = self._left = FREE_BYTES + BYTES_PER_BYTE * file_bytes
+
+    def load(self) -> Any:
+        read = self.read
+
+        argument_bytes, is_length = 0, False
+
+        def read_and_charge(size: int) -> bytes:
+            nonlocal argument_bytes, is_length
+            data = read(size)
+            if argument_bytes or size != 1:
+                argument_bytes = max(argument_bytes - size, 0)
+                if is_length:
+                    argument_bytes, is_length = int.from_bytes(data, "little"), False
+            elif data not in _ACTIONS:
+                argument_bytes, is_length = _ARGUMENTS.get(data, (0, False))
+            elif len(self.stack) > 1:
+                charge = self._charge_build if data == pickle.BUILD else self._charge_call
+                charge(*self.stack[-2:])
+            return data
+
+        self.read = read_and_charge
+        try:
+            return super().load()
+        finally:
+            self.read = read
+
+    def _charge(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise TooLargeError(
+                f"{self._name} asks for over {self._limit:,} bytes beyond its tensors, which is "
+                "out of all proportion to its size. If you trust it, pass weights_only=False."
+            )
+
+    def _charge_build(self, obj: Any, state: Any) -> None:
+        self._charge_state(state)
+        cls = type(obj)
+        if id(cls) in _builtins()[1] or not hasattr(cls, "__setstate__"):  # else it is the user's
+            parts = state if type(state) is tuple and not torch.is_tensor(obj) else [state]
+            for part in parts:
+                if isinstance(part, (list, torch.Tensor)):  # taken apart as pairs, or as arguments
+                    self._charge_copy(part, False)
+
+    def _charge_state(self, state: Any) -> None:
+        for part in state[:2] if type(state) is tuple else [state]:
+            if isinstance(part, dict):
+                self._charge(_ITEM_BYTES * len(part))
+
+    def _charge_call(self, function: Any, arguments: Any) -> None:
+        costs_nothing, is_torchs = _builtins()
+        if type(arguments) is not tuple:
+            if callable(function):
+                self._charge_copy(arguments, False)
+            arguments = tuple(arguments) if type(arguments) is list else ()
+        if id(function) in costs_nothing or id(function) not in is_torchs or not arguments:
+            return
+        if function is torch._tensor._rebuild_from_type_v2 and len(arguments) == 4:
+            self._charge(_ITEM_BYTES)
+            self._charge_state(arguments[3])
+            self._charge_call(arguments[0], arguments[2])
+        elif function is torch._utils._rebuild_parameter_with_state:
+            self._charge_state(arguments[-1])
+        elif (function is bytearray and type(arguments[0]) is bytes) or (
+            function is _codecs.encode and _is_latin(arguments)
+        ):
+            self._charge(len(arguments[0]))
+        elif function in (set, collections.Counter) and type(arguments[0]) in (list, dict):
+            self._charge(_ITEM_BYTES * len(arguments[0]))  # the items stay as they are
+        else:
+            if isinstance(function, type) and function is not complex:  # numbers may be a shape
+                shape = arguments[0] if type(arguments[0]) is torch.Size else arguments[:64]
+                self._charge(_WIDEST_BYTES * math.prod(abs(n) for n in shape if type(n) is int))
+            self._charge_copy(arguments, getattr(function, "__module__", "") == "torch._utils")
+
+    def _charge_copy(self, value: Any, as_they_are: bool) -> None:
+        """torch's rebuilding functions at most copy a tensor. Others take it apart."""
+        pending = [value]
+        while pending:
+            value = pending.pop()
+            if isinstance(value, (list, tuple, set, dict)):
+                self._charge(_ITEM_BYTES * len(value))
+                pending += value
+            elif isinstance(value, (str, bytes, bytearray)):
+                self._charge(_WIDEST_BYTES * len(value))
+            elif isinstance(value, torch.Tensor):
+                with torch._C.DisableTorchFunctionSubclass():
+                    each = value.element_size() if as_they_are else _ROW_BYTES
+                    rows = 0 if as_they_are or not value.dim() else value.size(0)
+                    self._charge(each * max(value.numel(), rows))
+            elif isinstance(value, torch.TypedStorage):
+                self._charge(value._untyped_storage.nbytes() * (1 if as_they_are else _ITEM_BYTES))
+
+
+def _is_latin(arguments: tuple[Any, ...]) -> bool:
+    """How protocol 2 writes bytes."""
+    return [*map(type, arguments)] == [str, str] and arguments[1] == "latin1"
+
+
+@functools.cache
+def _builtins() -> tuple[set[int], set[int]]:
+    """The ids of what only makes a view, and of all that torch allows. What the user allows too is
+    the user's to judge."""
+    views = [torch.nn.Parameter, *(getattr(torch._utils, name) for name in _VIEWS)]
+    return set(map(id, views)), set(map(id, restricted._get_allowed_globals().values()))

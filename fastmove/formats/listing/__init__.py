@@ -1,0 +1,1 @@
+"""What a pickle holds, by key path, found without running it."""

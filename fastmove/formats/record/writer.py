@@ -1,0 +1,136 @@
+"""Writing a record."""
+
+from __future__ import annotations
+
+import pickle
+import struct
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, TypeVar
+
+from ...pickling.pickler import unpickling_module
+from ...pickling.split import Splitter
+from ...transfer import buffers, steady
+from ...transfer.checksum import combined, crc32
+from ...transfer.engine import Pieces
+from ...transfer.media import BytesSink, Sink
+from .layout import Index, Layout
+
+T = TypeVar("T")
+
+_SMALL_BYTES = 64 << 10  # a record that is cheaper to write with one call
+
+
+class _Record:
+    """An object that has been split, and is ready to be written."""
+
+    def __init__(
+        self,
+        obj: object,
+        protocol: int,
+        pickle_module: Any,
+        checksum: bool,
+        buffer_callback: Callable[[pickle.PickleBuffer], Any] | None,
+    ) -> None:
+        self._checksum = checksum
+        self._buffer_callback = buffer_callback
+        self._buffer_count = 0
+        self._splitter = Splitter(protocol, pickle_module)
+        self._graph = self._splitter.split(
+            obj, **({"buffer_callback": self._offer} if buffer_callback else {})
+        )
+
+    def deliver(self, how: Callable[[_Record], T]) -> T:
+        """Lays the record out and calls `how` to write it, while its storages stay in place."""
+
+        def work() -> T:
+            self._lay_out()
+            return how(self)
+
+        return steady.holding(self._splitter.storages, work)
+
+    def _lay_out(self) -> None:
+        splitter, frames, checksum = self._splitter, self._graph, self._checksum
+        table, self._data = splitter.table, splitter.pieces()
+        self._outside: dict[int, int] = {}  # the CRC of each storage that travels out of band
+        if self._buffer_callback:
+            self._send_out_of_band(checksum)
+
+        # A graph of one frame is short, and goes out with the header. Others join the transfer.
+        self._short_graph = frames.pop() if len(frames) == 1 else b""
+        self._frames = Pieces()
+        for frame in frames:
+            self._frames.add_buffer(frame)
+        *self._frames.offsets, self._frame_bytes = accumulate(self._frames.sizes, initial=0)
+        unpickler = unpickling_module(splitter.pickle_module).Unpickler
+        needs = None if unpickler in (pickle.Unpickler, pickle._Unpickler) else unpickler.__module__
+        index = Index(table, list(self._outside), needs)
+        graph_bytes = len(self._short_graph) + self._frame_bytes
+        self._layout = Layout.of(
+            index, splitter.protocol, checksum, self._buffer_count, graph_bytes
+        )
+        self.size = self._layout.size
+
+    def _offer(self, buffer: pickle.PickleBuffer) -> bool:
+        assert self._buffer_callback
+        in_band = bool(self._buffer_callback(buffer))
+        self._buffer_count += not in_band
+        return in_band
+
+    def _send_out_of_band(self, checksum: bool) -> None:
+        data = self._data
+        views, crcs = buffers.expose(data, checksum)
+        self._data = Pieces(origins=data.origins)
+        for index, view in enumerate(views):
+            if view.nbytes and not self._offer(pickle.PickleBuffer(view)):
+                self._outside[index] = crcs[index]
+                view = memoryview(b"")
+            self._data.add_buffer(view)
+
+    def write(self, sink: Sink | BytesSink) -> None:
+        header, head, offsets, ending, _ = self._layout
+        sink.write(head + self._short_graph)
+        pieces, frames = self._data, self._frames
+        pieces.offsets = offsets
+        if frames.sizes:
+            pieces.offsets = [self._frame_bytes + offset for offset in offsets]
+            pieces = frames + pieces
+        length = self._frame_bytes + header.data_bytes
+        crcs = sink.move(pieces, length, checksum=bool(header.checksummed))
+        trailer = b""
+        if header.checksummed:
+            graph_crc = combined(crcs, frames.sizes) if frames.sizes else crc32(self._short_graph)
+            del crcs[: len(frames.sizes)]
+            for index, crc in self._outside.items():
+                crcs[index] = crc
+            trailer = struct.pack(f"<{len(crcs) + 1}I", graph_crc, *crcs)
+        sink.write(trailer + ending)
+
+    def to_bytes(self) -> bytes:
+        sink = BytesSink(self.size)
+        self.write(sink)
+        return sink.result()
+
+
+def dumps(
+    obj: object,
+    protocol: int,
+    pickle_module: Any,
+    checksum: bool = True,
+    buffer_callback: Any = None,
+) -> bytes:
+    return _Record(obj, protocol, pickle_module, checksum, buffer_callback).deliver(
+        _Record.to_bytes
+    )
+
+
+def dump(
+    obj: object, sink: Sink, protocol: int, pickle_module: Any, checksum: bool, buffer_callback: Any
+) -> None:
+    def write(record: _Record) -> None:
+        if record.size <= _SMALL_BYTES:
+            sink.write(record.to_bytes())
+        else:
+            record.write(sink)
+
+    _Record(obj, protocol, pickle_module, checksum, buffer_callback).deliver(write)

@@ -1,0 +1,225 @@
+"""Reading the records of a zip from any writer. Nothing in it is believed before it is checked."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+from zlib_ng import zlib_ng
+
+from ...errors import CorruptDataError, cut_short, damaged
+from ...transfer import buffers
+from ...transfer.checksum import crc32
+from ...transfer.engine import HOST, Pieces, Progress
+from ...transfer.media import Source
+from . import layout as structs
+from .layout import CENTRAL, CENTRAL_MAGIC, END, END_64, LOCAL, LOCAL_MAGIC, LOCATOR, MAX_32
+
+MAX_DIRECTORY_BYTES = 1 << 30
+# A compressed file may unpack to this many bytes, plus this multiple of its own size.
+FREE_EXPANSION_BYTES = 256 << 20
+MAX_EXPANSION = 100
+
+_STORED, _DEFLATED = 0, 8
+_UNREADABLE_FLAGS = 0x2061  # encryption and patches
+
+# The offset of its local header, its name, stored size, size, CRC and method.
+_Entry = tuple[int, bytes, int, int, int, int]
+
+
+class Records:
+    """A zip's records by number, in the order of their data. Names leave out the top folder."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.name = source.name
+        self._size = source.measure()
+        count, size, start = self._read_end()
+        entries = self._parse_directory(self._read_at(start, size), count)
+        folder = entries[0][1].partition(b"/")[0] + b"/"
+        entries.sort()
+        starts, names, self._stored, self.sizes, self._crcs, self._methods = zip(*entries)
+        if not all(name.startswith(folder) for name in names):
+            raise CorruptDataError(
+                f"{self.name} is a zip but not a torch checkpoint, whose records all lie in one "
+                "top folder. If it contains a checkpoint, unzip it first."
+            )
+        try:
+            self.names = [name[len(folder) :].decode() for name in names]
+        except UnicodeDecodeError:
+            raise damaged(self.name, "the name of one of its records is not UTF-8") from None
+        self.numbers = {name: number for number, name in enumerate(self.names)}
+        if len(self.numbers) != count:
+            raise damaged(self.name, "two of its records have the same name")
+        if sum(self.sizes) > FREE_EXPANSION_BYTES + MAX_EXPANSION * self._size and any(
+            self._methods
+        ):
+            raise CorruptDataError(
+                f"{self.name} would unpack to {sum(self.sizes):,} bytes, over {MAX_EXPANSION} "
+                "times its size. If you trust it, zip it again without compression."
+            )
+        self.offsets = self._locate(starts, start)
+
+    def _read_at(self, offset: int, size: int) -> bytes:
+        self.source.seek(offset)
+        data = bytes(self.source.read(size))
+        if len(data) < size:
+            raise cut_short(self.name, f"the part at byte {offset:,}", size, len(data))
+        return data
+
+    def _read_end(self) -> tuple[int, int, int]:
+        for reach in (256, 0xFFFF + END.size + LOCATOR.size):  # it may end in a long comment
+            start = max(self._size - reach, 0)
+            tail = self._read_at(start, self._size - start)
+            at = tail.rfind(structs.END_MAGIC, 0, max(len(tail) - END.size + 4, 0))
+            if at >= LOCATOR.size:
+                break
+        if at < 0:
+            raise CorruptDataError(
+                f"{self.name} is cut short: it starts as a zip, but its {self._size:,} bytes do "
+                "not end in a directory. Check that it was written and copied completely."
+            )
+        _, here, count, size, offset, _ = END.unpack_from(tail, at)
+        disks, limit = tail[at + 4 : at + 8].strip(b"\xff"), start + at
+        if at >= LOCATOR.size and tail.startswith(structs.LOCATOR_MAGIC, at - LOCATOR.size):
+            _, limit, total_disks = LOCATOR.unpack_from(tail, at - LOCATOR.size)
+            if limit + END_64.size > self._size or total_disks != 1:
+                raise damaged(self.name, "its zip64 locator is wrong")
+            record = self._read_at(limit, END_64.size)
+            magic, own_size, _, _, here, count, size, offset = END_64.unpack(record)
+            disks = record[16:24]
+            if magic != structs.END_64_MAGIC or own_size < END_64.size - 12:
+                raise damaged(self.name, "its zip64 end record is wrong")
+        if count > structs.MAX_RECORDS or size > MAX_DIRECTORY_BYTES:
+            raise damaged(
+                self.name,
+                f"its directory claims {count:,} records in {size:,} bytes, and the limits are "
+                f"{structs.MAX_RECORDS:,} and {MAX_DIRECTORY_BYTES:,}",
+            )
+        if any(disks) or here != count or not 0 < count * CENTRAL.size <= size <= limit - offset:
+            raise damaged(self.name, "its end record does not describe a directory in this file")
+        return count, size, offset
+
+    def _parse_directory(self, directory: bytes, count: int) -> list[_Entry]:
+        entries = []
+        at = 0
+        try:
+            for _ in range(count):
+                magic, flags, method, crc, stored, size, named, extra, comment, start = (
+                    CENTRAL.unpack_from(directory, at)
+                )
+                if magic != CENTRAL_MAGIC or directory[at + 34] or directory[at + 35]:  # its disk
+                    raise struct.error
+                if size and directory[at + 38] & 0x10:  # marked as a folder, so torch reads nothing
+                    raise struct.error
+                at += CENTRAL.size + named
+                name = directory[at - named : at]
+                if extra and MAX_32 in (size, stored, start):
+                    size, stored, start = _widen(directory[at : at + extra], size, stored, start)
+                at += extra + comment
+                if method or stored != size or flags & _UNREADABLE_FLAGS:
+                    self._check_compression(name, flags, method, stored, size)
+                entries.append((start, name, stored, size, crc, method))
+            if at > len(directory):
+                raise struct.error
+        except struct.error:
+            raise damaged(
+                self.name, f"entry {len(entries)} of its directory is malformed"
+            ) from None
+        return entries
+
+    def _check_compression(
+        self, name: bytes, flags: int, method: int, stored: int, size: int
+    ) -> None:
+        if flags & _UNREADABLE_FLAGS or method not in (_STORED, _DEFLATED):
+            raise damaged(self.name, f"record {name!r} is encrypted, or packed in an unknown way")
+        if method == _STORED or size > 1032 * stored:  # the most that deflate can do
+            raise damaged(self.name, f"record {name!r} cannot hold {size:,} bytes in {stored:,}")
+
+    def _locate(self, starts: Sequence[int], end: int) -> list[int]:
+        """Where each record's data starts. No two overlap, so the file bounds their total size."""
+        limits = [*starts[1:], end]
+        for name, start, limit in zip(self.names, starts, limits):
+            if start + LOCAL.size > limit:
+                raise damaged(
+                    self.name, f"record {name} overlaps another, or lies outside the file"
+                )
+        count = len(starts)
+        headers = bytearray(LOCAL.size * count)
+        first = buffers.address_of(headers)
+        addresses = list(range(first, first + len(headers), LOCAL.size))
+        self._move(
+            Pieces(addresses, [LOCAL.size] * count, [HOST] * count, list(starts)), False, None
+        )
+        offsets = []
+        rows = zip(self.names, LOCAL.iter_unpack(headers), starts, self._stored, limits)
+        for name, header, start, stored, limit in rows:
+            offset = start + LOCAL.size + header[6] + header[7]
+            if header[0] != LOCAL_MAGIC:
+                raise damaged(self.name, f"record {name} has no header")
+            if offset + stored > limit:
+                raise cut_short(self.name, f"record {name}", stored, limit - offset)
+            offsets.append(offset)
+        return offsets
+
+    def _move(self, pieces: Pieces, checksum: bool, progress: Progress) -> list[int]:
+        try:
+            return self.source.move(pieces, None, checksum, progress)
+        except EOFError:
+            raise CorruptDataError(f"{self.name} was cut short while it was being read.") from None
+
+    def is_stored(self, number: int) -> bool:
+        return self._methods[number] == _STORED
+
+    def has_checksum(self, number: int) -> bool:
+        """torch writes zeros when it is told not to compute them."""
+        return self._crcs[number] != 0
+
+    def read(self, number: int, checksum: bool = True) -> bytes:
+        data = self._read_at(self.offsets[number], self._stored[number])
+        if not self.is_stored(number):
+            data = self._inflate(number, data)
+        if checksum:
+            self.check(number, crc32(data))
+        return data
+
+    def _inflate(self, number: int, packed: bytes) -> bytes:
+        inflater, size = zlib_ng.decompressobj(-15), self.sizes[number]
+        try:
+            data = inflater.decompress(packed, size + 1)
+        except zlib_ng.error:  # type: ignore[misc]
+            data = b""
+        if len(data) != size or (size and not inflater.eof):
+            raise damaged(self.name, f"record {self.names[number]} does not unpack")
+        return data
+
+    def check(self, number: int, crc: int) -> None:
+        if crc != self._crcs[number] and self.has_checksum(number):
+            raise damaged(self.name, f"record {self.names[number]} does not match its checksum")
+
+    def fill(self, numbers: list[int], pieces: Pieces, checksum: bool, progress: Progress) -> None:
+        """Reads each record into its piece, which has the same size or else is empty."""
+        wanted = [i for i, size in enumerate(pieces.sizes) if size]
+        if any(self._methods):
+            for i in [i for i in wanted if not self.is_stored(numbers[i])]:
+                data = memoryview(self.read(numbers[i], checksum))
+                buffers.fill(pieces.select([i]), [data], checksum=False)
+            wanted = [i for i in wanted if self.is_stored(numbers[i])]
+        wanted.sort(key=numbers.__getitem__)
+        ordered = [numbers[i] for i in wanted]
+        pieces = pieces.select(wanted)
+        pieces.offsets = [self.offsets[number] for number in ordered]
+        checksum = checksum and any(self._crcs)
+        crcs = self._move(pieces, checksum, progress)
+        if checksum and crcs != [self._crcs[number] for number in ordered]:
+            for number, crc in zip(ordered, crcs):
+                self.check(number, crc)
+
+
+def _widen(extra: bytes, *fields: int) -> list[int]:
+    """Takes the fields that overflowed from the zip64 part of an extra field."""
+    at = 0
+    while (header := struct.unpack_from("<HH", extra, at))[0] != 1:
+        at += 4 + header[1]
+    wide = iter(struct.unpack_from(f"<{fields.count(MAX_32)}Q", extra[at + 4 : at + 4 + header[1]]))
+    return [next(wide) if field == MAX_32 else field for field in fields]

@@ -1,0 +1,118 @@
+"""Splitting an object as `torch.save` does, into a graph that refers to storages by key."""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any
+
+import torch
+from torch._utils import (
+    _rebuild_meta_tensor_no_storage,
+    _rebuild_parameter,
+    _rebuild_tensor_v2,
+    _rebuild_tensor_v3,
+)
+
+from ..._wire import session
+from ...pickling.split import Splitter
+from ...rules.context import SESSION, Call, Description, Reduced
+from ...tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD
+
+_CLASSES = {
+    dtype: getattr(torch, name)
+    for dtype, name in torch.storage._dtype_to_storage_type_map().items()
+}
+
+
+# ("storage", its class, key, location, count)
+_Id = tuple[str, type, str, str, int]
+
+
+class TorchSplitter(Splitter):
+    """Tensors and plain containers name only torch's own functions."""
+
+    for_torch = True
+
+    def __init__(self, protocol: int, pickle_module: Any) -> None:
+        super().__init__(protocol, pickle_module)
+        # torch's reader gives a key the dtype with which it first meets it.
+        self._ids: dict[torch.UntypedStorage, _Id] = {}
+        self._sizes: list[int] = []
+        self._locations: dict[torch.device, str] = {}
+        self._shapes: list[tuple[int, tuple[int, ...], tuple[int, ...]]] = []
+
+    def graph(self, obj: object) -> bytes:
+        ids, untyped, typed = self._ids, torch.UntypedStorage, torch.TypedStorage
+
+        def persistent_id(value: Any) -> _Id | None:
+            cls = type(value)
+            if cls is untyped:
+                return ids.get(value) or self._declare(value, None)
+            if cls is typed:
+                declared = self._declare(value._untyped_storage, value.dtype)
+                # Under another dtype its rule rewraps it.
+                return declared if declared and declared[1] is _CLASSES.get(value.dtype) else None
+            return None
+
+        self.persistent_id = persistent_id
+        try:
+            graph = b"".join(self.split(obj))
+        finally:
+            del self.persistent_id  # a cycle would keep the storages alive
+        if self.protocol == 0 and ids:
+            raise ValueError(
+                "pickle protocol 0 cannot refer to a storage, so the file could not be loaded. "
+                "Leave pickle_protocol at 2."
+            )
+        if self.table.sizes != self._sizes:
+            raise pickle.PicklingError("a storage was resized while the object was being pickled")
+        return graph
+
+    def _declare(self, storage: torch.UntypedStorage, dtype: torch.dtype | None) -> _Id | None:
+        """None for a meta storage."""
+        if storage in self._ids:
+            return self._ids[storage]
+        size, device = storage.nbytes(), storage.device
+        location = self._locations.get(device) or self._locations.setdefault(device, str(device))
+        if location == "meta":
+            return None
+        if dtype is None or dtype not in _CLASSES or size % dtype.itemsize:
+            cls, count = torch.UntypedStorage, size
+        else:
+            cls, count = _CLASSES[dtype], size // dtype.itemsize
+        self._sizes.append(size)
+        declared = self._ids[storage] = "storage", cls, str(self.number(storage)), location, count
+        return declared
+
+    def storage(self, storage: torch.UntypedStorage) -> Reduced:
+        """Only a meta storage, which has no record, gets here."""
+        return session.storage, (SESSION, "meta", storage.nbytes(), None, None)
+
+    def tensor(self, storage: torch.UntypedStorage, description: Description) -> Reduced:
+        dtype, size, stride, offset, flags = description
+        number = self.view_number(storage, description)
+        if number == len(self._shapes):  # shared, so that the memo writes each shape once
+            self._shapes.append((offset, tuple(size), stride))
+        shape = self._shapes[number]
+        requires_grad = bool(flags & REQUIRES_GRAD)
+        own_grad = requires_grad and not flags & PARAMETER
+
+        function: Any
+        arguments: tuple[Any, ...]
+        declared = self._declare(storage, dtype)
+        if declared is None:
+            function, arguments = _rebuild_meta_tensor_no_storage, (dtype, *shape[1:], own_grad)
+        else:
+            if declared[1] is _CLASSES.get(dtype):
+                function, arguments = _rebuild_tensor_v2, (storage, *shape, own_grad, None)
+            else:
+                function, arguments = _rebuild_tensor_v3, (storage, *shape, False, None, dtype)
+            if flags & (CONJUGATE | NEGATIVE):
+                bits = ("conj", CONJUGATE), ("neg", NEGATIVE)
+                arguments += ({name: True for name, bit in bits if flags & bit},)
+        if flags & PARAMETER:
+            return _rebuild_parameter, (Call(function, *arguments), requires_grad, None)
+        if own_grad and function is _rebuild_tensor_v3:  # which fails if it is told itself
+            state = {"requires_grad": True}
+            return torch._tensor._rebuild_from_type_v2, (function, torch.Tensor, arguments, state)
+        return function, arguments

@@ -1,0 +1,130 @@
+"""Writing the zip, in torch's exact layout.
+
+`.format_version` promises that layout, and torch then computes offsets instead of reading them: the
+order of the records, the shortest padding, and a data descriptor after each that is not empty.
+"""
+
+from __future__ import annotations
+
+import struct
+import sys
+
+from ...transfer.engine import Pieces, Progress
+from ...transfer.media import Sink
+from . import layout as structs
+from .layout import CENTRAL, CENTRAL_MAGIC, END, END_64, LOCAL, LOCAL_MAGIC, LOCATOR, MAX_32
+
+_UTF8 = 1 << 11
+_DESCRIBED = _UTF8 | 1 << 3
+_DESCRIPTOR = struct.Struct("<4s4xII")  # the engine fills in the CRC
+_DESCRIPTOR_64 = struct.Struct("<4s4xQQ")
+_DESCRIPTOR_MAGIC = b"PK\7\x08"
+_EXTRA = struct.Struct("<2sH")
+_MAX_ALIGNMENT = 1 << 16
+
+
+def _zip64_extra(size: int, offset: int) -> bytes:
+    fields = [size, size] * (size >= MAX_32) + [offset] * (offset >= MAX_32)
+    return struct.pack(f"<HH{len(fields)}Q", 1, 8 * len(fields), *fields) if fields else b""
+
+
+def checked_alignment(alignment: int) -> int:
+    """The padding lies in a record's extra field, whose length has 16 bits."""
+    if type(alignment) is not int or not 1 <= alignment <= _MAX_ALIGNMENT:
+        raise ValueError(
+            f"torch's storage_alignment is {alignment!r}, and a zip can align its records to "
+            f"between 1 and {_MAX_ALIGNMENT:,} bytes. Set it to a number in that range."
+        )
+    return alignment
+
+
+class Archive:
+    """Every offset is known before any data moves, so records are written in parallel."""
+
+    def __init__(self, graph: bytes, storages: Pieces, alignment: int, byteorder: bool) -> None:
+        before = {
+            "data.pkl": graph,
+            ".format_version": b"1",
+            ".storage_alignment": str(alignment).encode(),
+            **({"byteorder": sys.byteorder.encode()} if byteorder else {}),
+        }
+        head, tail = Pieces(), Pieces()
+        for contents in before.values():
+            head.add_buffer(contents)
+        tail.add_buffer(b"3\n")
+        self._pieces = head + storages + tail
+        self._names = [b"archive/" + name.encode() for name in before]
+        self._names += [b"archive/data/%d" % key for key in range(len(storages.sizes))]
+        self._names.append(b"archive/version")
+        if len(self._names) > structs.MAX_RECORDS:
+            raise ValueError(f"a checkpoint holds {structs.MAX_RECORDS:,} storages at most")
+        self._lay_out(alignment)
+
+    def _lay_out(self, alignment: int) -> None:
+        gaps: list[bytes] = []
+        starts, offsets = [], []
+        position = 0
+        for name, size in zip(self._names, self._pieces.sizes):
+            large = size >= MAX_32 or position >= MAX_32
+            extra = _zip64_extra(size, position) if large else b""
+            starts.append(position)
+            position += LOCAL.size + len(name) + len(extra) + _EXTRA.size
+            padding = -position % alignment
+            position += padding
+            offsets.append(position)
+            extra += _EXTRA.pack(b"FB", padding) + b"Z" * padding
+            if len(extra) >= _MAX_ALIGNMENT:
+                raise ValueError(
+                    f"a zip has no room for the padding that aligns {name.decode()} to "
+                    f"{alignment:,} bytes. Set torch's storage_alignment to 32,768 or less."
+                )
+            flags = _DESCRIBED if size else _UTF8
+            gaps += LOCAL.pack(LOCAL_MAGIC, flags, 0, 0, 0, 0, len(name), len(extra)), name, extra
+            if size:
+                descriptor = _DESCRIPTOR_64 if large else _DESCRIPTOR
+                gaps.append(descriptor.pack(_DESCRIPTOR_MAGIC, size, size))
+                position += size + descriptor.size
+        self._pieces.offsets = offsets
+        self._starts = starts
+        self._gaps = b"".join(gaps)
+        self.size = position  # without the directory
+
+    def write(self, sink: Sink, checksum: bool, progress: Progress) -> None:
+        crcs = sink.move(
+            self._pieces,
+            self.size,
+            checksum=checksum,
+            gaps=self._gaps,
+            seal_distance=len(_DESCRIPTOR_MAGIC),
+            progress=progress,
+        )
+        sink.write(self._directory(crcs))
+
+    def _directory(self, crcs: list[int]) -> bytes:
+        parts: list[bytes] = []
+        for name, size, start, crc in zip(self._names, self._pieces.sizes, self._starts, crcs):
+            extra = b""
+            if size >= MAX_32 or start >= MAX_32:
+                extra, size, start = (
+                    _zip64_extra(size, start),
+                    min(size, MAX_32),
+                    min(start, MAX_32),
+                )
+            flags = _DESCRIBED if size else _UTF8
+            lengths = len(name), len(extra), 0
+            parts += (
+                CENTRAL.pack(CENTRAL_MAGIC, flags, 0, crc, size, size, *lengths, start),
+                name,
+                extra,
+            )
+        directory = b"".join(parts)
+        count, size = len(self._names), len(directory)
+        short = min(count, 0xFFFF), min(count, 0xFFFF), min(size, MAX_32), min(self.size, MAX_32)
+        return (
+            directory
+            + END_64.pack(
+                structs.END_64_MAGIC, END_64.size - 12, 45, 45, count, count, size, self.size
+            )
+            + LOCATOR.pack(structs.LOCATOR_MAGIC, self.size + size, 1)
+            + END.pack(structs.END_MAGIC, *short, 0)
+        )

@@ -1,0 +1,1 @@
+"""Running a pickler with the rules, and saying where it failed."""

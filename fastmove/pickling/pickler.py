@@ -1,0 +1,138 @@
+"""Applying the rules through `reducer_override`, on the pickler of any pickle module."""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import pickle
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..rules import Rule, rule_for
+from ..rules.context import ATOMS, Context, Description, Reduced
+from ..rules.tensors import check_reach
+
+Override = Callable[[Any], Any]
+
+# Entries in copyreg's table that fastmove has made, and that so express no wish of the user's.
+INERT_REDUCERS: list[Override] = []
+
+
+def override_for(context: RuleContext, fallback: Override | None, table: Any = None) -> Override:
+    """A `reducer_override` that declines quickly, and never acts over a user's own reducer."""
+    reducers = copyreg.dispatch_table if table is None else table  # type: ignore[attr-defined]
+    rules: dict[type, Rule | None] = {}
+
+    def reducer_override(obj: Any) -> Any:
+        cls = type(obj)
+        try:
+            rule = rules[cls]
+        except KeyError:
+            taken = cls in reducers and reducers[cls] not in INERT_REDUCERS
+            rule = rules[cls] = None if taken else context.rule_for(cls)
+        if rule is not None:
+            return rule(obj, context)
+        return fallback(obj) if fallback else NotImplemented
+
+    return reducer_override
+
+
+def chosen_module(pickle_module: Any) -> Any:
+    """Checks a `pickle_module` argument."""
+    if pickle_module is None or getattr(pickle_module, "__name__", "") == "fastmove.pickle":
+        return pickle
+    if not hasattr(pickle_module, "Pickler"):
+        raise TypeError(
+            "pickle_module must be a module with a Pickler, such as cloudpickle or dill"
+        )
+    return pickle_module
+
+
+def unpickling_module(pickle_module: Any) -> Any:
+    """The module that reads for this one. cloudpickle and its like have only a Pickler."""
+    if pickle_module is None or hasattr(pickle_module, "Pickler"):
+        chosen = chosen_module(pickle_module)
+        return chosen if hasattr(chosen, "Unpickler") else pickle
+    return pickle_module
+
+
+@functools.lru_cache(maxsize=16)
+def subclass(base: Any) -> Any:
+    """One whose instances take attributes, which the C pickler's do not."""
+    return type("Pickler", (base,), {"__module__": __name__})
+
+
+def dump(obj: object, file: Any, context: RuleContext, base: Any = None, **keywords: Any) -> None:
+    """Pickles with the rules. `base` replaces the pickler class of the context's module."""
+    pickler = subclass(base or context.pickle_module.Pickler)(file, context.protocol, **keywords)
+    pickler.reducer_override = override_for(context, getattr(pickler, "reducer_override", None))
+    if context.persistent_id:
+        pickler.persistent_id = context.persistent_id
+    try:
+        pickler.dump(obj)
+    finally:
+        del pickler.reducer_override  # a cycle would keep the memo's tensors alive
+
+
+class Discard:
+    def write(self, data: object) -> None:
+        pass
+
+
+class RuleContext(Context):
+    """The base of the real contexts: it knows the rules, and can try a value out."""
+
+    persistent_id: Callable[[Any], Any] | None = None
+
+    def rule_for(self, cls: type) -> Rule | None:
+        return rule_for(cls)
+
+    def can_pickle(self, value: object, owner: object) -> bool:
+        if type(value) in ATOMS:
+            return True
+        try:
+            dump(value, Discard(), _Trial(self.protocol, self.pickle_module, owner))
+        except Exception:
+            return False
+        return True
+
+
+class DryContext(RuleContext):
+    """Goes through the motions without touching a tensor's data or warning."""
+
+    def tensor(self, storage: torch.UntypedStorage, description: Description) -> Reduced:
+        check_reach(storage, description)
+        return int, ()
+
+    def storage(self, storage: torch.UntypedStorage) -> Reduced:
+        return int, ()
+
+    def warn(self, message: str) -> None:
+        pass
+
+
+class _Trial(DryContext):
+    def __init__(self, protocol: int, pickle_module: Any, owner: object) -> None:
+        super().__init__(protocol, pickle_module)
+        self._owner = owner
+
+    def rule_for(self, cls: type) -> Rule | None:
+        rule = rule_for(cls)
+        if cls is types.MethodType and self.pickle_module is pickle:
+            return _reduce_method
+        if cls is not type(self._owner):
+            return rule
+        return lambda obj, _: (int, ()) if obj is self._owner or not rule else rule(obj, self)
+
+    def can_pickle(self, value: object, owner: object) -> bool:
+        return False  # what may be left out cannot fail the trial, and may lead back here
+
+
+def _reduce_method(method: types.MethodType, context: Context) -> Reduced:
+    """Plain pickle saves a method by name, even one that the loaded object will not have."""
+    holder = method.__self__
+    getattr(holder if isinstance(holder, type) else type(holder), method.__func__.__name__)
+    return context.usual(method)

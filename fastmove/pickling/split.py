@@ -1,0 +1,77 @@
+"""Splitting an object into a pickled graph and a table of the storages that it refers to."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .._wire.tensors import storage_number, tensor_number
+from ..rules.context import Description, Reduced
+from ..rules.tensors import check_reach
+from ..tensors.table import Table
+from ..tensors.views import View
+from ..transfer.engine import Pieces, outgoing
+from .explain import raise_explained
+from .pickler import RuleContext, dump
+
+
+class Frames(list[Any]):
+    """Collects a pickler's output. Large buffers in the object arrive uncopied."""
+
+    write = list.append
+
+
+class Splitter(RuleContext):
+    """Numbers each storage once. The graph calls for tensors by their row in the table."""
+
+    def __init__(self, protocol: int, pickle_module: Any) -> None:
+        super().__init__(protocol, pickle_module)
+        self.table = Table()
+        self._numbers: dict[torch.UntypedStorage, int] = {}
+        self._devices: list[torch.device] = []
+        self._views: dict[Description, tuple[int, int]] = {}  # number and reach
+
+    @property
+    def storages(self) -> list[torch.UntypedStorage]:
+        return list(self._numbers)
+
+    def split(self, obj: object, **keywords: Any) -> Frames:
+        frames = Frames()
+        try:
+            dump(obj, frames, self, **keywords)
+        except Exception:
+            raise_explained(obj, self)
+        # Only now: a __getstate__ may have resized a storage that was met earlier.
+        self.table.sizes = [storage.nbytes() for storage in self._numbers]
+        self._devices = [storage.device for storage in self._numbers]
+        names = {device: str(device) for device in set(self._devices)}
+        self.table.locations = list(map(names.__getitem__, self._devices))
+        return frames
+
+    def pieces(self) -> Pieces:
+        return outgoing(self.storages, self._devices, self.table.sizes)
+
+    def number(self, storage: torch.UntypedStorage) -> int:
+        return self._numbers.setdefault(storage, len(self._numbers))
+
+    def view_number(self, storage: torch.UntypedStorage, description: Description) -> int:
+        known = self._views.get(description)
+        if known is None:
+            view = View(*description)
+            known = self._views[description] = len(self._views), view.reach()
+            self.table.views.append(view)
+        if known[1] > storage.nbytes():
+            check_reach(storage, description)
+        return known[0]
+
+    def tensor(self, storage: torch.UntypedStorage, description: Description) -> Reduced:
+        numbers, views = self._numbers, self.table.tensor_views
+        known = self._views.get(description)
+        fits = known is not None and known[1] <= storage.nbytes()
+        views.append(known[0] if known and fits else self.view_number(storage, description))
+        self.table.tensor_storages.append(numbers.setdefault(storage, len(numbers)))
+        return tensor_number, (len(views) - 1,)
+
+    def storage(self, storage: torch.UntypedStorage) -> Reduced:
+        return storage_number, (self.number(storage),)

@@ -1,0 +1,121 @@
+"""The storages and plain tensors of one object, allocated and filled in bulk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from ..transfer import engine
+from ..transfer.engine import HOST, Pieces
+from .placement import META, Placement
+from .views import View
+
+
+@dataclass
+class Table:
+    """Columns, because a row of Python objects per tensor would cost as much as its copy."""
+
+    # Per storage.
+    sizes: list[int] = field(default_factory=list)
+    locations: list[str] = field(default_factory=list)
+    # Distinct views.
+    views: list[View] = field(default_factory=list)
+    # Per tensor.
+    tensor_storages: list[int] = field(default_factory=list)
+    tensor_views: list[int] = field(default_factory=list)
+
+    def first_overrun(self) -> int | None:
+        """A storage that one of its tensors does not fit in."""
+        reaches, sizes = [view.reach() for view in self.views], self.sizes
+        pairs = zip(self.tensor_storages, self.tensor_views)
+        return next((storage for storage, view in pairs if reaches[view] > sizes[storage]), None)
+
+
+class Contents:
+    """A table's storages and tensors on their devices.
+
+    `fill` gets one piece per storage, without offsets. Those bound for the meta device are empty,
+    and so are the `borrowed` ones, which are host storages that already have their bytes.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        placement: Placement,
+        fill: Callable[[Pieces], None],
+        borrowed: Mapping[int, torch.UntypedStorage] | None = None,
+    ) -> None:
+        self._table = table
+        borrowed = borrowed or {}
+        routes = {name: placement.route(name) for name in dict.fromkeys(table.locations)}
+        devices = {name: route.device for name, route in routes.items()}
+        # The view, if any, that each storage's owner already has.
+        self._shapes: list[int | None] = [None] * len(table.sizes)
+        whole = [view.reach() if view.offset == 0 else -1 for view in table.views]
+        for storage, view in zip(table.tensor_storages, table.tensor_views):
+            if whole[view] == table.sizes[storage]:
+                self._shapes[storage] = view
+        sizes = table.sizes
+        if borrowed:
+            sizes = [0 if index in borrowed else size for index, size in enumerate(sizes)]
+            for index in borrowed:
+                self._shapes[index] = None
+        self._owners = self._allocate(sizes, devices)
+        for index, storage_bytes in borrowed.items():
+            self._owners[index].set_(storage_bytes)
+
+        ordinals = {name: engine.ordinal(device) for name, device in devices.items()}
+        numbers = {name: HOST if number is None else number for name, number in ordinals.items()}
+        if META in devices.values():
+            sizes = [0 if owner.is_meta else size for owner, size in zip(self._owners, sizes)]
+        addresses = [owner.data_ptr() for owner in self._owners]
+        fill(Pieces(addresses, sizes, [numbers[name] for name in table.locations]))
+
+        self._moved: dict[int, torch.UntypedStorage] = {}
+        if any(route.finish for route in routes.values()):
+            for index, name in enumerate(table.locations):
+                if finish := routes[name].finish:
+                    self._moved[index] = finish(self._owners[index].untyped_storage())
+                    self._owners[index], self._shapes[index] = _GONE, None
+
+    def _allocate(self, sizes: list[int], devices: dict[str, torch.device]) -> list[torch.Tensor]:
+        """One ordinary tensor per storage. Most are the very tensor that the object wants."""
+        owners = []
+        models: dict[tuple[int | None, str], torch.Tensor] = {}
+        empty_like = torch.empty_like  # twice as fast as any call that parses a shape
+        for size, key in zip(sizes, zip(self._shapes, self._table.locations)):
+            if key in models:
+                owners.append(empty_like(models[key]))
+                continue
+            shape, device = key[0], devices[key[1]]
+            if shape is None:
+                owners.append(torch.empty(size, dtype=torch.uint8, device=device))
+                continue
+            view = self._table.views[shape]
+            owner = torch.empty_strided(view.size, view.stride, dtype=view.dtype, device=device)
+            if size and owner.is_contiguous():
+                models[key] = owner
+            owners.append(owner)
+        return owners
+
+    def storage(self, index: int) -> torch.UntypedStorage:
+        moved = self._moved.get(index)
+        return self._owners[index].untyped_storage() if moved is None else moved
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Builds every tensor. Call it once."""
+        tensors = []
+        views, shapes, owners = self._table.views, self._shapes, self._owners
+        for storage, index in zip(self._table.tensor_storages, self._table.tensor_views):
+            view = views[index]
+            if shapes[storage] == index:
+                shapes[storage] = None
+                tensors.append(view.dress(owners[storage]) if view.flags else owners[storage])
+            else:
+                tensors.append(view.over(self.storage(storage)))
+        return tensors
+
+
+_GONE = torch.empty(0, device="meta")  # in place of a host copy that is no longer needed
