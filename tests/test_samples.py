@@ -9,6 +9,7 @@ import torch
 
 import fastmove
 
+from . import samples  # noqa: F401
 from .support import LEGACY_NEEDS_TRUST, ROOT, SAMPLES, python, quiet, shares
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

@@ -3,12 +3,15 @@
 import os
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 import torch
 
 from . import cudasim
 from .support import ROOT
+
+TROUBLES = ("failure", "error", "skipped")
 
 
 @pytest.fixture(autouse=True)
@@ -23,16 +26,24 @@ def needs_cuda_13():
 @pytest.mark.parametrize(
     ("eager", "driver"), [("0", "13000"), ("1", "12080"), ("0", "12060"), ("1", "12060")]
 )
-def test_gpu_tests_pass(eager, driver):
+def test_gpu(eager, driver, subtests, tmp_path):
+    """Each test that fails there is reported here under its own name."""
     # New processes and counts behave alike in all four, so they run in the first.
-    selection = ["-m", "not kernels" + " and not counts and not processes" * (driver != "13000")]
+    selection = "not kernels" + " and not counts and not processes" * (driver != "13000")
+    report = tmp_path / "report.xml"
+    options = ["-v", "-p", "no:cacheprovider", f"--junitxml={report}", "-m", selection]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/gpu", *selection],
+        [sys.executable, "-m", "pytest", "tests/gpu", *options],
         cwd=ROOT,
         env=cudasim.environment(CUDASIM_EAGER=eager, CUDASIM_DRIVER_VERSION=driver),
         capture_output=True,
         text=True,
     )
-    summary = result.stdout.splitlines()[-1]
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "passed" in summary and "skipped" not in summary
+    ending = result.stdout[-2000:] + result.stderr  # after a crash, it names the test
+    assert report.exists(), ending
+    cases = list(ElementTree.parse(report).iter("testcase"))
+    troubles = [(case, part) for case in cases for part in case if part.tag in TROUBLES]
+    for case, part in troubles:
+        with subtests.test(f"{case.get('classname').replace('.', '/')}.py::{case.get('name')}"):
+            pytest.fail(f"{part.tag}: {part.text}", pytrace=False)
+    assert troubles or (cases and result.returncode == 0), ending

@@ -8,8 +8,8 @@ import torch
 
 import fastmove
 
+from ..files.test_interrupts import ROOTS, SWEPT, sweep_a_dump, unraisable
 from ..support import Box, every_route
-from ..test_interrupts import ROOTS, SWEPT, sweep_a_dump, unraisable
 
 
 class Merges(torch.nn.Module):

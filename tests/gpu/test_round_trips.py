@@ -9,10 +9,10 @@ from hypothesis import given, settings
 import fastmove
 from fastmove import pickle as fast
 
+from ..formats.inline.test_mixin import every_pickler
 from ..graphs import assert_isomorphic, graphs
+from ..rules.test_tensors import Wrapper
 from ..support import PLAIN_DTYPES, Box, Net, assert_same, every_route, mixed, quiet, shares
-from ..test_mixin import every_pickler
-from ..test_tensors import Wrapper
 
 DEVICES = ["cpu", *(f"cuda:{i}" for i in range(min(2, torch.cuda.device_count())))]
 

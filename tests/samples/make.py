@@ -34,7 +34,7 @@ def state(device):
 
 def everything():
     """Meets most of the state rules."""
-    from ..test_tensors import Tagged, Wrapper
+    from ..rules.test_tensors import Tagged, Wrapper
 
     trainer = Trainer(SCHEDULERS["StepLR"])
     trainer.train(2)

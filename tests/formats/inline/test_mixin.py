@@ -22,7 +22,7 @@ import fastmove
 from fastmove.formats.inline import loans
 from fastmove.rules.fingerprint import fingerprint
 
-from .support import Box, Net, assert_same, shares
+from ...support import Box, Net, assert_same, shares
 
 
 def joblib_dumps(obj):

@@ -11,7 +11,7 @@ import torch
 
 import fastmove
 
-from .support import LEGACY_NEEDS_TRUST, assert_same, python
+from ..support import LEGACY_NEEDS_TRUST, assert_same, python
 
 
 class Calling:

@@ -8,7 +8,7 @@ import torch
 
 import fastmove
 
-from .support import python
+from ..support import python
 
 
 def test_saving_what_was_just_put_on_a_queue():

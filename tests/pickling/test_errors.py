@@ -8,8 +8,8 @@ import torch
 
 import fastmove
 
-from .support import Box, Net
-from .training import SCHEDULERS, Trainer
+from ..support import Box, Net
+from ..training import SCHEDULERS, Trainer
 
 
 class Refuses:

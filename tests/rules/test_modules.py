@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 import fastmove
 
-from .support import Box, Net, assert_same, every_route, quiet
+from ..support import Box, Net, assert_same, every_route, quiet
 
 
 class Layer(fastmove.Module, nn.Linear):

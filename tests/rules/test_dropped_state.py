@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fastmove
 
-from .support import assert_same, every_route, quiet
+from ..support import assert_same, every_route, quiet
 
 
 @every_route

@@ -10,7 +10,7 @@ from torch import nn
 
 import fastmove
 
-from .support import PLAIN_DTYPES, assert_same, every_route, quiet, shares
+from ..support import PLAIN_DTYPES, assert_same, every_route, quiet, shares
 
 
 class Tagged(nn.Parameter):

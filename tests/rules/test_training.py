@@ -10,8 +10,8 @@ from torch.optim import lr_scheduler as lr
 
 import fastmove
 
-from .support import every_route, python
-from .training import SCHEDULERS, Trainer
+from ..support import every_route, python
+from ..training import SCHEDULERS, Trainer
 
 
 def test_every_scheduler_of_torch_is_covered():

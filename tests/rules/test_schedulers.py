@@ -9,8 +9,8 @@ from torch.optim import lr_scheduler as lr
 
 import fastmove
 
-from .support import every_route
-from .training import SCHEDULERS, Trainer, decay
+from ..support import every_route
+from ..training import SCHEDULERS, Trainer, decay
 
 
 def make():

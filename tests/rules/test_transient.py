@@ -9,7 +9,7 @@ import torch
 
 import fastmove
 
-from .support import Box, every_route
+from ..support import Box, every_route
 
 
 @dataclasses.dataclass(slots=True)

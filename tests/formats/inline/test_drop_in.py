@@ -27,7 +27,7 @@ from torch.nn.utils import parametrizations
 import fastmove
 from fastmove.pickling import walk
 
-from .support import Box, Net, assert_same, python, shares
+from ...support import Box, Net, assert_same, python, shares
 from .test_mixin import every_pickler, no_scope_stays_open  # noqa: F401
 
 
@@ -82,7 +82,7 @@ class Pair(fastmove.Relocatable):
 
 def test_a_slotted_class_and_its_stored_pickle():
     stored = (  # written when the mixin itself had slots
-        b"\x80\x02ctests.test_drop_in\nPair\n)\x81N}(X\x05\0\0\0firstK\x01X\x06\0\0\0secondK\x02u\x86b."
+        b"\x80\x02ctests.formats.inline.test_drop_in\nPair\n)\x81N}(X\x05\0\0\0firstK\x01X\x06\0\0\0secondK\x02u\x86b."
     )
     assert pickle.loads(stored) == Pair(1, 2)
     tensor = torch.ones(3)

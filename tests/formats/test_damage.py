@@ -11,7 +11,7 @@ from fastmove import pickle as fast
 from fastmove.formats.record import layout
 from fastmove.transfer.checksum import crc32
 
-from .support import Box
+from ..support import Box
 
 DATA = fast.dumps({"a": torch.arange(16.0), "b": [torch.ones(16, dtype=torch.int32), "text"]})
 HEADER = layout.Header.parse(DATA[3 + len(layout.SIGNATURE) : layout.BODY_START - 9], "")

@@ -16,9 +16,9 @@ from torch import nn
 
 import fastmove
 
-from .interrupting import Interrupting, raising
-from .support import ROUTES, Box, python
-from .test_mixin import PICKLERS
+from ..formats.inline.test_mixin import PICKLERS
+from ..interrupting import Interrupting, raising
+from ..support import ROUTES, Box, python
 
 
 class Built(Box):

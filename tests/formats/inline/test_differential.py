@@ -13,7 +13,7 @@ from torch import nn
 
 import fastmove
 
-from .support import python
+from ...support import python
 from .test_mixin import PICKLERS, no_scope_stays_open  # noqa: F401
 
 BASES = (object, nn.Module, nn.Identity, dict, list, collections.OrderedDict, Exception)
