@@ -224,7 +224,7 @@ py::tuple scan(const py::bytes& pickle) {
     views.append(py::make_tuple(shared(view.type), shared(view.dtype), view.size, view.stride,
                                 view.offset, view.requires_grad));
   }
-  return py::make_tuple(found.end, found.plain, types, keys, locations, counts, views,
+  return py::make_tuple(found.end, found.simple, types, keys, locations, counts, views,
                         found.tensor_storages, found.tensor_views);
 }
 

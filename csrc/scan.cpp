@@ -29,7 +29,7 @@ enum class Kind : uint8_t {
 // What is known of one object on the unpickler's stack.
 struct Value {
   Kind kind = Kind::kOpaque;
-  bool data = false;   // may be stored in a plain container
+  bool data = false;   // may be stored in a simple container
   int64_t number = 0;  // an int, a storage's index, or for a tensor's arguments 1 + their view's
   size_t first = 0;    // a tuple's items, or a text's bytes
   size_t count = 0;
@@ -43,14 +43,14 @@ class Scanner {
 
   Scan run() {
     try {
-      plain_ = pickle_.substr(0, 2) == "\x80\x02";
+      simple_ = pickle_.substr(0, 2) == "\x80\x02";
       while (step()) continue;
       scan_.end = position_;
-      scan_.plain = plain_ && marks_.empty() && stack_.size() == 1 && stack_[0].data;
+      scan_.simple = simple_ && marks_.empty() && stack_.size() == 1 && stack_[0].data;
     } catch (const Malformed&) {
       // What was found so far still holds.
     }
-    for (auto [storage, view] : scan_.plain ? rebuilt_ : described_) {
+    for (auto [storage, view] : scan_.simple ? rebuilt_ : described_) {
       scan_.tensor_storages.push_back(storage);
       scan_.tensor_views.push_back(view);
     }
@@ -59,11 +59,11 @@ class Scanner {
 
  private:
   // clang-format off
-  // The opcodes that a plain pickle may have. False after STOP.
+  // The opcodes that a simple pickle may have. False after STOP.
   bool step() {
     switch (auto opcode = static_cast<uint8_t>(read(1))) {
       case '.': return false;
-      case 0x80: read(1), plain_ &= position_ == 2; break;                // PROTO
+      case 0x80: read(1), simple_ &= position_ == 2; break;                // PROTO
       case '(': marks_.push_back(stack_.size()); break;                   // MARK
       case 'N': push(Kind::kNone); break;
       case 0x88: push(Kind::kBool, 1); break;
@@ -91,7 +91,7 @@ class Scanner {
       case 'Q': load_persistent(); break;
       case 'R': reduce(); break;
       case 'b': build(); break;
-      default: plain_ = false, step_other(opcode);
+      default: simple_ = false, step_other(opcode);
     }
     return true;
   }
@@ -209,12 +209,12 @@ class Scanner {
     bool fits = pairs ? count % 2 == 0 &&
                             (target->kind == Kind::kDict || target->kind == Kind::kOrderedDict)
                       : target->kind == Kind::kList;
-    plain_ &= fits && all_data(target + 1, count);
+    simple_ &= fits && all_data(target + 1, count);
     pop(count);
   }
 
   void build() {
-    plain_ &= top(2)[0].kind == Kind::kOrderedDict && top(2)[1].kind == Kind::kDict;
+    simple_ &= top(2)[0].kind == Kind::kOrderedDict && top(2)[1].kind == Kind::kDict;
     pop(1);
   }
 
@@ -260,7 +260,7 @@ class Scanner {
     const Value* item = id.kind == Kind::kTuple && id.count >= 5 ? items(id) : nullptr;
     auto is_name = [](const Value& v, Kind kind) { return v.kind == kind && v.count <= 256; };
     if (!item || !is_name(item[0], Kind::kText) || text(item[0]) != "storage") {
-      plain_ = false;
+      simple_ = false;
       return replace(1);
     }
     // Passing over a storage would leave its size unchecked.
@@ -272,7 +272,7 @@ class Scanner {
     auto [entry, fresh] = storage_indices_.try_emplace(storage.key, scan_.storages.size());
     if (fresh) scan_.storages.push_back(storage);
     const ScannedStorage& known = scan_.storages[entry->second];
-    plain_ &= id.count == 5 && known.type == storage.type && known.count == storage.count;
+    simple_ &= id.count == 5 && known.type == storage.type && known.count == storage.count;
     replace(1, {Kind::kStorage, false, static_cast<int64_t>(entry->second)});
   }
 
@@ -281,7 +281,7 @@ class Scanner {
     Kind kind = function.kind == Kind::kGlobal && arguments.kind == Kind::kTuple
                     ? result_of(text(function), arguments)
                     : Kind::kOpaque;
-    plain_ &= kind != Kind::kOpaque;
+    simple_ &= kind != Kind::kOpaque;
     replace(2, {kind, kind != Kind::kOpaque});
   }
 
@@ -315,7 +315,7 @@ class Scanner {
 
   std::string_view pickle_;
   size_t position_ = 0;
-  bool plain_ = false;
+  bool simple_ = false;
   Scan scan_;
   std::vector<Value> stack_, memo_, items_;
   std::vector<size_t> marks_;

@@ -1,6 +1,6 @@
 // Reads a checkpoint's pickle without running it, to learn its storages before they are needed.
 //
-// It also recognises a *plain* pickle: protocol 2, and nothing but dicts, lists, tuples, literals
+// It also recognises a *simple* pickle: protocol 2, and nothing but dicts, lists, tuples, literals
 // and dense tensors, each built in the one way that torch builds it. That is a strict subset of
 // what torch's restricted unpickler accepts, and is safe to hand to the fast standard one.
 #pragma once
@@ -27,10 +27,10 @@ struct ScannedView {
 
 struct Scan {
   size_t end = 0;  // just past STOP; 0 if the pickle is cut or malformed
-  bool plain = false;
+  bool simple = false;
   std::vector<ScannedStorage> storages;  // one per key, in order of appearance
   std::vector<ScannedView> views;        // distinct
-  // If plain, one entry per call that rebuilds a tensor, in order. Else all that look like one.
+  // If simple, one entry per call that rebuilds a tensor, in order. Else all that look like one.
   std::vector<size_t> tensor_storages, tensor_views;
 };
 

@@ -7,15 +7,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from .formats import record
-from .transfer.media import MemorySource
+from .formats.base import LoadOptions
+from .formats.record import reader
+from .tensors.placement import placement_for
 
 
 def unpack(header: bytes, body: bytes, *buffers: Any) -> Any:
     """Opens a record for an unpickler that is not fastmove's."""
-    return record.unpack(header, body, buffers, record.ReadOptions())
+    return reader.unpack(header, body, buffers, LoadOptions(placement_for()))
 
 
 def loads(data: bytes) -> Any:
     """Opens a record that is stored whole inside another pickle."""
-    return record.read(MemorySource(data, "the pickle"), record.ReadOptions())
+    return reader.loads(data, LoadOptions(placement_for()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any, SupportsIndex
 
@@ -9,9 +10,9 @@ import torch
 
 from . import _record
 from ._wire.objects import same
-from .formats import record
 from .formats.inline.callers import Kind, anchor_of, identify, identify_beyond_wrappers
 from .formats.inline.scope import Scope, scope_at
+from .formats.record.writer import dumps
 from .rules.context import Root
 
 
@@ -20,7 +21,8 @@ class Relocatable(Root):
 
     Under pickle, cloudpickle, dill and joblib, the tensors first reached through the outermost
     Relocatable leave their device in one batch, return in one, and load on any machine. Under
-    `copy`, `torch.save` and multiprocessing the class behaves as it would without the mixin.
+    `copy`, `torch.save` and multiprocessing the class behaves as it would without the mixin,
+    unless it sets `__fastmove_by_value__ = True`: then other processes get copies of its tensors.
     """
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
@@ -33,6 +35,8 @@ class Relocatable(Root):
         if (scope := scope_at(anchor)) and scope.root_id != id(self):
             return scope.reduce_entered(self)
         caller = caller or identify(frame)
+        if caller.kind is Kind.PROCESS and getattr(type(self), "__fastmove_by_value__", False):
+            return _by_value(self, caller.pickle_module)
         if caller.kind is not Kind.PICKLER:
             return super().__reduce_ex__(protocol)
         return Scope(int(protocol), caller.pickle_module, anchor).enclose(self, is_wrapped)
@@ -59,10 +63,12 @@ class _Portable(Root):
         anchor, caller = anchor_of(frame), identify(frame)
         if caller.kind is Kind.OTHER or scope_at(anchor):
             return same, (self.obj,)
-
-        def by_value() -> Any:
-            return _record.loads, (record.dumps(self, 4, caller.pickle_module),)
-
+        by_value = functools.partial(_by_value, self, caller.pickle_module)
         if caller.kind is Kind.PROCESS:
             return by_value()
         return Scope(int(protocol), caller.pickle_module, anchor).enclose_value(self.obj, by_value)
+
+
+def _by_value(obj: object, pickle_module: Any) -> tuple[Any, ...]:
+    """A reduce value that holds a whole record, which shares nothing with the rest."""
+    return _record.loads, (dumps(obj, 4, pickle_module),)

@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from . import _torch
 from .pickling.explain import path_to
-from .transfer.hostcopy import Frozen
+from .transfer.hostcopy import HostCopy
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
 
@@ -44,13 +45,15 @@ class Overlap:
     def __init__(
         self, obj: object, storages: Sequence[torch.UntypedStorage], optimizers: Optimizers
     ) -> None:
-        # By the id of the parameter whose step may change them.
         named = _checked(optimizers)
+        if named:
+            _torch.require("step_hooks", "version_of")
+        # By the id of the parameter whose step may change them.
         self._promised = _promised(named, storages) if named and not _is_inside_step() else {}
         self._parameters = frozenset(self._promised)
         self._broken: str | None = None
-        self._frozen = Frozen(storages, {p.storage for ps in self._promised.values() for p in ps})
-        if not self._frozen.is_copying:
+        self._copy = HostCopy(storages, {p.storage for ps in self._promised.values() for p in ps})
+        if not self._copy.is_copying:
             self._promised = {}
         self._obj = obj if self._promised else None  # to name a tensor by
         if self._promised:
@@ -59,9 +62,9 @@ class Overlap:
                 _hook[:] = _hook or [register_optimizer_step_pre_hook(_before_step)]
             weakref.finalize(self, _remove_hook, threading.get_ident()).atexit = False
 
-    def wait(self) -> Frozen:
+    def wait(self) -> HostCopy:
         """The complete copy. Raises if what it was copying has changed meanwhile."""
-        self._frozen.wait()
+        self._copy.wait()
         if self._promised:
             self._release(self._parameters)
             _remove_hook(None)
@@ -71,11 +74,11 @@ class Overlap:
                 "copying it, so the snapshot may be wrong and cannot be used. Make the change "
                 "after the next step(), or leave out overlap."
             )
-        return self._frozen
+        return self._copy
 
     def before_step(self, parameters: set[int]) -> None:
-        if self._frozen.is_copying and not self._parameters.isdisjoint(parameters):
-            self._frozen.hold_back()
+        if self._copy.is_copying and not self._parameters.isdisjoint(parameters):
+            self._copy.hold_back()
         # Views of one storage may share a version counter, which this step is about to change.
         changing = {p.storage for key in parameters for p in self._promised.get(key, ())}
         for key, promised in list(self._promised.items()):
@@ -87,7 +90,7 @@ class Overlap:
     def _check(self, key: int) -> None:
         for promised in self._promised.get(key, [])[:]:
             # Asked afterwards, because a step removes what it will change before it does so.
-            if promised.tensor._version != promised.version and self._promised.get(key):
+            if _torch.version_of(promised.tensor) != promised.version and self._promised.get(key):
                 shape = f"a tensor of shape {list(promised.tensor.shape)}"
                 self._broken = self._broken or path_to(self._obj, promised.storage) or shape
 
@@ -116,7 +119,7 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
         for overlap in _awaiting_a_step():
             overlap.before_step(parameters)
         # torch is iterating over its hooks, and tolerates only the last one's removal.
-        if _hook and next(reversed(_global_optimizer_pre_hooks)) == _hook[0].id:
+        if _hook and next(reversed(_torch.step_hooks)) == _hook[0].id:
             _remove_hook(threading.get_ident())
 
 
@@ -125,7 +128,7 @@ def _remove_hook(training_thread: int | None) -> None:
     if not _lock.acquire(blocking=False):
         return
     try:
-        is_safe = training_thread == threading.get_ident() or len(_global_optimizer_pre_hooks) == 1
+        is_safe = training_thread == threading.get_ident() or len(_torch.step_hooks) == 1
         if _hook and is_safe and not _awaiting_a_step():
             _hook.pop().remove()
     finally:
@@ -161,7 +164,7 @@ def _promised(
             for tensor, *wrappers in _dense([parameter, optimizer.state.get(parameter)]):
                 if (storage := tensor.untyped_storage()) in saved:
                     found[id(parameter)] += [
-                        _Promised(t, t._version, storage) for t in (tensor, *wrappers)
+                        _Promised(t, _torch.version_of(t), storage) for t in (tensor, *wrappers)
                     ]
                     start = int(tensor.storage_offset()) * tensor.element_size()
                     spans[storage].add((start, start + tensor.nbytes))

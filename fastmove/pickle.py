@@ -13,16 +13,18 @@ from collections.abc import Callable, Iterable
 from pickle import DEFAULT_PROTOCOL, HIGHEST_PROTOCOL, PickleBuffer, UnpicklingError
 from typing import TYPE_CHECKING, Any
 
-from . import _record
+from . import _record, _torch
 from ._wire import objects, session
 from .errors import CorruptDataError
-from .formats import pickles, record
-from .formats import substitutes as stock
-from .formats.inline.context import Handles, Ledger, StreamContext
-from .formats.inline.dump import dump_inline, persistent_id_of
-from .pickling.pickler import chosen_module, subclass
+from .formats import sniff
+from .formats.base import LoadOptions
+from .formats.inline.context import Handles, InlineContext, Ledger
+from .formats.inline.dump import dump_inline
+from .formats.record import reader, writer
+from .formats.substitutes import Substitutes
+from .pickling.pickler import chosen_module, persistent_id_of, subclass
 from .tensors.placement import MapLocation, placement_for
-from .transfer.media import MemorySource, Sink
+from .transfer.media import Sink
 
 if not TYPE_CHECKING:  # the constants and exceptions; the rest is redefined below
     from pickle import *  # noqa: F403
@@ -60,13 +62,13 @@ def dumps(
     pickle_module: Any = None,
     checksum: bool = True,
 ) -> bytes:
-    """Like `pickle.dumps`. Plain `pickle.loads` opens the result wherever fastmove is installed.
+    """Like `pickle.dumps`. Stock `pickle.loads` opens the result wherever fastmove is installed.
 
     `pickle_module` may be cloudpickle or dill, to save lambdas and local classes by value.
     """
     protocol = _protocol(protocol, buffer_callback)
     if protocol >= 4:
-        return record.dumps(
+        return writer.dumps(
             obj, protocol, chosen_module(pickle_module), bool(checksum), buffer_callback
         )
     file = io.BytesIO()
@@ -89,11 +91,11 @@ def dump(
     """Like `pickle.dump`. The tensors are streamed, so memory does not grow with the object."""
     protocol, module = _protocol(protocol, buffer_callback), chosen_module(pickle_module)
     if protocol >= 4:
-        record.dump(obj, Sink(file), protocol, module, bool(checksum), buffer_callback)
+        writer.dump(obj, Sink(file), protocol, module, bool(checksum), buffer_callback)
     else:
         keywords = {} if fix_imports else {"fix_imports": False}  # cloudpickle has no such keyword
         pickler = subclass(module.Pickler)(file, protocol, **keywords)
-        dump_inline(pickler, pickler.dump, obj, StreamContext(protocol, module, checksum, Ledger()))
+        dump_inline(pickler, pickler.dump, obj, InlineContext(protocol, module, checksum, Ledger()))
 
 
 def loads(
@@ -111,7 +113,8 @@ def loads(
     `map_location` means what it means to `torch.load`.
     """
     keywords = {"fix_imports": fix_imports, "encoding": encoding, "errors": errors}
-    return pickles.loads(data, record.ReadOptions(map_location, buffers, keywords))
+    options = LoadOptions(placement_for(map_location), keywords=keywords, buffers=buffers)
+    return sniff.pickle_in(data).load(options)
 
 
 def load(
@@ -125,7 +128,8 @@ def load(
 ) -> Any:
     """Like `pickle.load`. It consumes exactly one pickle from a file, a pipe or a socket."""
     keywords = {"fix_imports": fix_imports, "encoding": encoding, "errors": errors}
-    return pickles.load(file, record.ReadOptions(map_location, buffers, keywords))
+    options = LoadOptions(placement_for(map_location), keywords=keywords, buffers=buffers)
+    return sniff.next_pickle(file).load(options)
 
 
 class Pickler(_stock.Pickler):
@@ -159,11 +163,11 @@ class Pickler(_stock.Pickler):
     def dump(self, obj: Any, /) -> None:
         # torch.save takes the storages itself. If __init__ has not run, the base class says so.
         caller = sys._getframe().f_back
-        in_torch = caller is not None and caller.f_globals.get("__name__") == "torch.serialization"
+        in_torch = caller is not None and caller.f_globals.get("__name__") == _torch.SERIALIZATION
         if in_torch or "_Pickler__settings" not in vars(self):
             super().dump(obj)
             return
-        context = StreamContext(*self.__settings, Ledger(self.__written))
+        context = InlineContext(*self.__settings, Ledger(self.__written))
         if self.__other is None:
             dump_inline(self, super().dump, obj, context)
             return
@@ -202,18 +206,17 @@ class Unpickler(_stock.Unpickler):
     def load(self) -> Any:
         if "_Unpickler__keywords" not in vars(self):
             return super().load()  # which says that __init__ has not run
-        substitutes = stock.Substitutes(placement_for(self.__map_location), lambda word: True)
-        own = self.find_class
-        options = record.ReadOptions(keywords=self.__keywords)
+        options = LoadOptions(placement_for(self.__map_location), keywords=self.__keywords)
+        substitutes, own = Substitutes(options.placement, lambda word: True), self.find_class
 
         def find_class(module: str, name: str) -> Any:
             if (module, name) == (_record.__name__, "unpack"):
-                return lambda header, body, *rest: record.unpack(header, body, rest, options)
+                return lambda header, body, *rest: reader.unpack(header, body, rest, options)
             if (module, name) == (_record.__name__, "loads"):
-                return lambda data: record.read(MemorySource(data, "the pickle"), options)
+                return lambda data: reader.loads(data, options)
             if (module, name) in _FRAMING:
                 return _FRAMING[module, name]
-            return substitutes.swap(own(module, name))
+            return substitutes.find_class(own, module, name)
 
         if type(self).find_class is not _stock.Unpickler.find_class:
             options.find_class = find_class

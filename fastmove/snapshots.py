@@ -8,17 +8,17 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from .checkpoint import Writer, wait_for_earlier_saves
+from .checkpoint import Writer
 from .files import background
 from .files.progress import ProgressArgument
 from .files.saving import path_of
-from .formats import keyed as graph
+from .formats.base import LoadOptions
+from .formats.snapshot import SnapshotReader
 from .formats.torchzip.split import TorchSplitter
 from .overlap import Optimizers, Overlap
 from .pickling.pickler import chosen_module, unpickling_module
-from .tensors.placement import MapLocation, Placement, placement_for
-from .tensors.table import Contents, Table
-from .transfer.hostcopy import Frozen
+from .tensors.placement import MapLocation, placement_for
+from .transfer.hostcopy import HostCopy
 
 
 class Snapshot:
@@ -37,7 +37,7 @@ class Snapshot:
         self._graph = splitter.graph(obj)
         self._copy: Overlap | None = Overlap(obj, splitter.storages, overlap)
 
-    def _complete(self) -> Frozen:
+    def _complete(self) -> HostCopy:
         """A reference of one's own, so that a `close` on another thread frees nothing in use."""
         copy = self._copy
         if copy is None:
@@ -48,15 +48,12 @@ class Snapshot:
         """Blocks until the copy from the devices is complete. Other methods do so themselves."""
         self._complete()
 
-    def restore(self, map_location: MapLocation = None) -> Any:
-        """A new copy of the object, which shares nothing with the snapshot."""
-        frozen = self._complete()
-
-        def store(keys: list[str], table: Table, placement: Placement) -> Contents:
-            return Contents(table, placement, lambda pieces: frozen.fill(pieces, map(int, keys)))
-
-        trust = graph.Trust(False, unpickling_module(self._module))
-        return graph.load(self._graph, "the snapshot", store, placement_for(map_location), trust)
+    def restore(self, map_location: MapLocation = None, *, share: bool = False) -> Any:
+        """A new copy of the object. With `share`, its CPU tensors are not copied: they use the
+        snapshot's own memory, keep it alive, and change the snapshot if they are changed."""
+        module = unpickling_module(self._module)
+        options = LoadOptions(placement_for(map_location), pickle_module=module, mmap=share)
+        return SnapshotReader(self._graph, self._complete()).load(options)
 
     def save(
         self,
@@ -68,7 +65,7 @@ class Snapshot:
     ) -> None:
         """Writes what `fastmove.save` would have written."""
         writer = Writer(path, checksum, progress, fsync)
-        wait_for_earlier_saves(path)
+        background.queue.wait_for(path_of(path))
         self._write(writer)
 
     def _write(self, writer: Writer) -> None:

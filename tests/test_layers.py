@@ -5,6 +5,8 @@ import importlib.util
 
 import pytest
 
+import fastmove
+
 from .support import ROOT
 
 LAYERS = [
@@ -16,7 +18,7 @@ LAYERS = [
     "pickling",
     "formats",
     "_record files",
-    "module pickle checkpoint snapshots overlap",
+    "module pickle checkpoint snapshots overlap survey",
     "_moved",
     "__init__",
     "integrations cli __main__",
@@ -46,3 +48,9 @@ def test_a_module_imports_only_from_its_layer_or_below(path):
             assert own == "transfer", name
         else:
             assert RANKS.get(parts[1], RANKS["__init__"]) <= RANKS[own], name
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "fastmove/integrations").glob("*.py")))
+def test_an_adapter_uses_only_public_names(path):
+    ours = {name for name in imported(path) if name.startswith("fastmove.")}
+    assert ours <= {f"fastmove.{name}" for name in fastmove.__all__}

@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 
 import fastmove
-from fastmove import CorruptDataError
-from fastmove.formats.torchzip import members as reader
+from fastmove import CorruptDataError, _torch
+from fastmove.formats.torchzip import members
 
 from .support import LEGACY_NEEDS_TRUST, Net, assert_same, mixed, quiet, shares
 
@@ -168,7 +168,7 @@ def test_safe_globals_and_torchs_switches(load, monkeypatch):
 
 def test_a_state_dict_takes_the_fast_path(load, monkeypatch):
     state = collections.OrderedDict(Net().state_dict(), step=1 << 70, rate=(0.5, None, True))
-    monkeypatch.delattr(torch._weights_only_unpickler, "Unpickler")
+    monkeypatch.setattr(_torch, "RestrictedUnpickler", None)
     for write in ZIPS.values():
         assert_same(load(write(state)), state)
 
@@ -227,6 +227,6 @@ def test_limits(load, monkeypatch):
     at = data.rindex(b"PK\6\6") + 24
     with pytest.raises(CorruptDataError, match="limits are"):
         load(data[:at] + struct.pack("<QQ", 1 << 40, 1 << 40) + data[at + 16 :])
-    monkeypatch.setattr(reader, "FREE_EXPANSION_BYTES", 0)
+    monkeypatch.setattr(members, "FREE_EXPANSION_BYTES", 0)
     with pytest.raises(CorruptDataError, match="would unpack"):
         load(ZIPS["deflated"](torch.zeros(1 << 20)))

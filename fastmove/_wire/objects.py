@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
-from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils import parametrizations
 from torch.utils.hooks import RemovableHandle
+
+from .. import _torch
 
 T = TypeVar("T")
 
@@ -58,9 +60,9 @@ def reserve_hook_ids(owner: object, highest: int) -> None:
 
 
 def reparametrize(module: torch.nn.Module, names: Iterable[str]) -> None:
-    parametrize._inject_new_class(module)
+    _torch.inject_new_class(module)
     for name in names:
-        parametrize._inject_property(module, name)
+        _torch.inject_property(module, name)
 
 
 def weight_norm_hook(name: str) -> Callable[..., None]:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from .. import _torch
 from ..errors import damaged
 from ..tensors.placement import META, Placement, active_placement, placement_for
 from ..transfer import buffers
@@ -23,7 +24,7 @@ class Session:
         self.announced: tuple[torch.UntypedStorage, object] | None = None
         # The second argument of a stock torch.load that is running, if there is one.
         self._placement = placement_for(
-            None if active_placement() else torch.serialization._serialization_tls.map_location
+            None if active_placement() else getattr(_torch.load_state, "map_location", None)
         )
 
     @property

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from .. import _torch
 from ..errors import damaged, warn
-from ..tensors.table import Contents
+from ..tensors.table import Allocation
 from ..tensors.views import View
 from .session import Session
 
 # What the graph of the record being loaded refers to by number.
-numbered: ContextVar[tuple[list[torch.Tensor], Contents]] = ContextVar("fastmove.numbered")
+numbered: ContextVar[tuple[list[torch.Tensor], Allocation]] = ContextVar("fastmove.numbered")
 
 
 def tensor_number(index: int) -> torch.Tensor:
@@ -48,7 +49,7 @@ def cast(
     tensor = build(*args)
     if cls is torch.Tensor:
         return tensor.requires_grad_(requires_grad)
-    return torch.Tensor._make_subclass(cls, tensor, requires_grad)
+    return _torch.make_subclass(cls, tensor, requires_grad)
 
 
 def sparse(layout: torch.layout, parts: tuple[Any, ...]) -> torch.Tensor:
@@ -62,14 +63,14 @@ def sparse(layout: torch.layout, parts: tuple[Any, ...]) -> torch.Tensor:
 def nested(buffer: torch.Tensor, *shapes: list[Any]) -> torch.Tensor:
     """The shapes are lists because they belong on the CPU wherever the tensors go."""
     columns = (torch.tensor(shape, dtype=torch.int64, device="cpu") for shape in shapes)
-    return torch._nested_view_from_buffer(buffer, *columns).detach()
+    return _torch.nested_view_from_buffer(buffer, *columns).detach()
 
 
 def wrapper(
     session: Session, location: str, cls: type[torch.Tensor], size: Any, options: dict[str, Any]
 ) -> torch.Tensor:
     device = session.placement.device(location)
-    return torch.Tensor._make_wrapper_subclass(cls, size, device=device, **options)
+    return _torch.make_wrapper_subclass(cls, size, device=device, **options)
 
 
 def empty(session: Session, location: str, dtype: torch.dtype) -> torch.Tensor:

@@ -95,7 +95,7 @@ KEYWORDS = {"lr_lambdas": "lr_lambda", "_scale_fn_custom": "scale_fn"}
 
 
 def members(value: Any) -> list[Any]:
-    """What a scheduler's attribute holds, directly or in plain containers."""
+    """What a scheduler's attribute holds, directly or in dicts, lists and tuples."""
     if type(value) is dict:
         value = list(value.values())
     return [m for item in value for m in members(item)] if type(value) in (list, tuple) else [value]

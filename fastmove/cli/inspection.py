@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ..formats.limits import BYTES_PER_BYTE, FREE_BYTES
 from ..formats.listing.names import named
 from ..formats.listing.tensors import Storage
-from .survey import surveying
+from ..survey import surveying
 from .text import Report, counted, size, table
 
 _ROW_BYTES = 1000
@@ -16,7 +16,7 @@ _ROW_BYTES = 1000
 def report(path: str) -> Report:
     numbers: dict[Storage, int] = {}
     with surveying(path) as survey:
-        objects = survey.objects
+        objects = survey.listings
         root = objects[0][0] if len(objects) == 1 else [root for root, _ in objects]
         room = FREE_BYTES + BYTES_PER_BYTE * survey.size
         rows = []

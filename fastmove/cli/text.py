@@ -10,7 +10,7 @@ Report = dict[str, Any]  # what --json prints
 _WIDEST_COLUMN = 72  # so that one long name does not pad every row
 
 
-def plain(text: str) -> str:
+def escaped(text: str) -> str:
     """Escapes what a terminal would obey or hide: control, bidi and zero-width characters."""
     if text.isprintable():
         return text
@@ -21,13 +21,13 @@ def show(lines: Iterable[str], stream: TextIO) -> None:
     """All text leaves through here, so no caller can forget to escape it."""
     encoding = stream.encoding or "utf-8"
     for line in lines:
-        stream.write(plain(line).encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        stream.write(escaped(line).encode(encoding, "backslashreplace").decode(encoding) + "\n")
     stream.flush()
 
 
 def table(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> Iterator[str]:
     """`right` holds the numbers of the columns that align to the right."""
-    cells = [[plain(cell) for cell in row] for row in rows]
+    cells = [[escaped(cell) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells)]
     for row in cells:
         yield "  ".join(

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from .checks import Tally
-from .survey import surveying
+from ..survey import surveying
 from .text import Report, counted
 
 
 def report(path: str) -> Report:
-    tally = Tally()
     with surveying(path) as survey:
-        for check in survey.checks:
-            check(tally)
+        tally = survey.verify()
     checksums = "none" if not tally.checked else "some" if tally.unchecked else "all"
     return {"format": survey.format, "checksums": checksums, "checked": tally.checked}
 

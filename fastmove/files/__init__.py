@@ -1,1 +1,1 @@
-"""Getting bytes safely onto disk: atomic replacement, background order and progress."""
+"""Opening paths and streams: atomic replacement, background order and progress."""

@@ -87,9 +87,9 @@ class _Queue:
                 self._work()
         return future
 
-    def wait_for(self, path: str) -> None:
+    def wait_for(self, path: str | None) -> None:
         """Returns once the saves to this path that have been asked for are over."""
-        if jobs := self._pending():
+        if path is not None and (jobs := self._pending()):
             path = os.path.realpath(path)
             self._await([job for job in jobs if job.path == path], 0)
 

@@ -1,208 +1,163 @@
-"""Unpickling a graph in torch's dialect, wherever the bytes of its storages are kept."""
+"""Graphs as `torch.save` pickles them, which refer to each storage by a key."""
 
 from __future__ import annotations
 
+import abc
 import collections
-import functools
 import inspect
 import io
 import pickle
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
-from torch import _weights_only_unpickler as restricted
 
+from .. import _torch
 from .._wire.tensors import typed_storage
 from ..errors import damaged
-from ..tensors.placement import Placement
-from ..tensors.table import Contents, Table
-from . import limits
-from .scan import scan, storage_dtype
-from .substitutes import Substitutes, follow_devices, placing_wrappers, substituting
+from ..tensors.table import Allocation, Table
+from .base import LoadOptions, TableReader
+from .listing.tensors import Listing, Rebuilder
+from .scan import StorageId, scan, storage_dtype
+from .spans import Tally
+from .substitutes import Substitutes, follow_devices
+from .unpickler import unpickler_for
 
-_validate_sparse: Any = torch._utils._validate_loaded_sparse_tensors
-_VALIDATION_TAKES_TRUST = "weights_only" in inspect.signature(_validate_sparse).parameters
-
-
-class Store(Protocol):
-    """Allocates and fills the storages with these keys."""
-
-    def __call__(self, keys: list[str], table: Table, placement: Placement, /) -> Contents: ...
+_RENAMED = {"torch.tensor": "torch._tensor"}
 
 
-@dataclass
-class Trust:
-    weights_only: bool
-    pickle_module: Any = pickle
-    keywords: dict[str, Any] = field(default_factory=dict)  # for the unpickler
+class KeyedReader(TableReader):
+    """A subclass sets `graph` and `spans`, and says which span a key stands for."""
 
-    def check_keywords(self) -> None:
-        """Not every file reaches an unpickler, and a misspelt argument must not go unnoticed."""
-        if self.keywords:
-            module = restricted if self.weights_only else self.pickle_module
-            try:
-                module.Unpickler(io.BytesIO(), **self.keywords)
-            except TypeError as error:
-                raise TypeError(
-                    f"load() passes {', '.join(self.keywords)} on to the unpickler, which says: "
-                    f"{error}. Check the spelling."
-                ) from None
+    graph: bytes
+    _machine: Rebuilder | None = None  # which made the listing
 
+    @abc.abstractmethod
+    def span_of(self, key: str) -> int | None: ...
 
-def load(
-    graph: bytes, name: str, store: Store, placement: Placement, trust: Trust, file_bytes: int = 0
-) -> Any:
-    """`file_bytes` sets the limits under `weights_only`."""
-    found = scan(graph)
-    table = found.table
-    if (overrun := table.first_overrun()) is not None:
-        raise damaged(name, f"a tensor reaches past the end of record data/{found.keys[overrun]}")
-    plain = found.plain and found.globals <= restricted._get_allowed_globals().keys()
-    if plain and trust.pickle_module is pickle:
-        with placement:
-            tensors = store(found.keys, table, placement).tensors()
-        return _PlainUnpickler(graph, tensors).load()
-
-    substitutes = Substitutes(placement, graph.__contains__)
-    with placement:  # not yet with torch's per-thread state: `progress` may switch greenlets
-        contents = store(found.keys, Table(table.sizes, table.locations), placement)
-    storages = _Storages(name, store, placement)
-    storages.ready = {key: contents.storage(i) for i, key in enumerate(found.keys)}
-    del contents
-    with substitutes.loading():
-        unpickler = _unpickler(graph, trust, substitutes, name, file_bytes)
-        unpickler.persistent_load = storages.load
-        result = _run(unpickler, trust, name)
-        _validate_sparse(
-            **({"weights_only": trust.weights_only} if _VALIDATION_TAKES_TRUST else {})
+    def load(self, options: LoadOptions) -> Any:
+        found = scan(self.graph)
+        self.table, self._keys = found.table, found.keys
+        if (overrun := self.table.first_overrun()) is not None:
+            raise self._overrun(found.keys[overrun])
+        self.span_numbers = self._spans_of(found.keys, self.table.sizes)
+        self._is_simple = (
+            found.simple
+            and options.pickle_module is pickle
+            and bool(_torch.allowed_globals)
+            and found.globals <= _torch.allowed_globals().keys()
         )
-        storages.check_unchanged()
-        if trust.weights_only and b"torch\ndevice\n" in graph:
-            result = follow_devices(result, placement)
-    return result
+        if not self._is_simple:  # the graph will build its own tensors
+            self.table = Table(self.table.sizes, self.table.locations)
+        return super().load(options)
 
+    def build(self, allocation: Allocation, options: LoadOptions) -> Any:
+        if self._is_simple:
+            return self._build_simple(allocation.tensors(), options)
+        storages = {key: allocation.storage(i) for i, key in enumerate(self._keys)}
+        return self._build_any(storages, options)
 
-def rehearse(graph: bytes, name: str, file_bytes: int) -> None:
-    """Checks the limits for a pickle that torch is going to load itself, on unfilled storages."""
-
-    def blank(saved: Any) -> Any:
-        if saved[0] != "storage":
-            return saved[1]  # the legacy format gives a module's class with its source
-        dtype = torch.uint8 if saved[1] is torch.UntypedStorage else saved[1].dtype
-        size = min(saved[4] * torch._utils._element_size(dtype), file_bytes)
-        return storages.setdefault(saved[2], typed_storage(torch.UntypedStorage(size), dtype))
-
-    storages: dict[str, torch.TypedStorage] = {}
-    unpickler = limits.Unpickler(io.BytesIO(graph), file_bytes, name, encoding="utf-8")
-    unpickler.persistent_load = blank  # type: ignore[method-assign]
-    unchecked = torch._utils._sparse_tensors_to_validate
-    count = len(unchecked)
-    try:
-        with placing_wrappers(Placement("cpu")):
-            unpickler.load()
-    except limits.TooLargeError:
-        raise
-    except Exception:
-        pass  # torch is about to report it
-    finally:
-        del unchecked[count:]
-
-
-class _PlainUnpickler(pickle.Unpickler):
-    """For a plain graph, whose tensors have been built already."""
-
-    def __init__(self, graph: bytes, tensors: list[torch.Tensor]) -> None:
-        super().__init__(io.BufferedReader(io.BytesIO(graph), 1 << 16))  # it can peek
+    def _build_simple(self, tensors: Iterable[Any], options: LoadOptions) -> Any:
+        """The scan has vouched for the graph, so the fast standard unpickler runs it. Each call
+        that would rebuild a tensor gets the next of those that were built in bulk."""
         take = iter(tensors).__next__
-        self._globals: dict[str, Callable[..., Any]] = {
+        functions: dict[str, Callable[..., Any]] = {
             "OrderedDict": collections.OrderedDict,
             "_rebuild_parameter": lambda data, grad, _: torch.nn.Parameter(data, grad),
             "_rebuild_tensor_v2": lambda *_: take(),
             "_rebuild_tensor_v3": lambda *_: take(),
         }
+        vouched = LoadOptions(options.placement, find_class=lambda _, name: functions.get(name))
+        return unpickler_for(self.graph, vouched, persistent_load=len).load()
 
-    def find_class(self, module: str, name: str) -> Any:
-        return self._globals.get(name)  # storage classes and dtypes have served their purpose
+    def _build_any(self, ready: dict[str, torch.UntypedStorage], options: LoadOptions) -> Any:
+        given: dict[str, tuple[torch.TypedStorage, int]] = {}  # with the size that each had
 
-    persistent_load = staticmethod(len)  # type: ignore[assignment]
+        def persistent_load(identifier: Any) -> torch.TypedStorage:
+            try:
+                saved = StorageId.parse(identifier)
+            except ValueError as error:
+                raise damaged(self.name, str(error)) from None
+            if saved.key in given and given[saved.key][1]:  # empty ones may change their dtype
+                return given[saved.key][0]
+            storage = ready.get(saved.key)
+            if storage is None or storage.nbytes() != saved.size:  # the scan did not follow it
+                table = Table([saved.size], [saved.location])
+                numbers = self._spans_of([saved.key], table.sizes)
+                storage = self.fetch(table, numbers, options).storage(0)
+            given[saved.key] = typed_storage(storage, saved.dtype), storage.nbytes()
+            return given[saved.key][0]
 
+        # Only now with torch's per-thread state: while the data moved, `progress` may have
+        # switched greenlets.
+        substitutes = Substitutes(options.placement, self.graph.__contains__)
+        with substitutes.loading():
+            result = self._run(options, substitutes, persistent_load)
+            _check_sparse_tensors(options.weights_only)
+            # A view that is too large grows its storage. torch refuses it, since its own cannot.
+            for key, (typed, size) in given.items():
+                if typed._untyped_storage.nbytes() > size:
+                    raise self._overrun(key)
+            if options.weights_only and b"torch\ndevice\n" in self.graph:
+                result = follow_devices(result, options.placement)
+        return result
 
-def _unpickler(
-    graph: bytes, trust: Trust, substitutes: Substitutes, name: str, file_bytes: int
-) -> Any:
-    file = io.BufferedReader(io.BytesIO(graph), 1 << 16)
-    keywords = {"encoding": "utf-8", **trust.keywords}
-    if trust.weights_only:
-        return limits.Unpickler(file, file_bytes, name, **keywords)
+    def _run(self, options: LoadOptions, substitutes: Substitutes, persistent_load: Any) -> Any:
+        def find_class(find: Callable[[str, str], Any], module: str, name: str) -> Any:
+            if module.startswith("torch") and name != "UntypedStorage" and storage_dtype(name):
+                return torch.serialization.StorageType(name)  # the real classes warn when used
+            return substitutes.find_class(find, _RENAMED.get(module, module), name)
 
-    unpickler = _for_checkpoints(trust.pickle_module.Unpickler)(file, **keywords)
-    unpickler.substitutes = substitutes
-    return unpickler
-
-
-@functools.lru_cache(maxsize=16)
-def _for_checkpoints(base: Any) -> Any:
-    parent = substituting(base)
-
-    def find_class(self: Any, module: str, name: str) -> Any:
-        if module.startswith("torch") and name != "UntypedStorage" and storage_dtype(name):
-            return torch.serialization.StorageType(name)  # the real classes warn when used
-        return parent.find_class(
-            self, "torch._tensor" if module == "torch.tensor" else module, name
+        unpickler = unpickler_for(
+            self.graph, options, find_class, persistent_load, self.source, encoding="utf-8"
         )
+        try:
+            return unpickler.load()
+        except pickle.UnpicklingError as error:
+            if not options.weights_only or type(error) is not pickle.UnpicklingError:
+                raise
+            raise pickle.UnpicklingError(
+                f"Weights only load failed for {self.name}: {error}\nIf you trust the file, pass "
+                "weights_only=False, which lets it run any code."
+            ) from None
+        except EOFError:
+            raise damaged(self.name, "its pickle ends early") from None
 
-    return type("Unpickler", (parent,), {"find_class": find_class})
+    def listing(self) -> Listing:
+        machine = Rebuilder(io.BytesIO(self.graph), len(self.graph))
+        root = machine.run()
+        self._spans_of(list(machine.keyed), [storage.size for storage in machine.keyed.values()])
+        self._machine = machine
+        return Listing(root, machine.tensors)
 
+    def verify(self, tally: Tally) -> None:
+        super().verify(tally)
+        if self._machine:
+            self._machine.verify(tally)
 
-def _run(unpickler: Any, trust: Trust, name: str) -> Any:
-    try:
-        return unpickler.load()
-    except pickle.UnpicklingError as error:
-        if not trust.weights_only or type(error) is not pickle.UnpicklingError:
-            raise
-        raise pickle.UnpicklingError(
-            f"Weights only load failed for {name}: {error}\nIf you trust the file, pass "
-            "weights_only=False, which lets it run any code."
-        ) from None
-    except EOFError:
-        raise damaged(name, "its pickle ends early") from None
+    def _spans_of(self, keys: Sequence[str], sizes: Sequence[int]) -> list[int]:
+        """The span behind each key, which must have the size that the graph gives it."""
+        numbers, own_sizes = [], self.spans.sizes
+        for key, size in zip(keys, sizes):
+            number = self.span_of(key)
+            if number is None:
+                raise damaged(self.name, f"record data/{key} is missing")
+            if own_sizes[number] != size:
+                has = f"needs {size:,} bytes and has {own_sizes[number]:,}"
+                raise damaged(self.name, f"{self.spans.label(number)} {has}")
+            numbers.append(number)
+        if len(set(numbers)) != len(numbers):  # keys that are not UTF-8 may decode alike
+            raise damaged(self.name, "two of its storages name the same record")
+        return numbers
 
-
-class _Storages:
-    """Answers persistent ids as torch does."""
-
-    def __init__(self, name: str, store: Store, placement: Placement) -> None:
-        self._name = name
-        self._store = store
-        self._placement = placement
-        self.ready: dict[str, torch.UntypedStorage] = {}
-        self._given: dict[str, tuple[torch.TypedStorage, int]] = {}
-
-    def load(self, saved: Any) -> torch.TypedStorage:
-        if type(saved) is not tuple or len(saved) != 5 or _text(saved[0]) != "storage":
-            raise damaged(self._name, "its pickle refers to something other than a storage")
-        _, kind, key, location, count = saved
-        dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
-        if type(key) is not str or type(count) is not int or type(location) not in (str, bytes):
-            raise damaged(self._name, "its pickle describes a storage wrongly")
-        if key in self._given and self._given[key][1]:  # empty ones may change their dtype
-            return self._given[key][0]
-        size = count * torch._utils._element_size(dtype)
-        storage = self.ready.get(key)
-        if storage is None or storage.nbytes() != size:  # one that the scan did not understand
-            table = Table([size], [_text(location)])
-            storage = self._store([key], table, self._placement).storage(0)
-        self._given[key] = typed_storage(storage, dtype), storage.nbytes()
-        return self._given[key][0]
-
-    def check_unchanged(self) -> None:
-        """A view that is too large grows a storage. torch's storages cannot grow, so it refuses."""
-        for key, (typed, size) in self._given.items():
-            if typed._untyped_storage.nbytes() > size:
-                raise damaged(self._name, f"a tensor reaches past the end of record data/{key}")
+    def _overrun(self, key: str) -> Exception:
+        return damaged(self.name, f"a tensor reaches past the end of record data/{key}")
 
 
-def _text(value: object) -> str:
-    return value.decode("ascii") if isinstance(value, bytes) else str(value)
+def _check_sparse_tensors(weights_only: bool) -> None:
+    """torch's rebuilding functions leave them in a list, for the loader to check at the end."""
+    if _torch.lacks("unchecked_sparse_tensors") or not _torch.unchecked_sparse_tensors:
+        return
+    check = _torch.check_sparse_tensors
+    takes_trust = "weights_only" in inspect.signature(check).parameters
+    check(**({"weights_only": weights_only} if takes_trust else {}))

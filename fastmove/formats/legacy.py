@@ -1,86 +1,105 @@
-"""Formats that another library reads: fastmove only checks them, and places the result."""
+"""torch's formats from before the zip. fastmove checks them, and torch loads them."""
 
 from __future__ import annotations
 
-import io
-from typing import Any
-
-import torch
+import pickletools
+from typing import Any, NoReturn
 
 from ..errors import CorruptDataError, cut_short, damaged
-from ..tensors.placement import Placement
-from ..transfer.media import FileSource, Source
-from .keyed import Trust
+from ..transfer.media import Source
+from . import through_torch
+from .base import LoadOptions, Reader
+from .keyed import KeyedReader
+from .listing.tensors import Listing
 from .scan import Scan, scan
-from .substitutes import DeviceMap, IdReader, follow_devices
+from .spans import Spans, read_at
 
-_torch_load = torch.serialization.load  # `torch.load` itself may have been set to fastmove's
-
-
-def through_torch(file: Any, source: Source, where: Any, trust: Trust) -> Any:
-    source.seek(0)
-    module = None if trust.weights_only else trust.pickle_module
-    return _torch_load(
-        file, where, module, weights_only=trust.weights_only, mmap=False, **trust.keywords
-    )
+_COUNT_BYTES = 8
 
 
-def load_placed(file: Any, source: Source, placement: Placement, trust: Trust) -> Any:
-    """Through torch, with fastmove's placement."""
+class LegacyReader(KeyedReader):
+    """Five pickles: a magic number, a version, facts about the system, the graph, and the keys of
+    the storages. Then comes each storage, after the count of its elements."""
 
-    def place(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
-        finish = placement.route(location).finish
-        return finish(storage) if finish else storage
+    format = "torch legacy"
 
-    where = place if callable(placement.where) else DeviceMap(placement)
-    return follow_devices(through_torch(file, source, where, trust), placement)
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._pickles, self._found = _five_pickles(source)
+        self.graph = self._pickles[3]
+        try:
+            texts = (text for _, text, _ in pickletools.genops(self._pickles[4]))
+            self._order = [text for text in texts if type(text) is str]
+        except ValueError:
+            self._order = []
+        self._numbers = {key: number for number, key in enumerate(self._order)}
+        table = self._found.table
+        if not self._numbers.keys() >= set(self._found.keys):  # torch would leave it unfilled
+            raise damaged(self.name, "it has no data for one of its storages")
+        stored = (0 if at == "meta" else size for size, at in zip(table.sizes, table.locations))
+        self._stored = dict(zip(self._found.keys, stored))
+        self._start = sum(map(len, self._pickles))
+        needed = sum(self._stored.values()) + _COUNT_BYTES * len(self._stored)
+        if needed > (remaining := source.measure() - self._start):
+            raise cut_short(self.name, "its data", needed, remaining)
+        if (overrun := table.first_overrun()) is not None:
+            key = self._found.keys[overrun]
+            raise damaged(self.name, f"a tensor reaches past the end of storage {key}")
+
+    def load(self, options: LoadOptions) -> Any:
+        through_torch.check_limits(self._pickles, self.source, options)
+        return through_torch.load_placed(self.source, options)
+
+    def span_of(self, key: str) -> int | None:
+        return self._numbers.get(key)
+
+    def listing(self) -> Listing:
+        self._locate()
+        return super().listing()
+
+    def _locate(self) -> None:
+        order, found = self._order, self._found
+        if sorted(order) != sorted(found.keys):
+            raise damaged(self.name, "its list of storages and its pickle disagree")
+        rows = dict(zip(found.keys, zip(found.table.sizes, found.dtypes)))
+        offsets, position = [], self._start
+        for key in order:
+            count = int.from_bytes(read_at(self.source, position, _COUNT_BYTES), "little")
+            if count * rows[key][1].itemsize != rows[key][0]:
+                raise damaged(self.name, f"storage {key} does not have the size in its pickle")
+            offsets.append(position + _COUNT_BYTES)
+            position += _COUNT_BYTES + self._stored[key]
+        sizes = [rows[key][0] for key in order]
+        self.spans = Spans(self.source, offsets, sizes, lambda number: f"storage {order[number]}")
 
 
-def check_legacy(source: Source) -> list[bytes]:
-    """Checks the sizes in torch's legacy format, and returns its five pickles. After those comes
-    each storage with its count."""
-    size, wanted = source.measure(), 1 << 16
+def _five_pickles(source: Source) -> tuple[list[bytes], Scan]:
+    """With the scan of the graph. Nothing gives their length, so ever more of the file is tried."""
+    wanted = 1 << 16
     while True:
         source.seek(0)
         rest = bytes(source.read(wanted))
-        start = len(rest)
-        pickles: list[tuple[bytes, Scan]] = []
+        pickles, scans = list[bytes](), list[Scan]()
         while len(pickles) < 5 and (found := scan(rest)).end:
-            pickles.append((rest[: found.end], found))
+            pickles.append(rest[: found.end])
+            scans.append(found)
             rest = rest[found.end :]
         if len(pickles) == 5:
-            break
-        if wanted >= size:
+            return pickles, scans[3]
+        if wanted >= source.measure():
             raise CorruptDataError(f"{source.name} is cut short or damaged before its data starts.")
         wanted *= 8
-    _, found = pickles[3]  # the graph
-    try:
-        listed = set(IdReader(io.BytesIO(pickles[4][0])).load())
-    except Exception:
-        listed = set()
-    if not listed.issuperset(found.keys):  # torch would return uninitialised memory
-        raise damaged(source.name, "it has no data for one of its storages")
-    needed, remaining = sum(found.table.sizes) + 8 * len(found.keys), size - start + len(rest)
-    if needed > remaining:
-        raise cut_short(source.name, "its data", needed, remaining)
-    if (overrun := found.table.first_overrun()) is not None:
-        raise damaged(
-            source.name, f"a tensor reaches past the end of storage {found.keys[overrun]}"
+
+
+class TarReader(Reader):
+    format = "torch tar"
+
+    def load(self, options: LoadOptions) -> Any:
+        return through_torch.load_placed(self.source, options)
+
+    def listing(self, *_: object) -> NoReturn:
+        raise CorruptDataError(
+            f"{self.name} is a tar. Unpack it, or if torch 0.1 wrote it, load and save it again."
         )
-    return [pickled for pickled, _ in pickles]
 
-
-def load_safetensors(source: Source, placement: Placement) -> dict[str, torch.Tensor]:
-    try:
-        import safetensors.torch
-    except ImportError as error:
-        raise ImportError(f"{source.name} needs safetensors: pip install safetensors") from error
-    device = placement.device("cpu")
-    try:
-        if isinstance(source, FileSource) and not source.origin:
-            tensors = safetensors.torch.load_file(f"/proc/self/fd/{source.descriptor}")
-        else:
-            tensors = safetensors.torch.load(bytes(source.read(source.measure())))
-    except safetensors.SafetensorError as error:
-        raise CorruptDataError(f"{source.name} is cut short or damaged: {error}") from None
-    return {name: tensor.to(device) for name, tensor in tensors.items()}
+    verify = listing  # type: ignore[assignment]

@@ -12,8 +12,8 @@ import pickletools
 from typing import Any
 
 import torch
-from torch import _weights_only_unpickler as restricted
 
+from .. import _torch
 from ..errors import CorruptDataError
 
 # A compressed pickle may have this many opcodes, plus so many for each byte of the file.
@@ -34,10 +34,7 @@ _ARGUMENTS = {
     for opcode in pickletools.opcodes
     if opcode.arg and (opcode.arg.n > 0 or opcode.arg.n in _LENGTHS)
 }
-_VIEWS = (
-    *("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter"),
-    *("_rebuild_meta_tensor_no_storage", "_rebuild_wrapper_subclass"),
-)
+_VIEWS = "tensor tensor_v2 tensor_v3 parameter meta_tensor_no_storage wrapper_subclass"
 
 
 def check_opcodes(graph: bytes, file_bytes: int, name: str) -> None:
@@ -60,18 +57,18 @@ class TooLargeError(CorruptDataError):
     pass
 
 
-class Unpickler(restricted.Unpickler):
-    """torch's restricted unpickler allows calls such as `bytearray(2**40)`. This one charges each
-    call before it runs. Its loop has no hook, so the charge is made as the opcode is read."""
+class Limited:
+    """torch's restricted unpickler allows calls such as `bytearray(2**40)`. This charges each call
+    before it runs. The unpickler's loop has no hook, so the charge is made as an opcode is read."""
 
-    def __init__(self, file: Any, file_bytes: int, name: str, **keywords: Any) -> None:
-        super().__init__(file, **keywords)
+    def __init__(self, unpickler: Any, file_bytes: int, name: str) -> None:
+        self._unpickler = unpickler
         self._name = name
         self._limit = self._left = FREE_BYTES + BYTES_PER_BYTE * file_bytes
 
     def load(self) -> Any:
-        read = self.read
-
+        unpickler = self._unpickler
+        read = unpickler.read
         argument_bytes, is_length = 0, False
 
         def read_and_charge(size: int) -> bytes:
@@ -83,16 +80,16 @@ class Unpickler(restricted.Unpickler):
                     argument_bytes, is_length = int.from_bytes(data, "little"), False
             elif data not in _ACTIONS:
                 argument_bytes, is_length = _ARGUMENTS.get(data, (0, False))
-            elif len(self.stack) > 1:
+            elif len(unpickler.stack) > 1:
                 charge = self._charge_build if data == pickle.BUILD else self._charge_call
-                charge(*self.stack[-2:])
+                charge(*unpickler.stack[-2:])
             return data
 
-        self.read = read_and_charge
+        unpickler.read = read_and_charge
         try:
-            return super().load()
+            return unpickler.load()
         finally:
-            self.read = read
+            unpickler.read = read
 
     def _charge(self, size: int) -> None:
         self._left -= size
@@ -124,11 +121,11 @@ class Unpickler(restricted.Unpickler):
             arguments = tuple(arguments) if type(arguments) is list else ()
         if id(function) in costs_nothing or id(function) not in is_torchs or not arguments:
             return
-        if function is torch._tensor._rebuild_from_type_v2 and len(arguments) == 4:
+        if function is _torch.rebuild_from_type_v2 and len(arguments) == 4:
             self._charge(_ITEM_BYTES)
             self._charge_state(arguments[3])
             self._charge_call(arguments[0], arguments[2])
-        elif function is torch._utils._rebuild_parameter_with_state:
+        elif function is _torch.rebuild_parameter_with_state:
             self._charge_state(arguments[-1])
         elif (function is bytearray and type(arguments[0]) is bytes) or (
             function is _codecs.encode and _is_latin(arguments)
@@ -153,7 +150,7 @@ class Unpickler(restricted.Unpickler):
             elif isinstance(value, (str, bytes, bytearray)):
                 self._charge(_WIDEST_BYTES * len(value))
             elif isinstance(value, torch.Tensor):
-                with torch._C.DisableTorchFunctionSubclass():
+                with _torch.without_subclasses():
                     each = value.element_size() if as_they_are else _ROW_BYTES
                     rows = 0 if as_they_are or not value.dim() else value.size(0)
                     self._charge(each * max(value.numel(), rows))
@@ -170,5 +167,5 @@ def _is_latin(arguments: tuple[Any, ...]) -> bool:
 def _builtins() -> tuple[set[int], set[int]]:
     """The ids of what only makes a view, and of all that torch allows. What the user allows too is
     the user's to judge."""
-    views = [torch.nn.Parameter, *(getattr(torch._utils, name) for name in _VIEWS)]
-    return set(map(id, views)), set(map(id, restricted._get_allowed_globals().values()))
+    views = [torch.nn.Parameter, *(getattr(_torch, f"rebuild_{name}") for name in _VIEWS.split())]
+    return set(map(id, views)), set(map(id, _torch.allowed_globals().values()))

@@ -1,55 +1,115 @@
-"""The header of a safetensors file, which is read without that package."""
+"""safetensors: a JSON header, and then each tensor's bytes with nothing between them."""
 
 from __future__ import annotations
 
 import json
 import math
+import pickle
+from typing import Any, NamedTuple
 
-from ..errors import cut_short
+import torch
+
+from ..errors import cut_short, damaged
+from ..tensors.table import Allocation, Table
+from ..tensors.views import View
 from ..transfer.media import Source
+from .base import LoadOptions, TableReader
 from .listing.symbolic import Node
-from .listing.tensors import Storage, Tensor, checked_shape
+from .listing.tensors import Listing, Storage, Tensor, checked_shape
+from .spans import Spans
 
-# torch's name and the bits in an element.
-_DTYPES = {
-    "BOOL": ("bool", 8),
-    "BF16": ("bfloat16", 16),
-    "C64": ("complex64", 64),
-    "F8_E4M3": ("float8_e4m3fn", 8),
-    "F8_E5M2": ("float8_e5m2", 8),
-    "F8_E8M0": ("float8_e8m0fnu", 8),
-    **{f"F{bits}": (f"float{bits}", bits) for bits in (16, 32, 64)},
-    **{f"I{bits}": (f"int{bits}", bits) for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": (f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
+MAX_HEADER_BYTES = 100_000_000
+DTYPES: dict[str, torch.dtype] = {
+    "BOOL": torch.bool,
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "F4": torch.float4_e2m1fn_x2,  # the file counts its halves, and torch their pairs
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 
 
-def listing(source: Source) -> Node:
-    """Checks that the tensors fill the file exactly. Other dtypes keep the file's own names."""
-    length = int.from_bytes(source.read(8), "little")
-    if length > (remaining := source.measure() - 8):
-        raise cut_short(source.name, "its header", length, remaining)
-    root, spans = Node(), []
-    try:
-        header = json.loads(bytes(source.read(length)))
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            start, end = entry["data_offsets"]
-            shape, storage = checked_shape(entry["shape"]), Storage(end - start, "cpu")
-            dtype, bits = _DTYPES.get(entry["dtype"], (entry["dtype"].lower(), 0))
-            if bits and math.prod(shape) * bits != 8 * storage.size:
-                raise ValueError(f"the shape of {name} does not fit its {storage.size:,} bytes")
-            root.pairs += name, Tensor(dtype, shape, storage.size, storage)
-            spans.append((start, end, name))
-    except (LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError):
-        raise ValueError("its header is malformed") from None
-    position, remaining = 0, remaining - length
-    for start, end, name in sorted(spans):
-        if start != position:
-            raise ValueError(f"{name} does not start where the tensor before it ends")
-        if end > remaining:
-            raise cut_short(source.name, name, end - start, remaining - start)
-        position = end
-    if position != remaining:
-        raise ValueError(f"{remaining - position:,} bytes follow its last tensor")
-    return root
+class _Entry(NamedTuple):
+    start: int
+    end: int
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def parse(name: str, fields: Any) -> _Entry:
+        (start, end), dtype = fields["data_offsets"], fields["dtype"]
+        shape = checked_shape(fields["shape"])
+        if [*map(type, (start, end, dtype))] != [int, int, str] or end < start:
+            raise TypeError
+        if dtype == "F4":
+            shape = (*shape[:-1], shape[-1] // 2)
+        if dtype in DTYPES and math.prod(shape) * DTYPES[dtype].itemsize != end - start:
+            raise ValueError(f"the shape of {name} does not fit its {end - start:,} bytes")
+        return _Entry(start, end, name, dtype, shape)
+
+
+class SafetensorsReader(TableReader):
+    format = "safetensors"
+    can_map = True
+
+    def __init__(self, source: Source) -> None:
+        """Checks that the tensors fill the file exactly."""
+        super().__init__(source)
+        length = int.from_bytes(source.read(8), "little")
+        if length > (remaining := source.measure() - 8):
+            raise cut_short(self.name, "its header", length, remaining)
+        try:
+            header = json.loads(bytes(source.read(length)))
+            header.pop("__metadata__", None)
+            self._entries = entries = sorted(_Entry.parse(*pair) for pair in header.items())
+        except (LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError):
+            raise damaged(self.name, "its header is malformed") from None
+        except ValueError as error:
+            raise damaged(self.name, str(error)) from None
+        position, remaining = 0, remaining - length
+        for start, end, name, *_ in entries:
+            if start != position:
+                raise damaged(self.name, f"{name} does not start where the tensor before it ends")
+            if end > remaining:
+                raise cut_short(self.name, name, end - start, remaining - start)
+            position = end
+        if position != remaining:
+            raise damaged(self.name, f"{remaining - position:,} bytes follow its last tensor")
+        offsets, sizes = [8 + length + e.start for e in entries], [e.end - e.start for e in entries]
+        self.spans = Spans(source, offsets, sizes, lambda n: entries[n].name, alignment=8)
+
+    def load(self, options: LoadOptions) -> Any:
+        self.span_numbers = range(len(self._entries))
+        views: dict[tuple[str, tuple[int, ...]], int] = {}
+        for entry in self._entries:
+            if entry.dtype not in DTYPES:
+                raise pickle.UnpicklingError(
+                    f"{entry.name} in {self.name} has the dtype {entry.dtype}, which torch lacks."
+                )
+        numbers = [views.setdefault((e.dtype, e.shape), len(views)) for e in self._entries]
+        self.table = Table(
+            list(self.spans.sizes),
+            ["cpu"] * len(numbers),
+            [View.contiguous(DTYPES[dtype], shape) for dtype, shape in views],
+            list(range(len(numbers))),
+            numbers,
+        )
+        return super().load(options)
+
+    def build(self, allocation: Allocation, options: LoadOptions) -> dict[str, torch.Tensor]:
+        return {entry.name: tensor for entry, tensor in zip(self._entries, allocation.tensors())}
+
+    def listing(self) -> Listing:
+        """A dtype that torch lacks keeps the file's own name."""
+        root = Node()
+        for start, end, name, dtype, shape in self._entries:
+            dtype = str(DTYPES.get(dtype, dtype.lower())).removeprefix("torch.")
+            root.pairs += name, Tensor(dtype, shape, end - start, Storage(end - start, "cpu"))
+        return Listing(root, [])

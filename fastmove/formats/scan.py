@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,10 +11,24 @@ from ..tensors.table import Table
 from ..tensors.views import REQUIRES_GRAD, View
 from ..transfer.engine import scan_pickle
 
-_STORAGE_DTYPES = {
-    "UntypedStorage": torch.uint8,
-    **{name: dtype for dtype, name in torch.storage._dtype_to_storage_type_map().items()},
+_PREFIXES = {
+    "Byte": "uint8",
+    "Char": "int8",
+    "Short": "int16",
+    "Int": "int32",
+    "Long": "int64",
+    "Half": "float16",
+    "Float": "float32",
+    "Double": "float64",
+    "BFloat16": "bfloat16",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+    "Bool": "bool",
+    **{name: name.lower() for name in ("QInt8", "QUInt8", "QInt32", "QUInt4x2", "QUInt2x4")},
 }
+# The storage classes by which torch's format names a dtype. Newer dtypes have none.
+STORAGE_CLASSES = {getattr(torch, d): f"{prefix}Storage" for prefix, d in _PREFIXES.items()}
+_STORAGE_DTYPES = {"UntypedStorage": torch.uint8} | {v: k for k, v in STORAGE_CLASSES.items()}
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 
@@ -22,28 +37,60 @@ def storage_dtype(name: str) -> torch.dtype | None:
     return _STORAGE_DTYPES.get(name)
 
 
+class StorageId(NamedTuple):
+    """A persistent id, by which torch's graphs refer to a storage."""
+
+    key: str
+    dtype: torch.dtype
+    location: str
+    size: int
+
+    @staticmethod
+    def parse(identifier: Any) -> StorageId:
+        """Its class may be the real one, torch's stand-in for it, or its name."""
+        is_shaped = type(identifier) is tuple and len(identifier) == 5
+        if not is_shaped or type(tag := _text(identifier[0])) is not str or tag != "storage":
+            raise ValueError("its pickle refers to something other than a storage")
+        _, cls, key, location, count = identifier
+        if isinstance(cls, str):
+            dtype = storage_dtype(cls.rpartition(".")[2])
+        else:
+            dtype = torch.uint8 if cls is torch.UntypedStorage else getattr(cls, "dtype", None)
+        location = _text(location)
+        if [*map(type, (key, dtype, location, count))] != [str, torch.dtype, str, int]:
+            raise ValueError("its pickle describes a storage wrongly")
+        assert dtype is not None
+        return StorageId(key, dtype, location, count * dtype.itemsize)
+
+
+def _text(value: Any) -> Any:
+    return value.decode("ascii") if isinstance(value, bytes) else value
+
+
 @dataclass
 class Scan:
     end: int  # 0 if the pickle is cut or malformed
-    plain: bool  # see csrc/scan.h
+    simple: bool  # see csrc/scan.h
     globals: set[str]  # the storage classes and dtypes that it names
     keys: list[str]
-    table: Table  # if plain, with each tensor in the order in which it is rebuilt
+    dtypes: list[torch.dtype]  # of the storages
+    table: Table  # if simple, with each tensor in the order in which it is rebuilt
 
 
 def scan(graph: bytes) -> Scan:
-    end, plain, kinds, keys, locations, counts, views, storages, view_numbers = scan_pickle(graph)
+    end, simple, kinds, keys, locations, counts, views, storages, view_numbers = scan_pickle(graph)
     names = {*kinds, *(view[1] for view in views)} - {""}
-    dtypes = {kind: storage_dtype(kind.rpartition("\n")[2]) for kind in set(kinds)}
+    dtypes: dict[str, Any] = {kind: storage_dtype(kind.rpartition("\n")[2]) for kind in set(kinds)}
     if None in dtypes.values():
-        return Scan(end, False, set(), [], Table())
-    widths = {kind: dtype.itemsize for kind, dtype in dtypes.items() if dtype}
+        return Scan(end, False, set(), [], [], Table())
+    widths = {kind: dtype.itemsize for kind, dtype in dtypes.items()}
     table = Table([count * widths[kind] for kind, count in zip(kinds, counts)], locations)
     table.tensor_storages, table.tensor_views = storages, view_numbers
     for kind, name, size, stride, offset, requires_grad in views:
         dtype = vars(torch).get(name.rpartition("\n")[2]) if name else dtypes[kind]
         if not isinstance(dtype, torch.dtype) or dtype in _QUANTIZED:
-            plain, dtype, size, stride, offset = False, torch.uint8, (0,), (1,), 0  # not checked
+            simple, dtype, size, stride, offset = False, torch.uint8, (0,), (1,), 0  # not checked
         flags = REQUIRES_GRAD if requires_grad else 0
         table.views.append(View(dtype, tuple(size), tuple(stride), offset, flags))
-    return Scan(end, plain, {name.replace("\n", ".") for name in names}, keys, table)
+    dotted = {name.replace("\n", ".") for name in names}
+    return Scan(end, simple, dotted, keys, list(map(dtypes.__getitem__, kinds)), table)

@@ -1,14 +1,23 @@
-"""Telling what a file is from its first bytes."""
+"""From the first bytes to a reader. This is the only dispatch on the format."""
 
 from __future__ import annotations
 
-import enum
+import io
 import pickle
+import re
+from typing import Any
 
 from ..errors import CorruptDataError
-from ..transfer.media import Source
-from .pickles import is_record
+from ..transfer.buffers import as_bytes_view
+from ..transfer.media import MemorySource, Source, name_of, open_source
+from .base import Reader
+from .legacy import LegacyReader, TarReader
+from .pickles import PickleReader, Replay
+from .record.layout import OPENING_BYTES, is_record, may_be_record
+from .record.reader import RecordReader
+from .safetensors import MAX_HEADER_BYTES, SafetensorsReader
 from .torchzip.layout import LOCAL_MAGIC
+from .torchzip.reader import ZipReader
 
 _LEGACY_MAGIC = pickle.LONG1 + b"\x0a" + 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _UNPACK = "Unpack it first."
@@ -25,31 +34,23 @@ _IMPOSTORS = {
 }
 
 
-class Format(enum.Enum):
-    ZIP = "torch zip"
-    LEGACY = "torch legacy"
-    TAR = "torch tar"
-    SAFETENSORS = "safetensors"
-    RECORD = "fastmove record"
-    PICKLE = "pickle"
-
-
-def sniff(source: Source) -> Format:
-    """Leaves the source at its start. Raises for what is known to be no checkpoint."""
+def reader_for(source: Source) -> Reader:
+    """For a source that can seek. Raises for what is known to be no checkpoint."""
     head = bytes(source.read(512))
     source.seek(0)
     if not head:
         raise CorruptDataError(f"{source.name} is empty. Its writer or its download failed.")
     if LOCAL_MAGIC.startswith(head[:4]):
-        return Format.ZIP
+        return ZipReader(source)
     if is_record(head):
-        return Format.RECORD
-    if head[8:9] == b"{" and 2 <= int.from_bytes(head[:8], "little") <= 100_000_000:
-        return Format.SAFETENSORS
+        return RecordReader(source)
+    if head[8:9] == b"{" and 2 <= int.from_bytes(head[:8], "little") <= MAX_HEADER_BYTES:
+        return SafetensorsReader(source)
     if head[:1] == pickle.PROTO:
-        return Format.LEGACY if head.find(_LEGACY_MAGIC, 0, 24) in (2, 11) else Format.PICKLE
+        is_legacy = head.find(_LEGACY_MAGIC, 0, 24) in (2, 11)
+        return LegacyReader(source) if is_legacy else PickleReader(source, head[:OPENING_BYTES])
     if head[257:262] == b"ustar":
-        return Format.TAR
+        return TarReader(source)
     what = next((text for magic, text in _IMPOSTORS.items() if head.startswith(magic)), None)
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     if text.startswith(b"<"):
@@ -60,4 +61,42 @@ def sniff(source: Source) -> Format:
         what = f"of no known format: it starts with {head[:16]!r}."
     if what:
         raise CorruptDataError(f"{source.name} is not a checkpoint. It is {what}")
-    return Format.PICKLE
+    return PickleReader(source, head[:OPENING_BYTES])
+
+
+def pickle_in(data: Any) -> Reader:
+    """For the bytes of what the caller says is a pickle, and so is a record or else ordinary."""
+    view = as_bytes_view(data)
+    head = bytes(view[:OPENING_BYTES])
+    if is_record(head):
+        return RecordReader(MemorySource(view, "the pickle"))
+    source = Source(io.BytesIO(data if type(data) is bytes else view), "the pickle")
+    return PickleReader(source, head, lambda word: re.search(word, view) is not None)
+
+
+def next_pickle(file: Any) -> Reader:
+    """The same for a file. It never reads past the pickle, so a pipe neither blocks nor loses."""
+    if not (hasattr(file, "read") and hasattr(file, "readline")):
+        raise TypeError("file must have 'read' and 'readline' attributes")
+    head, taken = _look(file)
+    if is_record(head):
+        return RecordReader(open_source(file, taken))
+    return PickleReader(Source(Replay(file, taken) if taken else file, name_of(file)), head)
+
+
+def _look(file: Any) -> tuple[bytes, bytes]:
+    """The first bytes, and those of them that had to be taken from the file."""
+    head = b""
+    if type(file) is io.BytesIO:
+        head = file.read(OPENING_BYTES)
+        file.seek(-len(head), io.SEEK_CUR)
+        return head, b""
+    if hasattr(file, "peek"):
+        head = bytes(file.peek(OPENING_BYTES)[:OPENING_BYTES])
+        if len(head) == OPENING_BYTES or not may_be_record(head):
+            return head, b""
+    # No pickle ends inside the opening of a record, so each of these bytes is due.
+    head = b""
+    while len(head) < OPENING_BYTES and may_be_record(head) and (byte := file.read(1)):
+        head += byte
+    return head, head

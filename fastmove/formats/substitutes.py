@@ -1,24 +1,26 @@
-"""Pickles that others wrote, opened with fastmove's placement."""
+"""Applying fastmove's placement to pickles that torch or a stock pickler wrote."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import io
-import pickle
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .. import _torch
 from .._wire import session
 from .._wire.tensors import typed_storage
 from ..errors import cut_short, damaged
 from ..tensors.placement import Placement
-from .scan import storage_dtype
+from .base import LoadOptions
+from .scan import StorageId
+from .unpickler import unpickler_for
 
 
 class Substitutes:
@@ -32,8 +34,9 @@ class Substitutes:
         self._until_loaded = contextlib.ExitStack()
         self._follows_devices = False
 
-    def swap(self, found: Any) -> Any:
-        if found is torch.storage._load_from_bytes:
+    def find_class(self, find: Callable[[str, str], Any], module: str, name: str) -> Any:
+        found = find(module, name)
+        if found is _torch.load_from_bytes:
             return self._storage
         if found is torch.device and not self._follows_devices:
             self._follows_devices = True
@@ -43,16 +46,17 @@ class Substitutes:
 
     def _storage(self, data: bytes) -> Any:
         """A storage as stock pickle writes it: a whole legacy torch file."""
-        file = io.BytesIO(data)
-        for _ in ("magic", "version", "system"):
-            IdReader(file).load()
-        _, kind, _, location, count, *_ = IdReader(file).load()
-        IdReader(file).load()  # the keys
-        dtype = storage_dtype(kind)
-        if dtype is None:
-            raise damaged("the pickle", f"{kind} is not a kind of storage")
+        file, names = (
+            io.BytesIO(data),
+            LoadOptions(self._placement, find_class=lambda _, name: name),
+        )
+        # The fourth of its five pickles is the storage's persistent id.
+        parts = [unpickler_for(file, names, None, tuple).load() for _ in range(5)]
+        try:
+            _, dtype, location, size = StorageId.parse(parts[3][:5])
+        except ValueError as error:
+            raise damaged("the pickle", str(error)) from None
         contents = memoryview(data)[file.tell() + 8 :]
-        size = count * torch._utils._element_size(dtype)
         if location != "meta" and len(contents) < size:
             raise cut_short("the pickle", "a storage", size, len(contents))
         storage = session.storage(self._session, location, size, contents[:size], None)
@@ -63,16 +67,6 @@ class Substitutes:
         with self._placement, placing_wrappers(self._placement), self._until_loaded:
             yield
         self._session.uploads.finish()
-
-
-@functools.lru_cache(maxsize=16)
-def substituting(base: Any) -> Any:
-    """A subclass of an unpickler that applies its instance's `substitutes`."""
-
-    def find_class(self: Any, module: str, name: str) -> Any:
-        return self.substitutes.swap(base.find_class(self, module, name))
-
-    return type("Unpickler", (base,), {"find_class": find_class})
 
 
 class _FollowingDevices(TorchFunctionMode):
@@ -86,7 +80,7 @@ class _FollowingDevices(TorchFunctionMode):
         super().__init__()
         self._placement = placement
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         # Other code that calls the class, such as a __setstate__, names it. An unpickler does not.
         if func is torch.device and "device" not in sys._getframe(1).f_code.co_names:
@@ -94,21 +88,10 @@ class _FollowingDevices(TorchFunctionMode):
         return result
 
 
-_FollowingDevice = torch.device  # stored pickles may name it
-
-
-class IdReader(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> str:
-        return name
-
-    def persistent_load(self, pid: Any) -> Any:
-        return pid
-
-
 @contextlib.contextmanager
 def placing_wrappers(placement: Placement) -> Iterator[None]:
     """Places the tensors that have no storage, for which torch asks its own `map_location`."""
-    state = torch.serialization._serialization_tls
+    state = _torch.load_state or types.SimpleNamespace(map_location=None)
     previous, state.map_location = state.map_location, DeviceMap(placement)
     try:
         yield
@@ -127,7 +110,7 @@ class DeviceMap(dict[Any, Any]):
 
 
 def follow_devices(result: Any, placement: Placement) -> Any:
-    """Moves the device values in plain containers, for torch's unpicklers, which have no hook."""
+    """Moves the device values in dicts, lists and tuples. torch's unpicklers have no hook."""
     seen: dict[int, tuple[Any, Any]] = {}  # old and new; holding the old one keeps its id taken
 
     def follow(value: Any) -> Any:

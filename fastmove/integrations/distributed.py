@@ -9,12 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.staging import AsyncStager
 
-from ..formats import keyed as graph
-from ..formats.torchzip.split import TorchSplitter
-from ..tensors.placement import Placement
-from ..tensors.table import Contents, Table
-from ..transfer.buffers import view_of
-from ..transfer.hostcopy import Frozen
+from .. import Snapshot
 
 __all__ = ["SnapshotStager"]
 
@@ -30,11 +25,10 @@ class SnapshotStager(AsyncStager):
 
     def stage(self, state_dict: dict[str, Any]) -> Future[dict[str, Any]]:
         """Captures the state now. The result is its copy on the CPU, once that is complete."""
-        splitter = TorchSplitter(pickle.HIGHEST_PROTOCOL, pickle)
-        pickled = splitter.graph(state_dict)
+        snapshot = Snapshot(state_dict, pickle, pickle.HIGHEST_PROTOCOL)
         staged = _Staged()
         executor = ThreadPoolExecutor(1, "fastmove-stage")
-        executor.submit(staged.complete, pickled, Frozen(splitter.storages))
+        executor.submit(staged.complete, snapshot)
         executor.shutdown(wait=False)
         return staged
 
@@ -54,28 +48,13 @@ class _Staged(Future[dict[str, Any]]):
         if self._device is not None:
             torch.cuda.set_device(self._device)
 
-    def complete(self, pickled: bytes, frozen: Frozen) -> None:
+    def complete(self, snapshot: Snapshot) -> None:
         try:
             self._select_device()
-            self.set_result(_load_in_place(pickled, frozen))
+            self.set_result(snapshot.restore("cpu", share=True))
         except BaseException as error:
             self.set_exception(error)
 
     def result(self, timeout: float | None = None) -> dict[str, Any]:
         self._select_device()  # this is the first thing that the writing thread calls
         return super().result(timeout)
-
-
-def _load_in_place(pickled: bytes, frozen: Frozen) -> Any:
-    """Rebuilds the state around the snapshot's own memory, which each storage keeps alive."""
-    copies, lendable = frozen.pieces(), frozen.lendable()
-
-    def borrow(number: int) -> torch.UntypedStorage:
-        view = view_of(copies.addresses[number], copies.sizes[number], frozen)
-        return torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
-
-    def store(keys: list[str], table: Table, placement: Placement) -> Contents:
-        borrowed = {i: borrow(int(key)) for i, key in enumerate(keys) if int(key) in lendable}
-        return Contents(table, placement, lambda p: frozen.fill(p, map(int, keys)), borrowed)
-
-    return graph.load(pickled, "the staged state", store, Placement("cpu"), graph.Trust(False))

@@ -14,9 +14,7 @@ from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
 
-from ..checkpoint import load, save
-from ..snapshots import save_async
-from ..tensors.placement import MapLocation
+from .. import load, save, save_async
 
 __all__ = ["CheckpointIO"]
 
@@ -52,7 +50,7 @@ class CheckpointIO(TorchCheckpointIO):
             save(checkpoint, local, fsync=self._fsync)
 
     def load_checkpoint(
-        self, path: Any, map_location: MapLocation = "cpu", weights_only: bool | None = None
+        self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None
     ) -> dict[str, Any]:
         self.wait()
         local = _local(path)

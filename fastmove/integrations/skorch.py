@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import copy
-import sys
-from typing import Any, SupportsIndex
+from typing import Any
 
 import torch
 from skorch import NeuralNet
+from torch.overrides import TorchFunctionMode
 
-from .. import pickle
-from ..formats.inline.callers import Kind, identify_beyond_wrappers
-from ..module import Relocatable
-from ..pickling.walk import walk
-from ..tensors.placement import current_index
+from .. import Relocatable
 
 __all__ = ["RelocatableNet"]
 
@@ -27,6 +23,9 @@ class RelocatableNet(Relocatable):
     The module and the optimizer are pickled with the rest of the net, so each is written once and
     callbacks stay linked to them. On loading, `device` names the device that the tensors went to.
     """
+
+    # As in skorch. In shared memory, a worker's fit would change this net.
+    __fastmove_by_value__ = True
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -55,26 +54,26 @@ class RelocatableNet(Relocatable):
         if unset:
             vars(self)["device"] = None
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        caller, _ = identify_beyond_wrappers(self, sys._getframe().f_back)
-        if caller.kind is Kind.PROCESS:
-            # By value, as in skorch. In shared memory, a worker's fit would change this net.
-            return pickle.loads, (pickle.dumps(self, pickle_module=caller.pickle_module),)
-        return super().__reduce_ex__(protocol)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         state = self.__getstate__()
-        # torch refuses to copy an output that a module has kept, which skorch's pickle accepted.
-        for kept in walk(state, {}):
-            if isinstance(kept, torch.Tensor) and not kept.is_leaf:
-                memo.setdefault(id(kept), kept.detach().clone().requires_grad_())
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(state, memo))
+        with _CopyingOutputs():
+            state = copy.deepcopy(state, memo)
+        twin.__setstate__(state)
         return twin
 
     def __copy__(self) -> Any:
         """As in skorch, even a shallow copy has weights of its own."""
         return copy.deepcopy(self)
+
+
+class _CopyingOutputs(TorchFunctionMode):
+    """torch refuses to copy an output that a module has kept, which skorch's pickle accepted."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone().requires_grad_()
+        return func(*args, **(kwargs or {}))
 
 
 def _witness(state: dict[str, Any]) -> torch.Tensor | torch.device | None:
@@ -95,7 +94,7 @@ def _follow(setting: Any, landed: torch.device) -> Any:
     """The setting as the user wrote it if that is still true, otherwise the new device."""
     device = torch.device("cuda", setting) if isinstance(setting, int) else torch.device(setting)
     if device.type == landed.type and device.index is None and landed.index is not None:
-        device = torch.device(device.type, current_index(device))
+        device = torch.device(device.type, torch.get_device_module(device).current_device())
     if device == landed or device.type == landed.type == "cpu":
         return setting
     return landed if isinstance(setting, torch.device) else str(landed)

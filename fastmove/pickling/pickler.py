@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copyreg
 import functools
+import inspect
 import pickle
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +21,8 @@ Override = Callable[[Any], Any]
 
 # Entries in copyreg's table that fastmove has made, and that so express no wish of the user's.
 INERT_REDUCERS: list[Override] = []
+# Up to Python 3.12 the C pickler keeps the hook in a slot, which a subclass's method hides.
+_SLOT: Any = vars(pickle.Pickler).get("persistent_id")
 
 
 def override_for(context: RuleContext, fallback: Override | None, table: Any = None) -> Override:
@@ -68,13 +72,47 @@ def subclass(base: Any) -> Any:
 def dump(obj: object, file: Any, context: RuleContext, base: Any = None, **keywords: Any) -> None:
     """Pickles with the rules. `base` replaces the pickler class of the context's module."""
     pickler = subclass(base or context.pickle_module.Pickler)(file, context.protocol, **keywords)
-    pickler.reducer_override = override_for(context, getattr(pickler, "reducer_override", None))
-    if context.persistent_id:
-        pickler.persistent_id = context.persistent_id
+    rules = override_for(context, getattr(pickler, "reducer_override", None))
+    run_with(pickler, lambda: pickler.dump(obj), rules, context.persistent_id)
+
+
+def run_with(
+    pickler: Any, run: Callable[[], None], override: Override, persistent_id: Override | None
+) -> None:
+    """Gives a pickler these hooks for one run. They must not stay: they refer back to it, and that
+    cycle would keep the tensors in its memo alive."""
+    before = dict(vars(pickler))
+    own_id = persistent_id and persistent_id_of(pickler)
     try:
-        pickler.dump(obj)
+        pickler.reducer_override = override
+        if persistent_id:
+            _set_persistent_id(pickler, persistent_id)
+        run()
     finally:
-        del pickler.reducer_override  # a cycle would keep the memo's tensors alive
+        if own_id:
+            _set_persistent_id(pickler, own_id)
+        for name in ("reducer_override", "persistent_id"):
+            vars(pickler).pop(name, None)
+            if name in before:
+                vars(pickler)[name] = before[name]
+
+
+def persistent_id_of(pickler: Any) -> Override | None:
+    """The user's hook, if there is one, in a form that does not keep its pickler alive."""
+    hook = getattr(pickler, "persistent_id", None)
+    if getattr(hook, "__self__", None) is not pickler:
+        return hook
+    if not inspect.ismethod(hook) or hook.__func__ is pickle._Pickler.persistent_id:
+        return None
+    method: Any = weakref.WeakMethod(hook)
+    return lambda value: method()(value)
+
+
+def _set_persistent_id(pickler: Any, hook: Override) -> None:
+    if inspect.isgetsetdescriptor(_SLOT) and isinstance(pickler, pickle.Pickler):
+        _SLOT.__set__(pickler, hook)
+    else:
+        pickler.persistent_id = hook
 
 
 class Discard:
@@ -132,7 +170,7 @@ class _Trial(DryContext):
 
 
 def _reduce_method(method: types.MethodType, context: Context) -> Reduced:
-    """Plain pickle saves a method by name, even one that the loaded object will not have."""
+    """Stock pickle saves a method by name, even one that the loaded object will not have."""
     holder = method.__self__
     getattr(holder if isinstance(holder, type) else type(holder), method.__func__.__name__)
-    return context.usual(method)
+    return context.stock_reduce(method)

@@ -21,7 +21,7 @@ _MAPPINGS = frozenset((dict, collections.OrderedDict))
 
 
 def walk(root: object, seen: dict[int, object]) -> list[Any]:
-    """Every object other than plain data that a pickler may reach, in about the order it would.
+    """What a pickler may reach, literals and containers aside, in about the order it would.
 
     `seen` keeps what was visited alive, so that an id is not taken for a later object's.
     """

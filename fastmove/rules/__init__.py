@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch
 from .._wire.marks import may_be_marked
 from . import devices, distributions, modules, objects, optimizers, scalers, schedulers, tensors
 from .context import Context, Root
@@ -14,13 +15,13 @@ from .context import Context, Root
 Rule = Callable[[Any, Context], Any]
 
 _EXACT: dict[type, Rule] = {
-    torch.Tensor: tensors.reduce_plain,
-    torch.nn.Parameter: tensors.reduce_plain,
+    torch.Tensor: tensors.reduce_bare,
+    torch.nn.Parameter: tensors.reduce_bare,
     torch.UntypedStorage: tensors.reduce_storage,
     torch.TypedStorage: tensors.reduce_typed_storage,
     torch.device: devices.reduce_device,
     torch.Generator: devices.reduce_generator,
-    torch.nn.modules.module._WrappedHook: modules.reduce_wrapped_hook,
+    _torch.WrappedHook: modules.reduce_wrapped_hook,
 }
 _INHERITED: dict[type, Rule] = {
     torch.Tensor: tensors.reduce_any,
@@ -28,7 +29,7 @@ _INHERITED: dict[type, Rule] = {
     torch.optim.Optimizer: optimizers.reduce_optimizer,
     torch.optim.lr_scheduler.LRScheduler: schedulers.reduce_scheduler,
     torch.amp.GradScaler: scalers.reduce_scaler,
-    torch.distributions.transforms._InverseTransform: distributions.reduce_inverse,
+    _torch.InverseTransform: distributions.reduce_inverse,
 }
 
 # Types that may come out of any __getstate__ unannounced.

@@ -6,7 +6,7 @@ import abc
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,8 +16,19 @@ from ..errors import warn
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, bytearray))
 
 Reduced = tuple[Any, ...]
-# The fields of a View as a plain tuple, which is much cheaper to make.
+# The fields of a View as an unnamed tuple, which is much cheaper to make.
 Description = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int, int]
+
+
+class Parts(NamedTuple):
+    """A reduce value, with names for its parts."""
+
+    function: Any
+    arguments: tuple[Any, ...]
+    state: Any = None
+    items: Any = None
+    pairs: Any = None
+    setter: Any = None
 
 
 class Root:
@@ -124,7 +135,7 @@ class Context(abc.ABC):
 
     @abc.abstractmethod
     def tensor(self, storage: torch.UntypedStorage, description: Description) -> Reduced:
-        """A function and its arguments that rebuild a plain tensor or Parameter."""
+        """A call that rebuilds a bare tensor: an exact Tensor or Parameter."""
 
     @abc.abstractmethod
     def storage(self, storage: torch.UntypedStorage) -> Reduced: ...
@@ -137,7 +148,7 @@ class Context(abc.ABC):
         """What to put into a reduce value in place of a storage."""
         return storage
 
-    def usual(self, obj: object) -> Any:
+    def stock_reduce(self, obj: object) -> Any:
         """The reduce value that the object would have without fastmove."""
         return obj.__reduce_ex__(self.protocol)
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from .. import _torch
 from .._wire import graphs as wire
 from .._wire.objects import named
 from .context import ATOMS, Call, Context, Reduced
@@ -96,8 +97,9 @@ def _by_name(target: Any) -> Any:
     """Many of torch's functions and all of its operators cannot be pickled as they are."""
     if isinstance(target, str) or not str(getattr(target, "__module__", "")).startswith("torch"):
         return target
+    _torch.require("qualified_name")
     try:
-        package, _, path = fx.node._get_qualified_name(target).partition(".")
+        package, _, path = _torch.qualified_name(target).partition(".")
         return Call(named, package, path) if named(package, path) is target else target
     except (AttributeError, ImportError, RuntimeError):
         return target

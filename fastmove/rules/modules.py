@@ -9,15 +9,15 @@ import torch
 from torch.nn import Module
 from torch.optim import swa_utils
 
+from .. import _torch
 from .._wire import objects as wire
-from . import fx as graphs
+from . import fx
 from .context import Call, Context, Reduced
 from .objects import Step, amend, following, overrides, reserving_ids, state_of
 from .transients import without_marked
 
 _BASE_ATTRIBUTES = tuple(vars(Module()))
 _HOOK_TABLES = tuple(name for name in _BASE_ATTRIBUTES if "_hooks" in name)
-_DYNAMO = "torch._dynamo.eval_frame"
 _AVERAGERS = tuple(f"get_{kind}_{many}avg_fn" for kind in ("ema", "swa") for many in ("", "multi_"))
 
 
@@ -28,11 +28,11 @@ def reduce_module(module: Module, context: Context) -> Any:
     if _is_parametrized(module):
         reduced = _reduce_unparametrized(module, context)
         after.append((wire.reparametrize, list(attributes["_modules"]["parametrizations"])))
-    elif _is_defined_in(module, "__reduce__", "torch.fx.") and graphs.needs_saving(module, context):
-        reduced, steps = graphs.reduce_graph_module(module)
+    elif _is_defined_in(module, "__reduce__", "torch.fx.") and fx.needs_saving(module, context):
+        reduced, steps = fx.reduce_graph_module(module)
         after += steps
     else:
-        reduced = context.usual(module)
+        reduced = context.stock_reduce(module)
     if isinstance(reduced, str):
         return reduced
     if context.inside_root:
@@ -46,7 +46,7 @@ def reduce_module(module: Module, context: Context) -> Any:
         before.append((wire.set_attributes, without_marked(module, rest, context)))
     else:
         state = without_marked(module, state, context, reduced[1])
-    if state is None and after and _is_defined_in(module, "__reduce__", _DYNAMO):
+    if state is None and after and _is_defined_in(module, "__reduce__", _torch.DYNAMO):
         # A compiled module is rebuilt around its original, without its own hooks.
         hooks = (*_HOOK_TABLES, "_is_full_backward_hook")
         before.append((wire.set_attributes, {name: attributes[name] for name in hooks}))
@@ -73,7 +73,7 @@ def _is_defined_in(module: Module, method: str, package: str) -> bool:
 
 def _is_parametrized(module: Module) -> bool:
     return "parametrizations" in module.__dict__.get("_modules", ()) and _is_defined_in(
-        module, "__getstate__", "torch.nn.utils.parametrize"
+        module, "__getstate__", _torch.PARAMETRIZE
     )
 
 
@@ -89,7 +89,7 @@ def _reduce_unparametrized(module: Module, context: Context) -> Reduced:
         for name, slot in vars(base).items():
             if inspect.ismemberdescriptor(slot) and hasattr(module, name):
                 slot.__set__(twin, getattr(module, name))
-    function, arguments, *rest = context.usual(twin)
+    function, arguments, *rest = context.stock_reduce(twin)
     if function.__name__ == "__newobj__":  # a pickler insists that this gets the object's class
         function, arguments = wire.blank, (cls,)
     return function, arguments, *rest
@@ -111,14 +111,14 @@ def _averager(function: Any) -> Any:
 
 def reduce_wrapped_hook(wrapped: Any, context: Context) -> Reduced:
     hook = wrapped.hook
-    if getattr(hook, "__qualname__", "") != "weight_norm.<locals>._weight_norm_compat_hook":
-        return context.usual(wrapped)
+    if getattr(hook, "__qualname__", "") != _torch.WEIGHT_NORM_HOOK:
+        return context.stock_reduce(wrapped)
     return wire.weight_norm_hook, (inspect.getclosurevars(hook).nonlocals["name"],)
 
 
 def is_compile_context(cls: type) -> bool:
     """By name, because importing torch._dynamo takes seconds."""
-    return cls.__name__ == "OptimizeContext" and cls.__module__ == _DYNAMO
+    return cls.__name__ == _torch.COMPILE_CONTEXT and cls.__module__ == _torch.DYNAMO
 
 
 def reduce_compile_context(options: Any, context: Context) -> Reduced:

@@ -9,14 +9,14 @@ import torch
 
 from .._wire import marks
 from .._wire import objects as wire
-from .context import Context, Reduced, Root
+from .context import Context, Parts, Reduced, Root
 from .transients import without_marked
 
 Step = tuple[Any, ...]  # a function of the loaded object, then its other arguments
 
 
 def reduce_object(obj: object, context: Context) -> Any:
-    reduced = context.usual(obj)
+    reduced = context.stock_reduce(obj)
     if isinstance(reduced, str) or not marks.marked(obj):
         return reduced
     # A root meets a rule in any case. Other classes do only once they are known to have marks.
@@ -26,7 +26,8 @@ def reduce_object(obj: object, context: Context) -> Any:
 
 
 def following(reduced: Reduced) -> Reduced:
-    """Gives an object device values of its own: the memo may have one from outside any Root."""
+    """Gives the state new `torch.device` objects. Those inside a root follow the tensors on
+    loading, but one that the memo already has from outside would be written as it was there."""
     state = state_of(reduced)
     if type(state) is not dict or torch.device not in map(type, state.values()):
         return reduced
@@ -52,7 +53,7 @@ def amend(
     reduced: Reduced, state: Any, after: Sequence[Step] = (), before: Sequence[Step] = ()
 ) -> Reduced:
     """The reduce value with another state, and with steps to run around the setting of it."""
-    function, arguments, _, items, pairs, setter = (*reduced, None, None, None, None)[:6]
+    function, arguments, _, items, pairs, setter = Parts(*reduced)
     if after or before:
         setting = [] if state is None else [(setter or wire.set_state, state)]
         state, setter = (*before, *setting, *after), wire.run

@@ -15,7 +15,7 @@ from .transients import blank_out, slots_of, without_marked
 
 
 def reduce_optimizer(optimizer: Optimizer, context: Context) -> Any:
-    reduced = context.usual(optimizer)
+    reduced = context.stock_reduce(optimizer)
     if isinstance(reduced, str):
         return reduced
     cls = type(optimizer)

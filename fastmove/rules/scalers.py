@@ -24,7 +24,7 @@ def reduce_scaler(scaler: GradScaler, context: Context) -> Any:
         )
     as_torch = context.for_torch and attributes.get("_device") == "cpu"  # it loses nothing there
     if as_torch or overrides(type(scaler), GradScaler, "__getstate__", "__reduce__"):
-        reduced = context.usual(scaler)
+        reduced = context.stock_reduce(scaler)
     else:
         # Unlike torch's, this state keeps the scale as a tensor: reading it would stall the host.
         if pending:

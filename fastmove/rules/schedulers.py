@@ -22,7 +22,7 @@ from .transients import blank_out, without_marked
 
 
 def reduce_scheduler(scheduler: LRScheduler, context: Context) -> Any:
-    reduced = context.usual(scheduler)
+    reduced = context.stock_reduce(scheduler)
     if isinstance(reduced, str):
         return reduced
     relatives = list(family(scheduler))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 
+from .. import _torch
 from .._wire import tensors as wire
 from ..tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View
 from .context import SESSION, Context, Description, Reduced
@@ -29,6 +30,7 @@ _LAZY_STATE: dict[type, set[str]] = {
     torch.nn.UninitializedBuffer: {"persistent", "_is_buffer"},
 }
 _HAS_NAMES = hasattr(Tensor, "has_names")
+_HAS_HOOKS = bool(_torch.backward_hooks and _torch.accumulation_hooks)
 
 
 def reduce_storage(storage: torch.UntypedStorage, context: Context) -> Reduced:
@@ -49,8 +51,8 @@ def check_reach(storage: torch.UntypedStorage, description: Description) -> None
         )
 
 
-def reduce_plain(tensor: Any, context: Context) -> Reduced:
-    """The hot path: an exact Tensor or Parameter, dense and with nothing attached.
+def reduce_bare(tensor: Any, context: Context) -> Reduced:
+    """The hot path, for a bare tensor: an exact Tensor or Parameter, dense, with no attributes.
 
     Each question put to torch costs as much as copying a kilobyte, so it asks as few as it can.
     """
@@ -58,8 +60,7 @@ def reduce_plain(tensor: Any, context: Context) -> Reduced:
     if (
         dtype not in _REAL_DTYPES
         or tensor.__dict__
-        or tensor._backward_hooks
-        or tensor._post_accumulate_grad_hooks
+        or (_HAS_HOOKS and (tensor._backward_hooks or tensor._post_accumulate_grad_hooks))
         or not (tensor.is_cpu or tensor.is_cuda)
         or tensor.is_neg()
         or (_HAS_NAMES and tensor.has_names())
@@ -79,17 +80,17 @@ def reduce_any(tensor: Tensor, context: Context) -> Any:
     if _has_own_reduce(cls) or overrides(cls, Tensor, "__torch_dispatch__"):
         return _reduce_own_way(tensor, context)
     state = without_marked(tensor, _state(tensor), context)
-    is_usual_lazy = cls in _LAZY_STATE and _LAZY_STATE[cls] == set(state or ())
-    if context.for_torch and is_usual_lazy and not tensor.is_cuda:
+    is_stock_lazy = cls in _LAZY_STATE and _LAZY_STATE[cls] == set(state or ())
+    if context.for_torch and is_stock_lazy and not tensor.is_cuda:
         persistent = [state["persistent"]] if state else []
         return cls, (tensor.requires_grad, tensor.device, tensor.dtype, *persistent)
-    with torch._C.DisableTorchFunctionSubclass():
+    with _torch.without_subclasses():
         _warn_of_hooks(tensor, context)
         requires_grad = tensor.requires_grad
     # torch passes the state as an argument, which cannot work if it leads back to the tensor.
     as_torch = context.for_torch and not context.meets_again(tensor)
     as_torch = as_torch and _torch_can_rebuild(cls, state, requires_grad)
-    with torch._C.DisableTorchFunctionSubclass():
+    with _torch.without_subclasses():
         if cls in (Tensor, Parameter) and _is_view(tensor):
             flags = PARAMETER * (cls is Parameter) | REQUIRES_GRAD * requires_grad
             reduced = _reduce_view(tensor, flags, context)
@@ -129,20 +130,20 @@ def _reduce_cast(tensor: Tensor, requires_grad: bool, as_torch: bool, context: C
     if cls is Tensor and not requires_grad:
         return function, arguments
     if as_torch and cls is Parameter:
-        return torch._utils._rebuild_parameter, (data, requires_grad, None)
+        return _torch.rebuild_parameter, (data, requires_grad, None)
     if as_torch:
-        return torch._tensor._rebuild_from_type_v2, (function, cls, arguments, _flag(requires_grad))
+        return _torch.rebuild_from_type_v2, (function, cls, arguments, _flag(requires_grad))
     return wire.cast, (cls, requires_grad, function, *arguments)
 
 
 def _reduce_special(data: Tensor, context: Context) -> Reduced:
-    """Sparse, quantized and nested tensors: torch takes them apart into plain ones."""
-    function, arguments = data._reduce_ex_internal(context.protocol)
+    """Sparse, quantized and nested tensors: torch takes them apart into bare ones."""
+    function, arguments = _torch.reduce_ex_internal(data, context.protocol)
     if context.for_torch:
         return function, arguments
-    if function is torch._utils._rebuild_sparse_tensor:
+    if function is _torch.rebuild_sparse_tensor:
         return wire.sparse, arguments
-    if function is torch._utils._rebuild_nested_tensor:
+    if function is _torch.rebuild_nested_tensor:
         return wire.nested, (arguments[0], *(shape.tolist() for shape in arguments[1:]))
     return function, arguments
 
@@ -155,15 +156,15 @@ def _reduce_own_way(tensor: Tensor, context: Context) -> Any:
     elif _definer(type(tensor), "__reduce_ex__") in _STOCK_REDUCERS:
         reduced = tensor.__reduce__()  # Tensor.__reduce_ex__ would never call it
     else:
-        reduced = context.usual(tensor)
+        reduced = context.stock_reduce(tensor)
     if isinstance(reduced, str):
         return reduced
-    if reduced[0] is not torch._tensor._rebuild_from_type_v2 or len(reduced) > 2:
+    if reduced[0] is not _torch.rebuild_from_type_v2 or len(reduced) > 2:
         return amend(reduced, without_marked(tensor, state_of(reduced), context, reduced[1]))
     function, cls, arguments, state = reduced[1]
     state = without_marked(tensor, state, context)
     in_cycle = context.meets_again(tensor)
-    if function is torch._utils._rebuild_wrapper_subclass:
+    if function is _torch.rebuild_wrapper_subclass:
         _, dtype, size, strides, offset, layout, device, requires_grad = arguments
         if in_cycle or not context.for_torch:
             options = {"dtype": dtype, "strides": strides, "storage_offset": offset}
@@ -191,11 +192,11 @@ def _with_arguments(reduced: Reduced, state: Any) -> Reduced:
     if state is None:
         return reduced
     function, arguments = reduced
-    if function is torch._utils._rebuild_parameter:
-        return torch._utils._rebuild_parameter_with_state, (*arguments, state)
-    if function is torch._tensor._rebuild_from_type_v2:
+    if function is _torch.rebuild_parameter:
+        return _torch.rebuild_parameter_with_state, (*arguments, state)
+    if function is _torch.rebuild_from_type_v2:
         return function, (*arguments[:3], _followed_by(state, arguments[3]))
-    return torch._tensor._rebuild_from_type_v2, (function, Tensor, arguments, state)
+    return _torch.rebuild_from_type_v2, (function, Tensor, arguments, state)
 
 
 def _flag(requires_grad: bool) -> dict[str, bool]:
@@ -224,11 +225,11 @@ def _torch_can_rebuild(cls: type[Tensor], state: Any, requires_grad: bool) -> bo
     if cls is Parameter or not overrides(cls, Tensor, "__setattr__", "__torch_function__"):
         return True
     try:
-        trial = Tensor._make_subclass(cls, torch.empty(0, device="cpu"))
-        torch._utils._set_obj_state(trial, _followed_by(state, _flag(requires_grad)))
+        trial = _torch.make_subclass(cls, torch.empty(0, device="cpu"))
+        _torch.set_obj_state(trial, _followed_by(state, _flag(requires_grad)))
     except Exception:
         return False
-    with torch._C.DisableTorchFunctionSubclass():
+    with _torch.without_subclasses():
         return trial.requires_grad == requires_grad
 
 
@@ -261,7 +262,8 @@ def _has_own_reduce(cls: type) -> bool:
 
 
 def _warn_of_hooks(tensor: Tensor, context: Context) -> None:
-    for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
+    tables = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if _HAS_HOOKS else ()
+    for hooks in tables:
         for hook in hooks.values() if hooks else ():
             if not hasattr(hook, "__torch_unserializable__"):
                 context.warn(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.serialization import default_restore_location
 
+from .. import _torch
 from ..errors import DeviceFallbackWarning, warn
 from ..transfer import engine
 from ..transfer.engine import CPU
@@ -31,7 +32,7 @@ class Route(NamedTuple):
 
 @contextlib.contextmanager
 def map_location(where: MapLocation) -> Iterator[None]:
-    """Sets placement for loads that fastmove does not start, such as plain `pickle.loads`.
+    """Sets placement for loads that fastmove does not start, such as stock `pickle.loads`.
 
     `where` means what it means to `torch.load`. It applies to this thread or task only.
     """
@@ -122,7 +123,7 @@ class Placement:
             target = self._default(location)
         # torch checks the name, with its own errors, and fills in a missing index.
         if str(target).partition(":")[0] == "cuda":  # even an empty storage would make a context
-            device = torch.serialization._validate_device(str(target), "cuda")
+            device = _torch.validate_device(str(target), "cuda")
         else:
             device = default_restore_location(torch.UntypedStorage(), str(target)).device
         if device == META or engine.ordinal(device) is not None:

@@ -1,8 +1,8 @@
-"""The storages and plain tensors of one object, allocated and filled in bulk."""
+"""The storages and bare tensors of one object, allocated and filled in bulk."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -15,7 +15,8 @@ from .views import View
 
 @dataclass
 class Table:
-    """Columns, because a row of Python objects per tensor would cost as much as its copy."""
+    """The storages and bare tensors of an object. It has columns, because a row of Python objects
+    for each tensor would cost as much as its copy."""
 
     # Per storage.
     sizes: list[int] = field(default_factory=list)
@@ -33,18 +34,17 @@ class Table:
         return next((storage for storage, view in pairs if reaches[view] > sizes[storage]), None)
 
 
-class Contents:
-    """A table's storages and tensors on their devices.
+class Allocation:
+    """Memory on their devices for a table's storages. Fill `destinations`, then call `finish`.
 
-    `fill` gets one piece per storage, without offsets. Those bound for the meta device are empty,
-    and so are the `borrowed` ones, which are host storages that already have their bytes.
+    There is one destination for each storage. Those bound for the meta device are empty, and so
+    are the `borrowed` ones, which are host storages that already have their bytes.
     """
 
     def __init__(
         self,
         table: Table,
         placement: Placement,
-        fill: Callable[[Pieces], None],
         borrowed: Mapping[int, torch.UntypedStorage] | None = None,
     ) -> None:
         self._table = table
@@ -71,12 +71,15 @@ class Contents:
         if META in devices.values():
             sizes = [0 if owner.is_meta else size for owner, size in zip(self._owners, sizes)]
         addresses = [owner.data_ptr() for owner in self._owners]
-        fill(Pieces(addresses, sizes, [numbers[name] for name in table.locations]))
-
+        self.destinations = Pieces(addresses, sizes, [numbers[name] for name in table.locations])
+        self._routes = routes
         self._moved: dict[int, torch.UntypedStorage] = {}
-        if any(route.finish for route in routes.values()):
-            for index, name in enumerate(table.locations):
-                if finish := routes[name].finish:
+
+    def finish(self) -> None:
+        """Moves on those storages that could only be filled on the host."""
+        if any(route.finish for route in self._routes.values()):
+            for index, name in enumerate(self._table.locations):
+                if finish := self._routes[name].finish:
                     self._moved[index] = finish(self._owners[index].untyped_storage())
                     self._owners[index], self._shapes[index] = _GONE, None
 
@@ -112,7 +115,7 @@ class Contents:
             view = views[index]
             if shapes[storage] == index:
                 shapes[storage] = None
-                tensors.append(view.dress(owners[storage]) if view.flags else owners[storage])
+                tensors.append(view.with_flags(owners[storage]) if view.flags else owners[storage])
             else:
                 tensors.append(view.over(self.storage(storage)))
         return tensors

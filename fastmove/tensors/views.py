@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import pickle
 from typing import Any, NamedTuple
 
 import torch
+
+from .. import _torch
 
 # Stored in pickles: the values never change.
 REQUIRES_GRAD = 1
@@ -38,21 +42,24 @@ class View(NamedTuple):
             raise ValueError("a tensor has an impossible shape")
         return View(dtype_named(dtype), tuple(size), tuple(stride), offset, flags)
 
+    @staticmethod
+    def contiguous(dtype: torch.dtype, size: tuple[int, ...]) -> View:
+        steps = itertools.accumulate((max(n, 1) for n in size[:0:-1]), operator.mul, initial=1)
+        return View(dtype, size, tuple(steps)[::-1] if size else (), 0, 0)
+
     def over(self, storage: torch.UntypedStorage) -> torch.Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return self.dress(tensor.set_(storage, self.offset, self.size, self.stride))
+        return self.with_flags(tensor.set_(storage, self.offset, self.size, self.stride))
 
-    def dress(self, tensor: torch.Tensor) -> torch.Tensor:
+    def with_flags(self, tensor: torch.Tensor) -> torch.Tensor:
         """Applies the flags to a fresh tensor."""
         flags = self.flags
         if flags & CONJUGATE:
-            torch._C._set_conj(tensor, True)
+            _torch.set_conj(tensor, True)
         if flags & NEGATIVE:
-            torch._C._set_neg(tensor, True)
+            _torch.set_neg(tensor, True)
         if flags & PARAMETER:
-            return torch.Tensor._make_subclass(
-                torch.nn.Parameter, tensor, bool(flags & REQUIRES_GRAD)
-            )
+            return _torch.make_subclass(torch.nn.Parameter, tensor, bool(flags & REQUIRES_GRAD))
         return tensor.requires_grad_() if flags & REQUIRES_GRAD else tensor
 
 

@@ -28,6 +28,12 @@ def view_of(address: int, size: int, owner: object = None) -> memoryview:
     return memoryview(core.Span(address, size, owner))
 
 
+def scratch(size: int) -> memoryview:
+    """Host memory from the pool, which returns to it with the last view."""
+    lease = core.Lease(size, settings.current.options)
+    return view_of(lease.address, size, lease)
+
+
 def as_bytes_view(buffer: Any) -> memoryview:
     view = memoryview(buffer)
     if not view.c_contiguous:
@@ -77,8 +83,7 @@ def copies_of(
         pieces = engine.outgoing(storages)
         fits = blank and pieces.sizes == [blank.size]
         fresh = [blank.take() if blank and fits else new_bytes(size) for size in pieces.sizes]
-        pieces.offsets = [address for _, address in fresh]
-        crcs = engine.move(pieces, writing=True, checksum=True)
+        crcs = engine.copy(pieces, [address for _, address in fresh], outward=True, checksum=True)
         return [(data, crc) for (data, _), crc in zip(fresh, crcs)]
 
     return steady.holding(storages, copy)
@@ -90,30 +95,21 @@ def crc_of(buffer: bytes | memoryview) -> int:
         return crc32(buffer)
     pieces = Pieces()
     pieces.add_buffer(buffer)
-    pieces.offsets = pieces.addresses  # a piece that is moved onto itself is only checksummed
-    return engine.move(pieces, writing=True, checksum=True)[0]
+    return engine.copy(pieces, pieces.addresses, outward=True, checksum=True)[0]
 
 
 def expose(pieces: Pieces, checksum: bool) -> tuple[list[memoryview], list[int]]:
     """A view and a CRC of each piece. Host pieces are aliased, and the others share one copy."""
-    host = [i for i, device in enumerate(pieces.devices) if device == HOST]
-    remote = pieces.select([i for i, device in enumerate(pieces.devices) if device != HOST])
-    copy = None
-    if remote.sizes:
-        starts = list(accumulate((-(-size // 64) * 64 for size in remote.sizes), initial=0))
-        copy = core.Lease(starts.pop(), settings.current.options)
-        remote.offsets = [copy.address + start for start in starts]
-    aliased = pieces.select(host)
-    aliased.offsets = aliased.addresses  # only checksummed
-    crcs = engine.move(aliased + remote, writing=True, checksum=checksum)
-    from_host = zip(aliased.offsets, crcs)
-    from_device = zip(remote.offsets, crcs[len(host) :])
-    views, ordered_crcs = [], []
-    for size, device in zip(pieces.sizes, pieces.devices):
-        address, crc = next(from_host if device == HOST else from_device)
-        views.append(view_of(address, size, pieces if device == HOST else copy))
-        ordered_crcs.append(crc)
-    return views, ordered_crcs
+    remote = [i for i, device in enumerate(pieces.devices) if device != HOST]
+    addresses = list(pieces.addresses)
+    owners: list[object] = [pieces] * len(addresses)
+    if remote:
+        starts = list(accumulate((-(-pieces.sizes[i] // 64) * 64 for i in remote), initial=0))
+        lease = core.Lease(starts.pop(), settings.current.options)
+        for i, start in zip(remote, starts):
+            addresses[i], owners[i] = lease.address + start, lease
+    crcs = engine.copy(pieces, addresses, outward=True, checksum=checksum)
+    return list(map(view_of, addresses, pieces.sizes, owners)), crcs
 
 
 def check_not_moved(views: Sequence[memoryview]) -> None:
@@ -140,8 +136,7 @@ def _owner_of(view: memoryview) -> object:
 
 def fill(pieces: Pieces, views: Sequence[memoryview], checksum: bool) -> list[int]:
     """Copies each view into its piece, which has the same size."""
-    pieces.offsets = [core.address_of(view) for view in views]
-    return engine.move(pieces, writing=False, checksum=checksum)
+    return engine.copy(pieces, list(map(core.address_of, views)), outward=False, checksum=checksum)
 
 
 class Uploads:

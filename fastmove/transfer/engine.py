@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import _torch
 from . import settings
 from .checksum import engine_crc
 from .extension import core
@@ -138,7 +139,7 @@ def await_pinned(storages: Iterable[torch.UntypedStorage]) -> None:
         pinned = any(probe.set_(storage).is_pinned() for storage in storages)
     for index in range(torch.cuda.device_count() if pinned else 0):
         # Asking for the stream of a device without a context would create one.
-        if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+        if _torch.has_context(index):
             torch.cuda.current_stream(index).synchronize()
 
 
@@ -180,6 +181,15 @@ def move(
     for origins in pieces.origins:
         origins.check()
     return crcs
+
+
+def copy(pieces: Pieces, addresses: list[int], *, outward: bool, checksum: bool) -> list[int]:
+    """Copies each piece to its address in host memory if `outward`, and else from there.
+
+    A piece that is copied onto itself is only checksummed.
+    """
+    pieces.offsets = addresses  # memory is the medium that starts at address zero
+    return move(pieces, writing=outward, checksum=checksum)
 
 
 def empty_cache() -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 
 import torch
 
@@ -33,7 +33,7 @@ def _keep_blocks(
         probes[device].set_(storage).record_stream(streams[device])
 
 
-class Frozen:
+class HostCopy:
     """Host storages are copied at once. Device storages are copied in stream order, to pinned
     memory, while the caller goes on. The memory returns to the pool with the last reference."""
 
@@ -41,9 +41,9 @@ class Frozen:
         self, storages: Sequence[torch.UntypedStorage], deferred: Container[object] = ()
     ) -> None:
         """The current streams do not wait for the `deferred` storages until `hold_back`."""
-        steady.holding(storages, lambda: self._copy(storages, deferred))
+        steady.holding(storages, lambda: self._start(storages, deferred))
 
-    def _copy(self, storages: Sequence[torch.UntypedStorage], deferred: Container[object]) -> None:
+    def _start(self, storages: Sequence[torch.UntypedStorage], deferred: Container[object]) -> None:
         live = engine.outgoing(storages)
         options = settings.current.options
         self._sizes = live.sizes
@@ -93,7 +93,7 @@ class Frozen:
         if self._capture is not None:
             self._capture.hold_back(engine.current_streams(self._devices))
 
-    def lendable(self) -> set[int]:
+    def shareable(self) -> set[int]:
         """The numbers of the copies that can serve as the memory of ordinary CPU tensors.
 
         A pinned one has to be there in a forked child, which this arranges if it can, and has to
@@ -123,9 +123,3 @@ class Frozen:
         self.wait()
         count = len(self._sizes)
         return Pieces(list(self._addresses), list(self._sizes), [HOST] * count, owners=[self])
-
-    def fill(self, pieces: Pieces, numbers: Iterable[int]) -> None:
-        """Copies the storages with these numbers into the pieces."""
-        self.wait()
-        pieces.offsets = [self._addresses[number] for number in numbers]
-        engine.move(pieces, writing=False, checksum=False)

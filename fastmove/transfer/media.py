@@ -97,7 +97,7 @@ class Source:
         self.name = name
         self.size: int | None = None
         self.position = 0
-        self._file = file
+        self.file = file
         self._head = head
 
     def read(self, size: int) -> bytes | memoryview:
@@ -105,7 +105,7 @@ class Source:
         parts = [self._head[:size]] if self._head else []
         self._head = self._head[size:]
         missing = size - sum(map(len, parts))
-        while missing and (part := self._file.read(min(missing, _STEP_BYTES))):
+        while missing and (part := self.file.read(min(missing, _STEP_BYTES))):
             parts.append(part)
             missing -= len(part)
         self.position += size - missing
@@ -113,16 +113,16 @@ class Source:
 
     def seek(self, position: int) -> None:
         if position != self.position:
-            self._file.seek(self._file.tell() + position - self.position)
+            self.file.seek(self.file.tell() + position - self.position)
             self.position = position
 
     def measure(self) -> int:
         """The size of a stream that can seek."""
         if self.size is None:
-            here = self._file.tell()
-            self._file.seek(0, os.SEEK_END)
-            self.size = self._file.tell() - here + self.position
-            self._file.seek(here)
+            here = self.file.tell()
+            self.file.seek(0, os.SEEK_END)
+            self.size = self.file.tell() - here + self.position
+            self.file.seek(here)
         return self.size
 
     def move(
@@ -155,12 +155,12 @@ class Source:
     def _read_into(self, offset: int, address: int, size: int) -> int:
         self.seek(offset)
         with buffers.view_of(address, size) as view:
-            if type(self._file) not in (io.FileIO, *_BUFFERED):
+            if type(self.file) not in (io.FileIO, *_BUFFERED):
                 data = self.read(size)
                 view[: len(data)] = data
                 return len(data)
             done = 0
-            while done < size and (count := self._file.readinto(view[done:])):
+            while done < size and (count := self.file.readinto(view[done:])):
                 done += count
         self.position += done
         return done
@@ -195,11 +195,18 @@ class MemorySource(Source):
 
     def seek(self, position: int) -> None:
         self.position = position
-        if self._file:
-            self._file.seek(self._origin + position)
+        if self.file:
+            self.file.seek(self._origin + position)
 
     def _medium(self) -> tuple[engine.Medium, int]:
         return None, core.address_of(self._view)
+
+
+class AddressSource(Source):
+    """The process's memory, in which a position is an address."""
+
+    def _medium(self) -> tuple[engine.Medium, int]:
+        return None, 0
 
 
 def name_of(file: Any) -> str:

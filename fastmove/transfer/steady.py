@@ -14,14 +14,17 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import UntypedStorage
+
+from .. import _torch
 
 T = TypeVar("T")
 
-_sharing: dict[int, Any] = torch.storage._share_memory_map
-_sharing_lock = torch.storage._share_memory_lock
-_key_of = attrgetter("_cdata")
+# Without torch's table, the gates go into one that nobody reads. `Origins` still sees a move.
+_HAS_TABLE = not any(map(_torch.lacks, ("sharing", "sharing_lock", "storage_key")))
+_sharing: dict[int, Any] = _torch.sharing if _HAS_TABLE else {}
+_sharing_lock: Any = _torch.sharing_lock if _HAS_TABLE else threading.Lock()
+_key_of: Callable[[UntypedStorage], int] = _torch.storage_key if _HAS_TABLE else id
 
 _lock = threading.RLock()  # over `_holds` and the gates. A signal handler may enter it again.
 _holds: list[_Hold] = []
@@ -43,6 +46,7 @@ class Origins(NamedTuple):
     def check(self) -> None:
         """Catches every other cause of a move, such as `resize_` on another thread."""
         if not self.still_hold():
+            _torch.require("sharing", "sharing_lock", "storage_key")
             raise RuntimeError(
                 "a storage was moved or resized while it was being saved, so the save is "
                 "abandoned. Do not free or resize tensors from another thread or a callback "
@@ -141,7 +145,7 @@ def _remove_gates(keys: set[int]) -> None:
 
 def _forget_other_threads() -> None:
     _lock._at_fork_reinit()  # type: ignore[attr-defined]
-    _sharing_lock._at_fork_reinit()  # type: ignore[attr-defined]
+    _sharing_lock._at_fork_reinit()
     _holds.clear()
     _sharing.clear()
 

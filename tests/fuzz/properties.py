@@ -17,8 +17,10 @@ from zlib import crc32
 import torch
 
 import fastmove
-from fastmove.formats import record
-from fastmove.formats.record.layout import BODY_START
+from fastmove.formats.base import LoadOptions
+from fastmove.formats.record.layout import BODY_START, SIGNATURE
+from fastmove.formats.record.reader import RecordReader
+from fastmove.tensors.placement import Placement
 from fastmove.transfer.media import MemorySource
 
 
@@ -115,8 +117,8 @@ def check_file(data):
     return our_error is None
 
 
-class _StoppingReader(record.Reader):
-    def _unpickle(self, options, own_buffers):
+class _StoppingReader(RecordReader):
+    def _unpickle(self, options):
         return None
 
 
@@ -127,13 +129,13 @@ def check_record(data):
         # Whether a view that fits its storage can exist is for torch to say.
         with contextlib.suppress(RuntimeError, TypeError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            reader.load(record.ReadOptions("cpu"), ())
+            reader.load(LoadOptions(Placement("cpu")))
             return True
     return False
 
 
 def with_header_crc_repaired(data):
-    start, end = len(record.SIGNATURE) + 3, BODY_START - 13
+    start, end = len(SIGNATURE) + 3, BODY_START - 13
     return data[:end] + struct.pack("<I", crc32(data[start:end])) + data[end + 4 :]
 
 
@@ -148,7 +150,7 @@ class Targets:
             zipped(self._records[1], zipfile.ZIP_DEFLATED),
         ]
         self._record = fastmove.pickle.dumps(objects()[0], checksum=False)
-        reader = record.Reader(MemorySource(self._record, "the record"))
+        reader = RecordReader(MemorySource(self._record, "the record"))
         self._header = reader.header
         self.all = {
             "zip": (lambda data: check_file(with_zip_crcs_repaired(data)), files),

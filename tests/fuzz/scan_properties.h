@@ -13,7 +13,7 @@ inline bool is_sound(const fastmove::Scan& scan, std::string_view pickle) {
   auto are_sizes = [](const std::vector<int64_t>& numbers) {
     return std::all_of(numbers.begin(), numbers.end(), [](int64_t n) { return n >= 0; });
   };
-  bool sound = scan.end ? scan.end <= pickle.size() && pickle[scan.end - 1] == '.' : !scan.plain;
+  bool sound = scan.end ? scan.end <= pickle.size() && pickle[scan.end - 1] == '.' : !scan.simple;
   for (const auto& storage : scan.storages) {
     sound &= inside(storage.type) && inside(storage.key) && inside(storage.location) &&
              storage.count >= 0;

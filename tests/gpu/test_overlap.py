@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 
 import fastmove
-from fastmove.transfer.hostcopy import Frozen
+from fastmove.transfer.hostcopy import HostCopy
 
 from ..cudasim import counting
 from ..rules.test_tensors import Wrapper
@@ -99,7 +99,7 @@ def test_forward_does_not_wait_and_nor_does_the_host():
 
 @pytest.mark.counts
 def test_a_removed_wait_is_caught(monkeypatch):
-    monkeypatch.setattr(Frozen, "hold_back", lambda self: None)
+    monkeypatch.setattr(HostCopy, "hold_back", lambda self: None)
     model = Model()
     optimizer = Counting(model.parameters())
     snapshot = fastmove.snapshot(state_of(model, optimizer), overlap=optimizer)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import fastmove
-from fastmove.integrations import distributed
+from fastmove import overlap
 from fastmove.integrations.distributed import SnapshotStager
 
 from ..support import Net, assert_same, mixed, python, shares
@@ -30,14 +30,14 @@ def test_staged_state_is_a_copy_with_the_same_sharing():
 
 
 def test_staged_tensors_are_the_snapshot_and_keep_it_alive(monkeypatch):
-    made, make = [], distributed.Frozen
+    made, make = [], overlap.HostCopy
 
-    def frozen(storages):
-        result = make(storages)
+    def noting(*arguments):
+        result = make(*arguments)
         made.append((weakref.ref(result), result.pieces().addresses))
         return result
 
-    monkeypatch.setattr(distributed, "Frozen", frozen)
+    monkeypatch.setattr(overlap, "HostCopy", noting)
     stager = SnapshotStager()
     kept = stager.stage({"a": torch.ones(100_000)}).result()["a"][5:]
     stager.close()

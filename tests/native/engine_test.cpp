@@ -439,7 +439,7 @@ void test_scan_of_mutated_pickles(Random& random) {
       "\x89"
       "ccollections\nOrderedDict\n)RtRs."s;
   Scan scan = scan_pickle(original);
-  CHECK(scan.plain && scan.end == original.size() && scan.tensor_views.size() == 1);
+  CHECK(scan.simple && scan.end == original.size() && scan.tensor_views.size() == 1);
   for (int round = 0; round < 10'000; round++) {
     std::string mutated = original;
     for (auto edits = 1 + random() % 3; edits--;) {

@@ -127,7 +127,7 @@ def test_transient_on_classes_modules_and_other_objects(trip):
 
 
 @dataclasses.dataclass(slots=True, frozen=True)
-class Frozen(fastmove.Relocatable):
+class HostCopy(fastmove.Relocatable):
     kept: int
     lock: object
 
@@ -142,9 +142,9 @@ class Versioned(Box):
 
 @every_route
 def test_transient_under_a_rearranged_state(trip):
-    fastmove.transient(Frozen, "lock")
+    fastmove.transient(HostCopy, "lock")
     fastmove.transient(Versioned, "lock")
-    frozen, versioned = trip([Frozen(1, threading.Lock()), Versioned(2, lock=threading.Lock())])
+    frozen, versioned = trip([HostCopy(1, threading.Lock()), Versioned(2, lock=threading.Lock())])
     assert (frozen.kept, frozen.lock, versioned.value, versioned.lock) == (1, None, 2, None)
 
 

@@ -19,7 +19,7 @@ class Slotted:
 
 
 @dataclasses.dataclass(slots=True, frozen=True)
-class Frozen:
+class HostCopy:
     kept: object
     marked: object
 
@@ -85,12 +85,12 @@ class Dropping(Plain):
         return {"kept": self.kept, "version": 2}
 
 
-for cls in (Slotted, Frozen, Plain, Descent):
+for cls in (Slotted, HostCopy, Plain, Descent):
     fastmove.transient(cls, "marked", "unset")
 
 
 @every_route
-@pytest.mark.parametrize("cls", [Slotted, Frozen, Plain, Versioned, OwnReduce, Descent])
+@pytest.mark.parametrize("cls", [Slotted, HostCopy, Plain, Versioned, OwnReduce, Descent])
 @pytest.mark.parametrize("value", [torch.ones(1), (), "text", 7, {"marked": 1}], ids=repr)
 def test_an_unmarked_attribute_may_hold_the_same_object(trip, cls, value):
     loaded = trip(cls(value, value))

@@ -16,6 +16,8 @@ import threading
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from ... import _torch
+
 
 class Kind(enum.Enum):
     PICKLER = "someone else's pickler, under which the mixin applies the rules"
@@ -29,11 +31,11 @@ class Caller(NamedTuple):
 
 
 _PICKLER, _OTHER = Caller(Kind.PICKLER), Caller(Kind.OTHER)
-_OTHER_HOSTS = ("copy", "torch.serialization", "torch.package.package_exporter")
+_OTHER_HOSTS = ("copy", _torch.SERIALIZATION, _torch.PACKAGE_EXPORTER)
 _PROCESS_HOSTS = (
     "multiprocessing.reduction",
     "multiprocess.reduction",
-    "torch.multiprocessing.queue",
+    _torch.QUEUE,
     "loky.backend.reduction",
 )
 _OWN_PICKLERS = ("fastmove.pickle", "fastmove.pickling.", "fastmove.rules.", "fastmove.formats.")

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ... import _torch
 from ..._wire import marks, session
 from ..._wire import tensors as wire
 from ..._wire.objects import same
@@ -27,8 +28,8 @@ from ...rules.tensors import check_reach
 from ...tensors.views import View
 from ...transfer.buffers import SMALL_BYTES
 from ...transfer.engine import CPU
-from .loans import lent_reducer
 from .prefetch import HostReader, Prefetcher
+from .registry import forwarding_reducer
 
 _BUFFER_BYTES = 1024  # smaller storages are not worth a buffer of their own
 _TRUSTED_PACKAGES = frozenset(("torch", "numpy", "fastmove", *sys.stdlib_module_names))
@@ -45,7 +46,7 @@ class _Classes:
         self.marks_made = marks.made
         self.rules: dict[type, Rule | None] = {}
         self.with_user_code: dict[type, bool] = {}
-        self.settled: set[type] = set()  # lent, or never to be
+        self.settled: set[type] = set()  # in copyreg's table, or never to be
 
 
 class Ledger:
@@ -57,7 +58,7 @@ class Ledger:
 
     def __init__(self, written: Handles | None = None) -> None:
         self.times_reduced = 0
-        self.sees_loans = False
+        self.reads_copyreg = False
         self._start(written)
 
     def _start(self, written: Handles | None = None) -> None:
@@ -87,7 +88,7 @@ class Handle:
 
     __slots__ = ("__weakref__", "_context", "_is_new", "_storage", "_written")
 
-    def __init__(self, storage: torch.UntypedStorage, context: StreamContext) -> None:
+    def __init__(self, storage: torch.UntypedStorage, context: InlineContext) -> None:
         self._storage = storage
         self._context = context
         self._is_new = True
@@ -133,7 +134,7 @@ def _alive(handles: Handles, key: int) -> Handle | None:
     return reference() if reference else None
 
 
-class StreamContext(RuleContext):
+class InlineContext(RuleContext):
     """Tensors and storages pass through the pickler's own memo, so identity holds across the
     whole pickle and not only within one Relocatable."""
 
@@ -175,7 +176,7 @@ class StreamContext(RuleContext):
             rules[cls] = _watch if rule is None and watched else rule
         return rules[cls]
 
-    def usual(self, obj: object) -> Any:
+    def stock_reduce(self, obj: object) -> Any:
         if not self.has_user_code(type(obj)):
             return self._ask(obj)
         reduced = self.ledger.prefetcher.watch(lambda: self._ask(obj))
@@ -213,7 +214,7 @@ class StreamContext(RuleContext):
 
 
 def _watch(obj: object, context: Context) -> Any:
-    return context.usual(obj)
+    return context.stock_reduce(obj)
 
 
 def _is_users(method: object) -> bool:
@@ -224,7 +225,7 @@ def _is_users(method: object) -> bool:
 
 def _has_unwatched_code(cls: type) -> bool:
     """Whether a pickler calls a user's code for this class without passing through a rule."""
-    reducer = copyreg.dispatch_table.get(cls, lent_reducer)  # type: ignore[attr-defined]
+    reducer = copyreg.dispatch_table.get(cls, forwarding_reducer)  # type: ignore[attr-defined]
     return _is_users(reducer) or _is_users(cls.__reduce_ex__)
 
 
@@ -234,7 +235,7 @@ def _storage_of(obj: Any) -> torch.UntypedStorage | None:
     if type(obj).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
     try:
-        with torch._C.DisableTorchFunctionSubclass():
+        with _torch.without_subclasses():
             return obj.untyped_storage()
     except RuntimeError:  # a sparse tensor, for one, has none
         return None

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import inspect
-import pickle
+import functools
 import types
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from ..._wire import session, tensors
 from ...pickling.explain import raise_explained
-from ...pickling.pickler import Override, override_for
+from ...pickling.pickler import Override, override_for, persistent_id_of, run_with
 from ...rules.context import SESSION, Call, Extent, Later
 from ...tensors.views import View
-from .context import HOLDERS, Handle, Ledger, StreamContext
+from .context import HOLDERS, Handle, InlineContext, Ledger
 
 _OUR_CLASSES = frozenset((Call, Later, Handle, Ledger))
-# Up to Python 3.12 the C pickler keeps the hook in a slot, which a subclass's method hides.
-_SLOT: Any = vars(pickle.Pickler).get("persistent_id")
 
 
 def dump_inline(
     pickler: Any,
     dump: Callable[[Any], None],
     obj: object,
-    context: StreamContext,
+    context: InlineContext,
     override: Override | None = None,
     table: Any = None,
 ) -> None:
@@ -55,50 +51,32 @@ def dump_inline(
         return None if curtain.hides(value) else persistent_id(value)  # type: ignore[misc]
 
     wrapper = Call(session.finish, SESSION, obj)
-    before = dict(vars(pickler))
+    # With hooks that a second run would not have, the search for a culprit could blame wrongly.
+    is_hooked = "reducer_override" in vars(pickler) or override or table or persistent_id
     try:
-        pickler.reducer_override = chained if hooks or persistent_id else rules
-        if persistent_id:
-            _set_persistent_id(pickler, filtered)
         # Data without tensors is written exactly as the standard module writes it.
         context.awaits_uploads = any(issubclass(type(x), HOLDERS) for x in context.discover(obj))
-        dump(wrapper if context.awaits_uploads else obj)
+        run_with(
+            pickler,
+            functools.partial(dump, wrapper if context.awaits_uploads else obj),
+            chained if hooks or persistent_id else rules,
+            filtered if persistent_id else None,
+        )
     except Exception:
-        # With hooks that a second run would not have, it could blame the wrong object.
-        hooked = "reducer_override" in before or override or table or persistent_id
-        if type(pickler).__module__.startswith("fastmove.") and not hooked:
+        if type(pickler).__module__.startswith("fastmove.") and not is_hooked:
             raise_explained(obj, context)
         raise
     finally:
         context.ledger.forget()
-        if persistent_id:
-            _set_persistent_id(pickler, persistent_id)
-        for name in ("reducer_override", "persistent_id"):
-            vars(pickler).pop(name, None)
-            if name in before:
-                vars(pickler)[name] = before[name]
-
-
-def persistent_id_of(pickler: Any) -> Override | None:
-    """The user's hook, if there is one, in a form that does not keep its pickler alive."""
-    hook = getattr(pickler, "persistent_id", None)
-    if getattr(hook, "__self__", None) is not pickler:
-        return hook
-    if not inspect.ismethod(hook) or hook.__func__ is pickle._Pickler.persistent_id:
-        return None
-    method: Any = weakref.WeakMethod(hook)
-    return lambda value: method()(value)
-
-
-def _set_persistent_id(pickler: Any, hook: Override) -> None:
-    if inspect.isgetsetdescriptor(_SLOT) and isinstance(pickler, pickle.Pickler):
-        _SLOT.__set__(pickler, hook)
-    else:
-        pickler.persistent_id = hook
 
 
 class _Curtain:
-    """Tells what the rules add to a pickle from what the user has given."""
+    """Tells what the rules add to a pickle from what the user has given.
+
+    The user's `persistent_id` is called for every object that is saved, down to the strings that
+    name a function, and must see only their own. So when one of ours goes by, the curtain notes
+    which parts of it the pickler will save next, and hides those too.
+    """
 
     def __init__(self) -> None:
         self.extent = Extent()  # of a reduce value with nothing of the user's in it

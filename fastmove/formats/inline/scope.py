@@ -4,13 +4,13 @@ A root's `__reduce_ex__` changes nothing outside its reduce value. That value ca
 is the pickler that takes them, by saving them in order:
 
 1. *Opening.* It is shown the ledger that was last used from the same anchor. If its memo does not
-   have that one, it gets a new one. Then the scope starts to answer for the classes that it lends.
+   have that one, it gets a new one. Then the scope starts to answer copyreg's entries.
 2. The root's state.
 3. *Closing*, after which the loaded pickle waits for its uploads.
 
 If the dump fails in between, the pickler frees the reduce value, and with it a token on which the
 scope's life hangs. Should something keep the token, the scope stays open for later dumps from that
-anchor. They are then written with the rules, and still with their own values: see stream.py.
+anchor. They are then written with the rules, and still with their own values: see context.py.
 """
 
 from __future__ import annotations
@@ -25,12 +25,12 @@ from typing import Any
 from ..._wire import marks, objects, session
 from ...errors import warn
 from ...rules import BASIC_TYPES, modules
-from ...rules.context import ATOMS, SESSION, Call, Later, Reduced, Root, with_token
+from ...rules.context import ATOMS, SESSION, Call, Later, Parts, Reduced, Root, with_token
 from ...rules.objects import amend, state_of
-from . import loans
+from . import registry
 from .callers import Anchor, anchor_of
 from .carriers import LOOKALIKES, Carrier, Opening, carrier_for
-from .context import HOLDERS, Ledger, StreamContext
+from .context import HOLDERS, InlineContext, Ledger
 
 _ledgers: dict[Anchor, weakref.ref[Ledger]] = {}
 _DROPPED = "did not pass on the state that it got from super()"
@@ -39,7 +39,7 @@ _TRIVIAL = ATOMS | {type}
 
 def scope_at(anchor: Anchor) -> Scope | None:
     """The open scope of the dump that is running there."""
-    return loans.borrowers.get(anchor)
+    return registry.open_scopes.get(anchor)
 
 
 def _last_ledger(anchor: Anchor) -> Ledger | None:
@@ -47,7 +47,7 @@ def _last_ledger(anchor: Anchor) -> Ledger | None:
     return reference() if reference else None
 
 
-class Scope(StreamContext):
+class Scope(InlineContext):
     inside_root = True
     root_id = 0
     _hook_id = -1  # the highest, to be reserved on closing
@@ -59,7 +59,8 @@ class Scope(StreamContext):
     _outer: Scope | None = None
 
     def __init__(self, protocol: int, pickle_module: Any, anchor: Anchor) -> None:
-        """Until it opens, the ledger may be another pickler's. It only saves work on classes."""
+        """Until the scope opens, its ledger may be another pickler's. Only what that has worked out
+        about classes is used, which holds for any pickler."""
         super().__init__(protocol, pickle_module, True, _last_ledger(anchor) or Ledger())
 
     def enter_root(self, reduced: Reduced) -> Reduced:
@@ -67,7 +68,7 @@ class Scope(StreamContext):
 
     def reduce(self, obj: object) -> Any:
         rule = self.rule_for(type(obj))
-        return rule(obj, self) if rule else self.usual(obj)
+        return rule(obj, self) if rule else self.stock_reduce(obj)
 
     def reduce_entered(self, root: Root) -> Any:
         """For the mixin's `__reduce_ex__`. A subclass's own is running already, if it has one."""
@@ -79,13 +80,13 @@ class Scope(StreamContext):
         return reduced if isinstance(reduced, str) else self._without_hook_step(reduced)
 
     def _without_hook_step(self, reduced: Reduced) -> Reduced:
-        """Leaves the one step that is common to the closing, so that a module with hooks needs no
-        state setter, which its own `__reduce_ex__` would not expect."""
-        if len(reduced) == 6 and reduced[5] is objects.run:
-            functions, values = [step[0] for step in reduced[2]], [step[-1] for step in reduced[2]]
-            if functions == [objects.set_state, objects.reserve_hook_ids]:
-                self._hook_id = max(self._hook_id, values[1])
-                return *reduced[:2], values[0], *reduced[3:5]
+        """A module with hooks gets a state setter, only to reserve their ids after loading. A
+        class's own `__reduce_ex__` would not expect a setter, so the closing does that instead."""
+        if len(reduced) == len(Parts._fields) and (parts := Parts(*reduced)).setter is objects.run:
+            steps = parts.state
+            if [step[0] for step in steps] == [objects.set_state, objects.reserve_hook_ids]:
+                self._hook_id = max(self._hook_id, steps[1][1])
+                return parts._replace(state=steps[0][1])[:-1]
         return reduced
 
     def _ask(self, obj: Any) -> Any:
@@ -99,11 +100,11 @@ class Scope(StreamContext):
         for obj in found:
             if (cls := type(obj)) in settled:
                 continue
-            reaches_mixin = Root in cls.__mro__ and not loans.ignores_protocol(cls)
+            reaches_mixin = Root in cls.__mro__ and not registry.ignores_protocol(cls)
             if reaches_mixin or self.rule_for(cls) is None:
                 settled.add(cls)
             elif self._needs_entry(obj):
-                loans.lend(cls)
+                registry.register(cls)
                 settled.add(cls)
         return found
 
@@ -111,7 +112,7 @@ class Scope(StreamContext):
         cls = type(obj)
         if marks.marked(obj):
             return True
-        return loans.ignores_protocol(cls) and (
+        return registry.ignores_protocol(cls) and (
             self.has_user_code(cls) or not modules.is_ordinary(obj)
         )
 
@@ -119,19 +120,20 @@ class Scope(StreamContext):
         """The root's reduce value, with the steps in it.
 
         `is_wrapped` says that the class's own `__reduce_ex__` gets it first. That may look at it
-        or edit it, so it keeps its usual shape wherever it can.
+        or edit it, so it keeps its stock shape wherever it can.
         """
         reduced = self.reduce_entered(root)
         if isinstance(reduced, str):
             return reduced
-        function, arguments = reduced[:2]
-        items = None
-        if any(part is not None for part in reduced[3:5]):  # iterators cannot be looked into
-            items = [None if part is None else list(part) for part in reduced[3:5]]
-            reduced = *reduced[:3], *(None if i is None else iter(i) for i in items), *reduced[5:]
+        parts, items = Parts(*reduced), None
+        function, arguments = parts.function, parts.arguments
+        if parts.items is not None or parts.pairs is not None:  # iterators cannot be looked into
+            items = [None if part is None else list(part) for part in (parts.items, parts.pairs)]
+            listed, paired = (None if part is None else iter(part) for part in items)
+            reduced = parts._replace(items=listed, pairs=paired)[: len(reduced)]
         # Under cloudpickle and dill even the class may hold tensors.
         opens_early = items or self.pickle_module is not pickle or not _are_trivial(arguments)
-        if state_of(reduced) is None:
+        if state_of(reduced) is None:  # the steps travel as the state, so they need one
             if not opens_early:
                 return reduced
             if not hasattr(root, "__setstate__"):
@@ -151,12 +153,13 @@ class Scope(StreamContext):
             check = weakref.finalize(carrier.token, self._warn_of_no_scope, type(root), _DROPPED)
             check.atexit = False
         reduced = function, arguments, carrier, *reduced[3:]
-        if opens_early and not is_wrapped:  # a traceback through the carrier must not have it
+        # A traceback that holds the carrier would keep its token, and so the scope, alive.
+        if opens_early and not is_wrapped:
             return with_token(reduced, vars(carrier).pop("token"))
         return reduced
 
     def enclose_value(self, value: object, by_value: Callable[[], Reduced]) -> Reduced:
-        """Unpickles as `value`. A pickler that sees no loans gets `by_value()` instead."""
+        """Unpickles as `value`. A pickler that does not read copyreg gets `by_value()`."""
         self._contents = value
         chosen = Later(lambda: (objects.same, (value,)) if self._anchor else by_value())
         return objects.same, (self._carrier(chosen, False),)
@@ -173,7 +176,8 @@ class Scope(StreamContext):
         return session.finish, (Call(opening[0], *opening[1]), value, closing, token)
 
     def opening(self, frame: FrameType | None, then: object) -> Reduced:
-        """Unpickles as `then`. Every new pickler takes the same steps, so the bytes repeat."""
+        """Opens the scope, and unpickles as `then`. With no earlier ledger it shows a throwaway
+        one, so that the bytes do not depend on what other picklers have done."""
         if self.was_reached or not (self._token and self._token() is not None):
             return objects.same, (then,)
         self.was_reached = True
@@ -182,27 +186,31 @@ class Scope(StreamContext):
         return shown, (Later(self._check_ledger, anchor, shown, shown.times_reduced, then),)
 
     def _check_ledger(self, anchor: Anchor, shown: Ledger, times: int, then: object) -> Reduced:
+        """The pickler has just saved `shown`. If it did not reduce it, it had it in its memo, and
+        so the ledger is its own. Any other gets a new ledger, and a probe."""
         if shown.times_reduced == times == 1:
             return self._open(anchor, shown, then)
-        ledger, probe = Ledger(), loans.Probe()
+        ledger, probe = Ledger(), registry.Probe()
         _ledgers[anchor] = weakref.ref(ledger, functools.partial(_ledgers.pop, anchor))
         for cls in BASIC_TYPES:
-            loans.lend(cls)
+            registry.register(cls)
         return ledger, (Call(probe, Later(self._check_probe, anchor, ledger, probe, then)),)
 
     def _check_probe(self, anchor: Anchor, ledger: Ledger, probe: Any, then: object) -> Reduced:
-        ledger.sees_loans = probe.sees_loans
+        ledger.reads_copyreg = probe.reads_copyreg
         return self._open(anchor, ledger, then)
 
     def _open(self, anchor: Anchor, ledger: Ledger, then: object) -> Reduced:
         self.use(ledger)
         contents, self._contents = self._contents, None
-        if ledger.sees_loans and self._token:
-            self._anchor, self._outer = anchor, loans.borrowers.get(anchor)
+        if ledger.reads_copyreg and self._token:
+            self._anchor, self._outer = anchor, registry.open_scopes.get(anchor)
             ledger.prefetcher.discard()
             self.discover(contents)
-            self._token = weakref.ref(self._token(), functools.partial(loans.borrowers.pop, anchor))
-            loans.borrowers[anchor] = self
+            self._token = weakref.ref(
+                self._token(), functools.partial(registry.open_scopes.pop, anchor)
+            )
+            registry.open_scopes[anchor] = self
         elif self.root_id:
             self.warn(
                 "this pickler has a dispatch_table of its own, so a Relocatable is written as "
@@ -213,11 +221,11 @@ class Scope(StreamContext):
     def _close(self) -> Reduced:
         anchor, outer = self._anchor, self._outer
         self.ledger.prefetcher.discard()
-        if anchor is not None and loans.borrowers.get(anchor) is self:
+        if anchor is not None and registry.open_scopes.get(anchor) is self:
             if outer is not None and outer._token and outer._token() is not None:
-                loans.borrowers[anchor] = outer
+                registry.open_scopes[anchor] = outer
             else:
-                del loans.borrowers[anchor]
+                del registry.open_scopes[anchor]
         self._anchor = self._outer = self._token = None  # last: until here the token may close it
         if self._hook_id >= 0:
             return objects.reserve_hook_ids, (None, self._hook_id)

@@ -6,12 +6,14 @@ import io
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 
 from ...tensors.views import View, dtype_named
-from ..scan import storage_dtype
+from ...transfer.checksum import crc32
+from ..scan import StorageId
+from ..spans import Tally
 from .symbolic import OUT_OF_BAND, Blob, Global, Machine, Node
 
 _MAX_DIMENSIONS = 256
@@ -56,6 +58,11 @@ class Inline:
         return [self.data.encode("latin-1")]
 
 
+class Listing(NamedTuple):
+    root: Any
+    tensors: list[Tensor]  # also those that no key path leads to
+
+
 def checked_shape(shape: Any) -> tuple[int, ...]:
     if not (
         type(shape) in (tuple, list)
@@ -92,7 +99,7 @@ class Rebuilder(Machine):
         super().__init__(file, end)
         self.tensors: list[Tensor] = []
         self.storages: list[Storage] = []  # those of a record's table
-        self.keyed: dict[str, tuple[Storage, int]] = {}  # with the size of an element
+        self.keyed: dict[str, Storage] = {}
         self.inline: list[Inline] = []
         self.out_of_band = 0
         self._dimensions = 0
@@ -101,12 +108,23 @@ class Rebuilder(Machine):
     def persistent(self, identifier: Any) -> Any:
         if type(identifier) is not tuple or len(identifier) < 5 or identifier[0] != "storage":
             return Node()
-        kind, key, location, count = identifier[1:5]
-        dtype = storage_dtype(kind.rpartition(".")[2])
-        if dtype is None or type(key) is not str or type(count) is not int:
-            raise ValueError("it describes a storage wrongly")
-        storage = Storage(count * dtype.itemsize, location)
-        return whole(self.keyed.setdefault(key, (storage, dtype.itemsize))[0], str(dtype))
+        saved = StorageId.parse(identifier[:5])  # the legacy format has a sixth item
+        storage = self.keyed.setdefault(saved.key, Storage(saved.size, saved.location))
+        return whole(storage, str(saved.dtype))
+
+    def verify(self, tally: Tally) -> None:
+        """Checks the storages that lie in the pickle itself."""
+        tally.unchecked += self.out_of_band
+        for inline in self.inline:
+            crc = found = 0
+            for chunk in inline.chunks():
+                crc, found = crc32(chunk, crc), found + len(chunk)
+            if found != inline.size:
+                raise ValueError(f"a storage needs {inline.size:,} bytes and has {found:,}")
+            if inline.crc not in (crc, None):
+                raise ValueError(f"a storage of {found:,} bytes does not match its checksum")
+            tally.checked += inline.crc is not None
+            tally.unchecked += inline.crc is None
 
     def call(self, function: Any, arguments: tuple[Any, ...], depth: int = 0) -> Any:
         if depth > _MAX_WRAPPERS or type(arguments) is not tuple:

@@ -19,6 +19,8 @@ VERSION = 1
 # After PROTO and its number: GLOBAL, MARK, and the opcode of the header's bytes.
 SIGNATURE = b"cfastmove._record\nunpack\n(C"
 
+OPENING_BYTES = 2 + len(SIGNATURE)  # enough to tell a record by
+
 _FIELDS = struct.Struct("<HBBIIQQQI")
 _CRC = struct.Struct("<I")
 _HEADER_BYTES = _FIELDS.size + _CRC.size
@@ -27,6 +29,15 @@ BODY_START = 2 + len(SIGNATURE) + 1 + _HEADER_BYTES + _BODY.size
 _ALIGNMENT = 64
 _FEW_ROWS = 64
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def is_record(head: bytes) -> bool:
+    return head[:1] == pickle.PROTO and head[2:OPENING_BYTES] == SIGNATURE
+
+
+def may_be_record(head: bytes) -> bool:
+    """For a head that may be too short to tell."""
+    return pickle.PROTO.startswith(head[:1]) and SIGNATURE.startswith(head[2:OPENING_BYTES])
 
 
 class Header(NamedTuple):

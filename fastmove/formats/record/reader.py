@@ -3,46 +3,38 @@
 from __future__ import annotations
 
 import bisect
+import dataclasses
 import functools
 import importlib
 import io
 import itertools
 import pickle
 import struct
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 from ..._wire.tensors import numbered
 from ...errors import cut_short, damaged
-from ...tensors.placement import MapLocation, placement_for
-from ...tensors.table import Contents
+from ...tensors.table import Allocation
 from ...transfer import buffers
-from ...transfer.engine import Pieces, Progress
+from ...transfer.engine import Pieces
 from ...transfer.media import MemorySource, Source
+from ..base import LoadOptions, TableReader, require_trust
+from ..listing.tensors import Listing, Rebuilder, Storage, viewing
+from ..spans import Spans, Tally
+from ..unpickler import unpickler_for
 from .layout import BODY_START, SIGNATURE, Header, Index, lay_out
 
 
-@dataclass
-class ReadOptions:
-    map_location: MapLocation = None
-    buffers: Iterable[Any] | None = None
-    keywords: dict[str, Any] = field(default_factory=dict)  # for the unpickler
-    find_class: Callable[[str, str], Any] | None = None
-    checksum: bool = True
-    progress: Progress = None
+def loads(data: bytes, options: LoadOptions) -> Any:
+    return RecordReader(MemorySource(data, "the pickle")).load(options)
 
 
-def read(source: Source, options: ReadOptions) -> Any:
-    """Consumes exactly one record."""
-    reader = Reader(source)
-    return reader.load(options, itertools.islice(options.buffers or (), reader.header.buffers))
-
-
-def unpack(header: bytes, body: bytes, out_of_band: Sequence[Any], options: ReadOptions) -> Any:
+def unpack(header: bytes, body: bytes, out_of_band: Sequence[Any], options: LoadOptions) -> Any:
     """Opens the parts of a record that another unpickler has read."""
     source = MemorySource(body, "the pickle")
-    return Reader(source, Header.parse(header, source.name)).load(options, out_of_band)
+    reader = RecordReader(source, Header.parse(header, source.name))
+    return reader.load(dataclasses.replace(options, buffers=out_of_band))
 
 
 def _parse(table: bytes, header: Header, name: str) -> tuple[Index, list[int], list[int]]:
@@ -60,43 +52,47 @@ _SMALL_TABLE_BYTES = 1024
 _parse_repeated = functools.lru_cache(maxsize=64)(_parse)
 
 
-class Reader:
-    """Reads and checks all that precedes the data. Nothing is allocated on a size's say-so."""
+class RecordReader(TableReader):
+    """It reads forward only, and exactly one record, so that the source may be a pipe. Nothing is
+    allocated before the sizes have been checked."""
+
+    format = "fastmove record"
 
     def __init__(self, source: Source, header: Header | None = None) -> None:
         """With a `header`, the source holds only the body."""
-        self._source = source
-        self._name = source.name
+        super().__init__(source)
         self.header = header or self._read_opening()
         self._whole = header is None
         header = self.header
         needed = header.body_bytes + (header.buffers + 3 if self._whole else 0)
         if source.size is not None and needed > source.size - source.position:
-            raise cut_short(self._name, "the record", needed, source.size - source.position)
+            raise cut_short(self.name, "the record", needed, source.size - source.position)
         table = bytes(self._read(header.table_bytes, "its table"))
         parse = _parse_repeated if len(table) <= _SMALL_TABLE_BYTES else _parse
-        self.index, self._sizes, self._offsets = parse(table, header, self._name)
+        self.index, self._sizes, self._offsets = parse(table, header, self.name)
         self.graph = self._read(header.graph_bytes, "its graph")
+        self.table, self.span_numbers = self.index.table, range(header.storages)
 
     def _read(self, size: int, part: str) -> bytes | memoryview:
-        data = self._source.read(size)
+        data = self.source.read(size)
         if len(data) < size:
-            raise cut_short(self._name, part, size, len(data))
+            raise cut_short(self.name, part, size, len(data))
         return data
 
     def _read_opening(self) -> Header:
         start = bytes(self._read(2 + len(SIGNATURE) + 1, "its header"))
         fields = bytes(self._read(start[-1], "its header"))
-        header = Header.parse(fields, self._name)
+        header = Header.parse(fields, self.name)
         if start + fields + self._read(9, "its header") != header.opening():
-            raise damaged(self._name, "its first bytes contradict its header")
+            raise damaged(self.name, "its first bytes contradict its header")
         return header
 
-    def load(self, options: ReadOptions, out_of_band: Iterable[Any]) -> Any:
-        supplied = list(out_of_band)
+    def load(self, options: LoadOptions) -> Any:
+        require_trust(self, options)
+        supplied = list(itertools.islice(options.buffers or (), self.header.buffers))
         if len(supplied) < self.header.buffers:
             raise pickle.UnpicklingError(
-                f"{self._name} refers to {self.header.buffers} out-of-band buffers and "
+                f"{self.name} refers to {self.header.buffers} out-of-band buffers and "
                 f"{len(supplied)} were given. Pass all of them, in order, as `buffers`."
             )
         split = len(supplied) - len(self.index.outside)
@@ -106,33 +102,36 @@ class Reader:
             size = self.index.table.sizes[storage]
             if view.nbytes != size:
                 cause = f"the buffer of storage {storage} has {view.nbytes:,} bytes, not {size:,}"
-                raise damaged(self._name, cause)
+                raise damaged(self.name, cause)
 
-        with placement_for(options.map_location) as placement:
-            contents = Contents(self.index.table, placement, lambda p: self.fill(p, views, options))
-            token = numbered.set((contents.tensors(), contents))
-            try:
-                return self._unpickle(options, supplied[:split])
-            finally:
-                numbered.reset(token)
+        self._own_buffers, self._outside = supplied[:split], views
+        return super().load(options)
 
-    def fill(self, pieces: Pieces, views: Sequence[memoryview], options: ReadOptions) -> None:
-        """Reads the rest of the record, and checks it. Empty pieces are passed over."""
-        header, outside = self.header, self.index.outside
+    def build(self, allocation: Allocation, options: LoadOptions) -> Any:
+        token = numbered.set((allocation.tensors(), allocation))
+        try:
+            with options.placement:
+                return self._unpickle(options)
+        finally:
+            numbered.reset(token)
+
+    def read(self, numbers: Sequence[int], pieces: Pieces, options: LoadOptions) -> None:
+        """Reads the rest of the record, with a piece for every storage. The checksums come last."""
+        header, outside, views = self.header, self.index.outside, self._outside
         check = bool(header.checksummed) and options.checksum
         wanted = pieces.sizes
         others = pieces.select(outside)
         pieces.offsets = self._offsets
         if outside:
             pieces.sizes = list(map(min, wanted, self._sizes))
-        start = self._source.position
+        start = self.source.position
         try:
-            crcs = self._source.move(pieces, header.data_bytes, check, options.progress)
+            crcs = self.source.move(pieces, header.data_bytes, check, options.progress)
         except EOFError as error:
             end = error.args[0] - start
             storage = max(bisect.bisect_right(self._offsets, end) - 1, 0)
             raise cut_short(
-                self._name, f"its data, at storage {storage},", header.data_bytes, end
+                self.name, f"its data, at storage {storage},", header.data_bytes, end
             ) from None
         if views:
             for storage, crc in zip(outside, buffers.fill(others, views, check)):
@@ -147,12 +146,12 @@ class Reader:
         header = self.header
         trailer = self._read(header.checksum_bytes, "its checksums")
         if self._whole and self._read(header.buffers + 3, "its end") != header.ending:
-            raise damaged(self._name, "it does not end as a record does")
+            raise damaged(self.name, "it does not end as a record does")
         if not (header.checksummed and checksum):
             return None
         graph_crc, *crcs = struct.unpack(f"<{header.storages + 1}I", trailer)
         if buffers.crc_of(self.graph) != graph_crc:
-            raise damaged(self._name, "its graph does not match its checksum")
+            raise damaged(self.name, "its graph does not match its checksum")
         return crcs
 
     def _blame(
@@ -164,17 +163,38 @@ class Reader:
                 continue
             cause = f"storage {storage} ({size:,} bytes) does not match its checksum"
             if storage not in views:
-                raise damaged(self._name, cause)
+                raise damaged(self.name, cause)
             if not buffers.is_live(views[storage]):
-                raise damaged(self._name, f"{cause}, or its tensor changed before it was sent")
+                raise damaged(self.name, f"{cause}, or its tensor changed before it was sent")
 
-    def _unpickle(self, options: ReadOptions, own_buffers: list[Any]) -> Any:
-        keywords = {**options.keywords, "buffers": own_buffers}
+    def _unpickle(self, options: LoadOptions) -> Any:
         if self.index.unpickler is None and options.find_class is None:
-            return pickle.loads(self.graph, **keywords)
-        find_class = options.find_class
+            return pickle.loads(self.graph, buffers=self._own_buffers, **options.keywords)
         # A caller that restricts classes must not be made to import a module that the data names.
-        module = pickle if find_class else importlib.import_module(self.index.unpickler or "pickle")
-        methods = {"find_class": staticmethod(find_class)} if find_class else {}
-        unpickler = type("Unpickler", (module.Unpickler,), methods)
-        return unpickler(io.BytesIO(self.graph), **keywords).load()
+        name = "pickle" if options.find_class else self.index.unpickler or "pickle"
+        options = dataclasses.replace(options, pickle_module=importlib.import_module(name))
+        return unpickler_for(self.graph, options, buffers=self._own_buffers).load()
+
+    def listing(self) -> Listing:
+        """Leaves the source after the record."""
+        start, table = self.source.position, self.table
+        self.source.seek(start + self.header.data_bytes)
+        crcs = self.read_trailer()
+        offsets = [start + offset for offset in self._offsets]
+        origin = getattr(self.source, "origin", 0)
+        where = f" of the record at byte {origin:,}" if origin else ""
+        self.spans = Spans(
+            self.source, offsets, self._sizes, lambda n: f"storage {n}{where}", crcs or ()
+        )
+        self._machine = machine = Rebuilder(io.BytesIO(self.graph), len(self.graph))
+        machine.storages = list(map(Storage, table.sizes, table.locations))
+        for storage, view in zip(table.tensor_storages, table.tensor_views):
+            fields = table.views[view].encode()[:4]
+            machine.tensors.append(viewing(machine.storages[storage], *fields))
+        return Listing(machine.run(), machine.tensors)
+
+    def verify(self, tally: Tally) -> None:
+        tally.checked += bool(self.header.checksummed)  # the graph
+        tally.unchecked += (not self.header.checksummed) + len(self.index.outside)
+        super().verify(tally)
+        self._machine.verify(tally)

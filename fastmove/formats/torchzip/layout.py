@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 
 MAX_32 = 0xFFFFFFFF  # in a 32-bit field: see the zip64 extra field
-MAX_RECORDS = 1 << 23
+MAX_MEMBERS = 1 << 23
 
 LOCAL_MAGIC = b"PK\3\4"
 CENTRAL_MAGIC = b"PK\1\2"

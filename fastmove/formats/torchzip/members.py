@@ -1,18 +1,16 @@
-"""Reading the records of a zip from any writer. Nothing in it is believed before it is checked."""
+"""Finding the members of a zip from any writer. Nothing in it is believed before it is checked."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
 
-from zlib_ng import zlib_ng
-
 from ...errors import CorruptDataError, cut_short, damaged
 from ...transfer import buffers
-from ...transfer.checksum import crc32
-from ...transfer.engine import HOST, Pieces, Progress
+from ...transfer.engine import HOST, Pieces
 from ...transfer.media import Source
-from . import layout as structs
+from ..spans import Spans, move, read_at
+from . import layout
 from .layout import CENTRAL, CENTRAL_MAGIC, END, END_64, LOCAL, LOCAL_MAGIC, LOCATOR, MAX_32
 
 MAX_DIRECTORY_BYTES = 1 << 30
@@ -27,18 +25,21 @@ _UNREADABLE_FLAGS = 0x2061  # encryption and patches
 _Entry = tuple[int, bytes, int, int, int, int]
 
 
-class Records:
-    """A zip's records by number, in the order of their data. Names leave out the top folder."""
+class Members:
+    """A zip's members by number, in the order of their data. Names leave out the top folder.
+
+    Messages call them records, as torch's own do.
+    """
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.name = source.name
         self._size = source.measure()
         count, size, start = self._read_end()
-        entries = self._parse_directory(self._read_at(start, size), count)
+        entries = self._parse_directory(read_at(self.source, start, size), count)
         folder = entries[0][1].partition(b"/")[0] + b"/"
         entries.sort()
-        starts, names, self._stored, self.sizes, self._crcs, self._methods = zip(*entries)
+        starts, names, self._stored, sizes, crcs, methods = zip(*entries)
         if not all(name.startswith(folder) for name in names):
             raise CorruptDataError(
                 f"{self.name} is a zip but not a torch checkpoint, whose records all lie in one "
@@ -51,27 +52,26 @@ class Records:
         self.numbers = {name: number for number, name in enumerate(self.names)}
         if len(self.numbers) != count:
             raise damaged(self.name, "two of its records have the same name")
-        if sum(self.sizes) > FREE_EXPANSION_BYTES + MAX_EXPANSION * self._size and any(
-            self._methods
-        ):
+        if any(methods) and sum(sizes) > FREE_EXPANSION_BYTES + MAX_EXPANSION * self._size:
             raise CorruptDataError(
-                f"{self.name} would unpack to {sum(self.sizes):,} bytes, over {MAX_EXPANSION} "
+                f"{self.name} would unpack to {sum(sizes):,} bytes, over {MAX_EXPANSION} "
                 "times its size. If you trust it, zip it again without compression."
             )
-        self.offsets = self._locate(starts, start)
-
-    def _read_at(self, offset: int, size: int) -> bytes:
-        self.source.seek(offset)
-        data = bytes(self.source.read(size))
-        if len(data) < size:
-            raise cut_short(self.name, f"the part at byte {offset:,}", size, len(data))
-        return data
+        labels = self.names  # not through `self`: a cycle would keep the file's bytes alive
+        self.spans = Spans(
+            source,
+            self._locate(starts, start),
+            sizes,
+            lambda number: f"record {labels[number]}",
+            [crc or None for crc in crcs],  # torch writes zeros when told not to compute them
+            {number: self._stored[number] for number, method in enumerate(methods) if method},
+        )
 
     def _read_end(self) -> tuple[int, int, int]:
         for reach in (256, 0xFFFF + END.size + LOCATOR.size):  # it may end in a long comment
             start = max(self._size - reach, 0)
-            tail = self._read_at(start, self._size - start)
-            at = tail.rfind(structs.END_MAGIC, 0, max(len(tail) - END.size + 4, 0))
+            tail = read_at(self.source, start, self._size - start)
+            at = tail.rfind(layout.END_MAGIC, 0, max(len(tail) - END.size + 4, 0))
             if at >= LOCATOR.size:
                 break
         if at < 0:
@@ -81,20 +81,20 @@ class Records:
             )
         _, here, count, size, offset, _ = END.unpack_from(tail, at)
         disks, limit = tail[at + 4 : at + 8].strip(b"\xff"), start + at
-        if at >= LOCATOR.size and tail.startswith(structs.LOCATOR_MAGIC, at - LOCATOR.size):
+        if at >= LOCATOR.size and tail.startswith(layout.LOCATOR_MAGIC, at - LOCATOR.size):
             _, limit, total_disks = LOCATOR.unpack_from(tail, at - LOCATOR.size)
             if limit + END_64.size > self._size or total_disks != 1:
                 raise damaged(self.name, "its zip64 locator is wrong")
-            record = self._read_at(limit, END_64.size)
-            magic, own_size, _, _, here, count, size, offset = END_64.unpack(record)
-            disks = record[16:24]
-            if magic != structs.END_64_MAGIC or own_size < END_64.size - 12:
+            end_64 = read_at(self.source, limit, END_64.size)
+            magic, own_size, _, _, here, count, size, offset = END_64.unpack(end_64)
+            disks = end_64[16:24]
+            if magic != layout.END_64_MAGIC or own_size < END_64.size - 12:
                 raise damaged(self.name, "its zip64 end record is wrong")
-        if count > structs.MAX_RECORDS or size > MAX_DIRECTORY_BYTES:
+        if count > layout.MAX_MEMBERS or size > MAX_DIRECTORY_BYTES:
             raise damaged(
                 self.name,
                 f"its directory claims {count:,} records in {size:,} bytes, and the limits are "
-                f"{structs.MAX_RECORDS:,} and {MAX_DIRECTORY_BYTES:,}",
+                f"{layout.MAX_MEMBERS:,} and {MAX_DIRECTORY_BYTES:,}",
             )
         if any(disks) or here != count or not 0 < count * CENTRAL.size <= size <= limit - offset:
             raise damaged(self.name, "its end record does not describe a directory in this file")
@@ -137,7 +137,7 @@ class Records:
             raise damaged(self.name, f"record {name!r} cannot hold {size:,} bytes in {stored:,}")
 
     def _locate(self, starts: Sequence[int], end: int) -> list[int]:
-        """Where each record's data starts. No two overlap, so the file bounds their total size."""
+        """Where each member's data starts. No two overlap, so the file bounds their total size."""
         limits = [*starts[1:], end]
         for name, start, limit in zip(self.names, starts, limits):
             if start + LOCAL.size > limit:
@@ -148,9 +148,8 @@ class Records:
         headers = bytearray(LOCAL.size * count)
         first = buffers.address_of(headers)
         addresses = list(range(first, first + len(headers), LOCAL.size))
-        self._move(
-            Pieces(addresses, [LOCAL.size] * count, [HOST] * count, list(starts)), False, None
-        )
+        pieces = Pieces(addresses, [LOCAL.size] * count, [HOST] * count, list(starts))
+        move(self.source, pieces, checksum=False)
         offsets = []
         rows = zip(self.names, LOCAL.iter_unpack(headers), starts, self._stored, limits)
         for name, header, start, stored, limit in rows:
@@ -161,59 +160,6 @@ class Records:
                 raise cut_short(self.name, f"record {name}", stored, limit - offset)
             offsets.append(offset)
         return offsets
-
-    def _move(self, pieces: Pieces, checksum: bool, progress: Progress) -> list[int]:
-        try:
-            return self.source.move(pieces, None, checksum, progress)
-        except EOFError:
-            raise CorruptDataError(f"{self.name} was cut short while it was being read.") from None
-
-    def is_stored(self, number: int) -> bool:
-        return self._methods[number] == _STORED
-
-    def has_checksum(self, number: int) -> bool:
-        """torch writes zeros when it is told not to compute them."""
-        return self._crcs[number] != 0
-
-    def read(self, number: int, checksum: bool = True) -> bytes:
-        data = self._read_at(self.offsets[number], self._stored[number])
-        if not self.is_stored(number):
-            data = self._inflate(number, data)
-        if checksum:
-            self.check(number, crc32(data))
-        return data
-
-    def _inflate(self, number: int, packed: bytes) -> bytes:
-        inflater, size = zlib_ng.decompressobj(-15), self.sizes[number]
-        try:
-            data = inflater.decompress(packed, size + 1)
-        except zlib_ng.error:  # type: ignore[misc]
-            data = b""
-        if len(data) != size or (size and not inflater.eof):
-            raise damaged(self.name, f"record {self.names[number]} does not unpack")
-        return data
-
-    def check(self, number: int, crc: int) -> None:
-        if crc != self._crcs[number] and self.has_checksum(number):
-            raise damaged(self.name, f"record {self.names[number]} does not match its checksum")
-
-    def fill(self, numbers: list[int], pieces: Pieces, checksum: bool, progress: Progress) -> None:
-        """Reads each record into its piece, which has the same size or else is empty."""
-        wanted = [i for i, size in enumerate(pieces.sizes) if size]
-        if any(self._methods):
-            for i in [i for i in wanted if not self.is_stored(numbers[i])]:
-                data = memoryview(self.read(numbers[i], checksum))
-                buffers.fill(pieces.select([i]), [data], checksum=False)
-            wanted = [i for i in wanted if self.is_stored(numbers[i])]
-        wanted.sort(key=numbers.__getitem__)
-        ordered = [numbers[i] for i in wanted]
-        pieces = pieces.select(wanted)
-        pieces.offsets = [self.offsets[number] for number in ordered]
-        checksum = checksum and any(self._crcs)
-        crcs = self._move(pieces, checksum, progress)
-        if checksum and crcs != [self._crcs[number] for number in ordered]:
-            for number, crc in zip(ordered, crcs):
-                self.check(number, crc)
 
 
 def _widen(extra: bytes, *fields: int) -> list[int]:

@@ -1,122 +1,119 @@
-"""A zip's records as the storages of a checkpoint."""
+"""Reading torch's zip."""
 
 from __future__ import annotations
 
-import mmap
+import contextlib
+import io
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ...errors import CorruptDataError, damaged
-from ...tensors.placement import META, Placement
-from ...tensors.table import Contents, Table
-from ...transfer.engine import CPU, Progress
-from ...transfer.media import FileSource
+from ...tensors.placement import META
+from ...tensors.table import Allocation, Table
+from ...transfer.media import Source
+from .. import through_torch
+from ..base import LoadOptions
+from ..keyed import KeyedReader
 from ..limits import check_opcodes
-from .members import Records
+from ..listing.tensors import Listing, Rebuilder
+from ..spans import Tally
+from .members import Members
 
 _NEWEST_VERSION = 10  # of torch's own container
 
 
-def is_torchscript(records: Records) -> bool:
-    return "constants.pkl" in records.numbers
+class ZipReader(KeyedReader):
+    format = "torch zip"
+    can_map = True
 
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        members = Members(source)
+        self._numbers, self.spans = members.numbers, members.spans
+        self._is_script = "constants.pkl" in self._numbers
+        if self._is_script:
+            self.format = "torchscript"
 
-def read_graph(records: Records, checksum: bool) -> bytes:
-    """`data.pkl`, after the checks that torch makes of the other small records."""
-    version = _small(records, ".data/version", checksum) or _small(records, "version", checksum)
-    if "data.pkl" not in records.numbers or version is None:
-        raise CorruptDataError(
-            f"{records.name} is a zip but not a torch checkpoint: it lacks data.pkl or version."
-        )
-    alignment = _small(records, ".storage_alignment", checksum)
-    if not (version.strip().isdigit() and int(version) > 0) or not (alignment or b"0").isdigit():
-        raise damaged(records.name, "its version or its alignment is not a number")
-    if int(version) > _NEWEST_VERSION:
-        raise CorruptDataError(f"{records.name} has zip version {int(version)}. Upgrade fastmove.")
-    if _small(records, "byteorder", checksum) not in (None, b"little", b"big"):
-        raise damaged(records.name, "its byte order is neither little nor big")
-    for name in (".data/serialization_id", ".format_version"):
-        if not (_small(records, name, checksum) or b"").isascii():
-            raise damaged(records.name, f"record {name} is not text")
-    return read_pickle(records, "data.pkl", checksum)
+    def load(self, options: LoadOptions) -> Any:
+        if self._is_script:
+            fallback = None if torch.cuda.is_available() else "cpu"
+            return through_torch.load(self.source, options.placement.where or fallback, options)
+        self.read_graph(options.checksum)
+        for_torch, swapped = through_torch.is_wanted(), self._needs_byte_swap()
+        if not (for_torch or swapped):
+            return super().load(options)
+        through_torch.check_limits([self.graph], self.source, options)
+        if for_torch:
+            return through_torch.load(self.source, options.placement.where, options)
+        if options.checksum:
+            self.verify(Tally())
+        return through_torch.load_placed(self.source, options)
 
-
-def read_pickle(records: Records, name: str, checksum: bool) -> bytes:
-    graph = records.read(records.numbers[name], checksum)
-    check_opcodes(graph, records.source.measure(), records.name)
-    return graph
-
-
-def needs_byte_swap(records: Records) -> bool:
-    order = _small(records, "byteorder", False)
-    if order is None:
-        default = torch.serialization.get_default_load_endianness()
-        order = (default.name.lower() if default else "little").encode()
-    return order not in (sys.byteorder.encode(), b"native")
-
-
-def _small(records: Records, name: str, checksum: bool) -> bytes | None:
-    number = records.numbers.get(name)
-    if number is not None and not 0 < records.sizes[number] <= 64:
-        raise damaged(records.name, f"record {name} has {records.sizes[number]:,} bytes")
-    return None if number is None else records.read(number, checksum)
-
-
-def numbers_of(records: Records, keys: list[str], sizes: list[int]) -> list[int]:
-    """The record behind each key, which must have the size that the pickle gives it."""
-    numbers = []
-    for key, size in zip(keys, sizes):
-        number = records.numbers.get("data/" + key)
-        if number is None:
-            raise damaged(records.name, f"record data/{key} is missing")
-        if records.sizes[number] != size:
-            cause = f"record data/{key} needs {size:,} bytes and has {records.sizes[number]:,}"
-            raise damaged(records.name, cause)
-        numbers.append(number)
-    if len(set(numbers)) != len(numbers):  # keys that are not UTF-8 may decode alike
-        raise damaged(records.name, "two of its storages name the same record")
-    return numbers
-
-
-class ZipStore:
-    def __init__(self, records: Records, mapped: bool, checksum: bool, progress: Progress) -> None:
-        self._records = records
-        self._checksum = checksum and not mapped
-        self._progress = progress
-        self._mapping: Any = None
-        source = records.source
-        if mapped and isinstance(source, FileSource):
-            shared = torch.serialization.get_default_mmap_options() == mmap.MAP_SHARED
-            # By descriptor: the path may have been replaced since the directory was read.
-            path = f"/proc/self/fd/{source.descriptor}"
-            self._mapping = torch.UntypedStorage.from_file(path, shared, source.measure())
-
-    def __call__(self, keys: list[str], table: Table, placement: Placement) -> Contents:
-        records = self._records
-        numbers = numbers_of(records, keys, table.sizes)
-        devices = {name: placement.route(name).device for name in dict.fromkeys(table.locations)}
-        borrowed = {}
-        if self._mapping is not None:
-            for index, (number, location) in enumerate(zip(numbers, table.locations)):
-                start, size = records.offsets[number], records.sizes[number]
-                # Other zip writers compress, and do not align.
-                if (
-                    size
-                    and devices[location] == CPU
-                    and records.is_stored(number)
-                    and not start % 16
-                ):
-                    borrowed[index] = self._mapping[start : start + size]
-        contents = Contents(
-            table,
-            placement,
-            lambda pieces: records.fill(numbers, pieces, self._checksum, self._progress),
-            borrowed,
-        )
-        if META in devices.values():
+    def fetch(self, table: Table, numbers: Sequence[int], options: LoadOptions) -> Allocation:
+        allocation = super().fetch(table, numbers, options)
+        if any(options.placement.route(name).device == META for name in set(table.locations)):
             for index, number in enumerate(numbers):
-                if (storage := contents.storage(index)).device == META:
-                    storage._checkpoint_offset = records.offsets[number]  # as torch does
-        return contents
+                if (storage := allocation.storage(index)).device == META:
+                    storage._checkpoint_offset = self.spans.offsets[number]  # as torch does
+        return allocation
+
+    def span_of(self, key: str) -> int | None:
+        return self._numbers.get("data/" + key)
+
+    def listing(self) -> Listing:
+        self.read_graph(True)
+        listing = super().listing()
+        if self._is_script:
+            graph = self._read_pickle("constants.pkl", True)
+            machine = Rebuilder(io.BytesIO(graph), len(graph))
+            constants = machine.run()
+            for key, storage in machine.keyed.items():
+                number = self._numbers.get(f"constants/{key}", self.span_of(key))
+                if number is None or self.spans.sizes[number] != storage.size:
+                    raise ValueError(f"record constants/{key} is missing or has the wrong size")
+            with contextlib.suppress(
+                AttributeError
+            ):  # a root that is no module leaves them unnamed
+                listing.root.pairs += "CONSTANTS", constants
+            listing.tensors.extend(machine.tensors)
+        return listing
+
+    def read_graph(self, checksum: bool) -> None:
+        """Reads `data.pkl`, after the checks that torch makes of the other small members."""
+        version = self._small(".data/version", checksum) or self._small("version", checksum)
+        if "data.pkl" not in self._numbers or version is None:
+            raise CorruptDataError(
+                f"{self.name} is a zip but not a torch checkpoint: it lacks data.pkl or version."
+            )
+        alignment = self._small(".storage_alignment", checksum) or b"0"
+        if not (version.strip().isdigit() and int(version) > 0 and alignment.isdigit()):
+            raise damaged(self.name, "its version or its alignment is not a number")
+        if int(version) > _NEWEST_VERSION:
+            raise CorruptDataError(f"{self.name} has zip version {int(version)}. Upgrade fastmove.")
+        if self._small("byteorder", checksum) not in (None, b"little", b"big"):
+            raise damaged(self.name, "its byte order is neither little nor big")
+        for name in (".data/serialization_id", ".format_version"):
+            if not (self._small(name, checksum) or b"").isascii():
+                raise damaged(self.name, f"record {name} is not text")
+        self.graph = self._read_pickle("data.pkl", checksum)
+
+    def _read_pickle(self, name: str, checksum: bool) -> bytes:
+        graph = self.spans.contents(self._numbers[name], checksum)
+        check_opcodes(graph, self.source.measure(), self.name)
+        return graph
+
+    def _needs_byte_swap(self) -> bool:
+        order = self._small("byteorder", False)
+        if order is None:
+            default = torch.serialization.get_default_load_endianness()
+            order = (default.name.lower() if default else "little").encode()
+        return order not in (sys.byteorder.encode(), b"native")
+
+    def _small(self, name: str, checksum: bool) -> bytes | None:
+        number = self._numbers.get(name)
+        if number is not None and not 0 < self.spans.sizes[number] <= 64:
+            raise damaged(self.name, f"record {name} has {self.spans.sizes[number]:,} bytes")
+        return None if number is None else self.spans.contents(number, checksum)

@@ -6,22 +6,15 @@ import pickle
 from typing import Any
 
 import torch
-from torch._utils import (
-    _rebuild_meta_tensor_no_storage,
-    _rebuild_parameter,
-    _rebuild_tensor_v2,
-    _rebuild_tensor_v3,
-)
 
+from ... import _torch
 from ..._wire import session
 from ...pickling.split import Splitter
 from ...rules.context import SESSION, Call, Description, Reduced
 from ...tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD
+from ..scan import STORAGE_CLASSES
 
-_CLASSES = {
-    dtype: getattr(torch, name)
-    for dtype, name in torch.storage._dtype_to_storage_type_map().items()
-}
+_CLASSES = {dtype: getattr(torch, name) for dtype, name in STORAGE_CLASSES.items()}
 
 
 # ("storage", its class, key, location, count)
@@ -29,7 +22,7 @@ _Id = tuple[str, type, str, str, int]
 
 
 class TorchSplitter(Splitter):
-    """Tensors and plain containers name only torch's own functions."""
+    """Tensors in dicts, lists and tuples name only torch's own functions."""
 
     for_torch = True
 
@@ -101,18 +94,24 @@ class TorchSplitter(Splitter):
         arguments: tuple[Any, ...]
         declared = self._declare(storage, dtype)
         if declared is None:
-            function, arguments = _rebuild_meta_tensor_no_storage, (dtype, *shape[1:], own_grad)
+            function, arguments = (
+                _torch.rebuild_meta_tensor_no_storage,
+                (dtype, *shape[1:], own_grad),
+            )
         else:
             if declared[1] is _CLASSES.get(dtype):
-                function, arguments = _rebuild_tensor_v2, (storage, *shape, own_grad, None)
+                function, arguments = _torch.rebuild_tensor_v2, (storage, *shape, own_grad, None)
             else:
-                function, arguments = _rebuild_tensor_v3, (storage, *shape, False, None, dtype)
+                function, arguments = (
+                    _torch.rebuild_tensor_v3,
+                    (storage, *shape, False, None, dtype),
+                )
             if flags & (CONJUGATE | NEGATIVE):
                 bits = ("conj", CONJUGATE), ("neg", NEGATIVE)
                 arguments += ({name: True for name, bit in bits if flags & bit},)
         if flags & PARAMETER:
-            return _rebuild_parameter, (Call(function, *arguments), requires_grad, None)
-        if own_grad and function is _rebuild_tensor_v3:  # which fails if it is told itself
+            return _torch.rebuild_parameter, (Call(function, *arguments), requires_grad, None)
+        if own_grad and function is _torch.rebuild_tensor_v3:  # which fails if it is told itself
             state = {"requires_grad": True}
-            return torch._tensor._rebuild_from_type_v2, (function, torch.Tensor, arguments, state)
+            return _torch.rebuild_from_type_v2, (function, torch.Tensor, arguments, state)
         return function, arguments

@@ -1,7 +1,7 @@
 """Writing the zip, in torch's exact layout.
 
 `.format_version` promises that layout, and torch then computes offsets instead of reading them: the
-order of the records, the shortest padding, and a data descriptor after each that is not empty.
+order of the members, the shortest padding, and a data descriptor after each that is not empty.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import sys
 
 from ...transfer.engine import Pieces, Progress
 from ...transfer.media import Sink
-from . import layout as structs
+from . import layout
 from .layout import CENTRAL, CENTRAL_MAGIC, END, END_64, LOCAL, LOCAL_MAGIC, LOCATOR, MAX_32
 
 _UTF8 = 1 << 11
@@ -29,17 +29,17 @@ def _zip64_extra(size: int, offset: int) -> bytes:
 
 
 def checked_alignment(alignment: int) -> int:
-    """The padding lies in a record's extra field, whose length has 16 bits."""
+    """The padding lies in a member's extra field, whose length has 16 bits."""
     if type(alignment) is not int or not 1 <= alignment <= _MAX_ALIGNMENT:
         raise ValueError(
-            f"torch's storage_alignment is {alignment!r}, and a zip can align its records to "
+            f"torch's storage_alignment is {alignment!r}, and a zip can align its members to "
             f"between 1 and {_MAX_ALIGNMENT:,} bytes. Set it to a number in that range."
         )
     return alignment
 
 
 class Archive:
-    """Every offset is known before any data moves, so records are written in parallel."""
+    """Every offset is known before any data moves, so members are written in parallel."""
 
     def __init__(self, graph: bytes, storages: Pieces, alignment: int, byteorder: bool) -> None:
         before = {
@@ -56,8 +56,8 @@ class Archive:
         self._names = [b"archive/" + name.encode() for name in before]
         self._names += [b"archive/data/%d" % key for key in range(len(storages.sizes))]
         self._names.append(b"archive/version")
-        if len(self._names) > structs.MAX_RECORDS:
-            raise ValueError(f"a checkpoint holds {structs.MAX_RECORDS:,} storages at most")
+        if len(self._names) > layout.MAX_MEMBERS:
+            raise ValueError(f"a checkpoint holds {layout.MAX_MEMBERS:,} storages at most")
         self._lay_out(alignment)
 
     def _lay_out(self, alignment: int) -> None:
@@ -123,8 +123,8 @@ class Archive:
         return (
             directory
             + END_64.pack(
-                structs.END_64_MAGIC, END_64.size - 12, 45, 45, count, count, size, self.size
+                layout.END_64_MAGIC, END_64.size - 12, 45, 45, count, count, size, self.size
             )
-            + LOCATOR.pack(structs.LOCATOR_MAGIC, self.size + size, 1)
-            + END.pack(structs.END_MAGIC, *short, 0)
+            + LOCATOR.pack(layout.LOCATOR_MAGIC, self.size + size, 1)
+            + END.pack(layout.END_MAGIC, *short, 0)
         )

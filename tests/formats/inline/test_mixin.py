@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 import fastmove
-from fastmove.formats.inline import loans
+from fastmove.formats.inline import registry
 from fastmove.rules.fingerprint import fingerprint
 
 from ...support import Box, Net, assert_same, shares
@@ -89,7 +89,7 @@ class Copying(Box):
 @pytest.fixture(autouse=True)
 def no_scope_stays_open():
     yield
-    assert not loans.borrowers
+    assert not registry.open_scopes
 
 
 @every_pickler

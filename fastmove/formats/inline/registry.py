@@ -30,17 +30,17 @@ _SAME_AT_EVERY_PROTOCOL = tuple(
     for cls in (object, torch.Tensor, torch.nn.Parameter, UninitializedTensorMixin)
 )
 
-# What reduces the objects of lent classes, for each dump that is inside a root.
-borrowers: dict[Anchor, Any] = {}
+# What reduces the objects that have an entry, for each dump that is inside a root.
+open_scopes: dict[Anchor, Any] = {}
 
 
-def lent_reducer(obj: object) -> Any:
-    if borrowers and (borrower := borrowers.get(anchor_of(sys._getframe().f_back))):
-        return borrower.reduce(obj)
+def forwarding_reducer(obj: object) -> Any:
+    if open_scopes and (scope := open_scopes.get(anchor_of(sys._getframe().f_back))):
+        return scope.reduce(obj)
     return obj.__reduce_ex__(2)  # a reducer is not told the protocol, and this one suits all
 
 
-INERT_REDUCERS.append(lent_reducer)
+INERT_REDUCERS.append(forwarding_reducer)
 
 
 def ignores_protocol(cls: type) -> bool:
@@ -48,7 +48,7 @@ def ignores_protocol(cls: type) -> bool:
     return cls.__reduce_ex__ in _SAME_AT_EVERY_PROTOCOL
 
 
-def lend(cls: type) -> None:
+def register(cls: type) -> None:
     """Gives the class an entry, unless someone else's is there."""
     if cls in _TABLE:
         return
@@ -56,7 +56,7 @@ def lend(cls: type) -> None:
         lasting = operator.attrgetter(cls.__qualname__)(sys.modules[cls.__module__]) is cls
     except (AttributeError, KeyError):
         lasting = False
-    _TABLE.setdefault(cls if lasting else _WeakKey.of(cls), lent_reducer)
+    _TABLE.setdefault(cls if lasting else _WeakKey.of(cls), forwarding_reducer)
 
 
 class _WeakKey:
@@ -74,7 +74,7 @@ class _WeakKey:
     def of(cls: type) -> _WeakKey:
         """A new class at a dead one's address takes over its entry, so the table does not grow."""
         key = _WeakKey._by_hash.get(hash(cls))
-        if key is not None and key._class() is None and _TABLE.get(key) is lent_reducer:
+        if key is not None and key._class() is None and _TABLE.get(key) is forwarding_reducer:
             key._class = weakref.ref(cls)
         else:
             key = _WeakKey._by_hash[hash(cls)] = _WeakKey(cls)
@@ -88,8 +88,11 @@ class _WeakKey:
 
 
 class Probe:
-    """Finds out whether a pickler reads the table itself. Some, such as multiprocessing's, have a
-    copy from when they were made, and so they miss the entry that is renewed here.
+    """Finds out whether a pickler reads copyreg's table itself.
+
+    multiprocessing's pickler copies the table when it is made, so it never sees an entry that is
+    added later. Each probe renews its own class's entry. If that one gets called, this pickler
+    does see them.
 
     Like a ledger, it unpickles as the identity function.
     """
@@ -98,13 +101,13 @@ class Probe:
     _lock = threading.RLock()
 
     def __init__(self) -> None:
-        self.sees_loans = False
+        self.reads_copyreg = False
         with self._lock:
             self._number = next(self._numbers)
             _TABLE[Probe] = functools.partial(Probe._through_table, number=self._number)
 
     def _through_table(self, number: int) -> Reduced:
-        self.sees_loans = number >= self._number
+        self.reads_copyreg = number >= self._number
         return self.__reduce__()
 
     def __call__(self, value: object) -> object:

@@ -1,0 +1,136 @@
+"""Every private name of torch that fastmove uses. tests/test_torch_names.py checks them all.
+
+`_torch.set_conj` is looked up on first use. If this torch lacks the name, the result is a
+`Missing`: it is false, equals nothing, and raises when it is used. So only its own feature fails.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from typing import Any, NoReturn
+
+import torch
+
+_REBUILT = "tensor tensor_v2 tensor_v3 parameter parameter_with_state meta_tensor_no_storage"
+_SPECIAL = "sparse_tensor nested_tensor wrapper_subclass"
+
+# For each feature, our names for what it needs and their paths below torch. A colon ends the
+# name of a module that is no attribute of its package.
+NAMES: dict[str, dict[str, str]] = {
+    "weights_only=True": {
+        "RestrictedUnpickler": "_weights_only_unpickler.Unpickler",
+        "allowed_globals": "_weights_only_unpickler._get_allowed_globals",
+    },
+    "saving such a tensor": {
+        **{f"rebuild_{n}": f"_utils._rebuild_{n}" for n in f"{_REBUILT} {_SPECIAL}".split()},
+        "rebuild_from_type_v2": "_tensor._rebuild_from_type_v2",
+        "reduce_ex_internal": "Tensor._reduce_ex_internal",
+        "set_obj_state": "_utils._set_obj_state",
+        "without_subclasses": "_C.DisableTorchFunctionSubclass",
+    },
+    "loading such a tensor": {
+        "make_subclass": "Tensor._make_subclass",
+        "make_wrapper_subclass": "Tensor._make_wrapper_subclass",
+        "nested_view_from_buffer": "_nested_view_from_buffer",
+        "set_conj": "_C._set_conj",
+        "set_neg": "_C._set_neg",
+        "unchecked_sparse_tensors": "_utils._sparse_tensors_to_validate",
+        "check_sparse_tensors": "_utils._validate_loaded_sparse_tensors",
+    },
+    "the warning about gradient hooks": {
+        "backward_hooks": "Tensor._backward_hooks",
+        "accumulation_hooks": "Tensor._post_accumulate_grad_hooks",
+    },
+    "placing a stock pickle's tensors": {"load_from_bytes": "storage._load_from_bytes"},
+    "following torch's skip_data, fake mode and map_location": {
+        "load_state": "serialization._serialization_tls",
+        "active_fake_mode": "_guards.active_fake_mode",
+    },
+    "CUDA": {
+        "validate_device": "serialization._validate_device",
+        "has_context": "_C._cuda_hasPrimaryContext",
+    },
+    "saving a tensor that was just put on a queue": {
+        "sharing": "storage._share_memory_map",
+        "sharing_lock": "storage._share_memory_lock",
+        "storage_key": "UntypedStorage._cdata.__get__",
+    },
+    "overlap=": {
+        "step_hooks": "optim.optimizer:_global_optimizer_pre_hooks",
+        "version_of": "Tensor._version.__get__",
+    },
+    "loading a parametrized module": {
+        "inject_new_class": "nn.utils.parametrize._inject_new_class",
+        "inject_property": "nn.utils.parametrize._inject_property",
+    },
+    "saving weight_norm's hook": {"WrappedHook": "nn.modules.module._WrappedHook"},
+    "saving an inverted transform": {
+        "InverseTransform": "distributions.transforms._InverseTransform"
+    },
+    "saving an fx graph": {"qualified_name": "fx.node._get_qualified_name"},
+}
+
+# Attributes of torch's objects, which the rules read or match as strings, by their owner.
+ATTRIBUTES = {
+    "module": "_parameters _buffers _modules _is_full_backward_hook _load_state_dict_pre_hooks",
+    "compiled module": "_orig_mod",
+    "fx module": "_graph _tracer_cls _tracer_extras",
+    "fx graph": "_codegen",
+    "lazy buffer": "_is_buffer",
+    "typed storage": "_untyped_storage",
+    "loaded meta storage": "_checkpoint_offset",
+    "inverted transform": "_inv",
+    "optimizer": "_opt_called _optimizer_step_pre_hooks",
+    "scheduled step": "_wrapped_by_lr_sched",
+    "scheduler": "_last_lr _scale_fn_custom",
+    "scaler": "_device _enabled _scale _per_optimizer_states",
+}
+
+# Modules and functions that are recognised by name, because importing some of them takes seconds.
+DYNAMO = "torch._dynamo.eval_frame"
+COMPILE_CONTEXT = "OptimizeContext"
+WEIGHT_NORM_HOOK = "weight_norm.<locals>._weight_norm_compat_hook"
+PARAMETRIZE = "torch.nn.utils.parametrize"
+SERIALIZATION = "torch.serialization"
+PACKAGE_EXPORTER = "torch.package.package_exporter"
+QUEUE = "torch.multiprocessing.queue"
+
+
+class Missing:
+    def __init__(self, feature: str, path: str) -> None:
+        self.message = (
+            f"fastmove needs torch.{path} for {feature}, and torch {torch.__version__} does not "
+            "have it. Upgrade fastmove, or use another version of torch."
+        )
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise RuntimeError(self.message)
+
+    __reduce_ex__ = __call__
+
+
+def __getattr__(name: str) -> Any:
+    for feature, paths in NAMES.items():
+        if name in paths:
+            path = paths[name]
+            try:
+                found = pkgutil.resolve_name(f"torch.{path}" if ":" in path else f"torch:{path}")
+            except (AttributeError, ImportError):
+                found = Missing(feature, path.replace(":", "."))
+            globals()[name] = found
+            return found
+    raise AttributeError(name)
+
+
+def lacks(name: str) -> bool:
+    """For a table, which is false when it is merely empty."""
+    return isinstance(__getattr__(name), Missing)
+
+
+def require(*names: str) -> None:
+    """Raises now, where failing later would do harm."""
+    for name in filter(lacks, names):
+        __getattr__(name)()

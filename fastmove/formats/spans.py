@@ -1,0 +1,190 @@
+"""Numbered runs of bytes in a source, and their checksums: the data of every format."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from zlib_ng import zlib_ng
+
+from ..errors import CorruptDataError, cut_short, damaged
+from ..transfer import buffers
+from ..transfer.checksum import combined, crc32
+from ..transfer.engine import HOST, Pieces, Progress
+from ..transfer.media import FileSource, Source
+
+BATCH_BYTES = 4 << 20
+_INFLATE_BYTES = 1 << 20
+_ALIGNMENT = 64
+
+
+@dataclass
+class Tally:
+    checked: int = 0  # checksums that match
+    unchecked: int = 0  # spans that have none, or whose bytes are not in the file
+
+
+class Part(NamedTuple):
+    number: int
+    start: int  # within the span
+    data: memoryview  # valid until the next part is asked for
+
+
+@dataclass
+class Spans:
+    """The reader that makes these has checked that they lie within the source."""
+
+    source: Source
+    offsets: Sequence[int]
+    sizes: Sequence[int]
+    label: Callable[[int], str]  # names a span in an error
+    crcs: Sequence[int | None] = ()  # empty if the format has none
+    deflated: dict[int, int] = field(default_factory=dict)  # the size that these have in the file
+    alignment: int = 16  # that a span needs to be mapped
+
+    def read(
+        self, numbers: Sequence[int], pieces: Pieces, checksum: bool, progress: Progress = None
+    ) -> None:
+        """Reads each span into its piece, which has the same size or else is empty."""
+        wanted = [i for i, size in enumerate(pieces.sizes) if size]
+        if self.deflated:
+            for i in (i for i in wanted if numbers[i] in self.deflated):
+                for _, start, data in self.parts([numbers[i]], checksum):
+                    piece = Pieces([pieces.addresses[i] + start], [len(data)], [pieces.devices[i]])
+                    buffers.fill(piece, [data], checksum=False)
+            wanted = [i for i in wanted if numbers[i] not in self.deflated]
+        wanted.sort(key=numbers.__getitem__)
+        ordered = [numbers[i] for i in wanted]
+        pieces = pieces.select(wanted)
+        pieces.offsets = [self.offsets[number] for number in ordered]
+        checksum = checksum and self._has_crcs()
+        crcs = move(self.source, pieces, checksum, progress)
+        if checksum and crcs != [self.crcs[number] for number in ordered]:
+            for number, crc in zip(ordered, crcs):
+                self._check(number, crc)
+
+    def contents(self, number: int, checksum: bool) -> bytes:
+        if number in self.deflated:
+            return b"".join(part.data for part in self._inflated(number, checksum))
+        data = read_at(self.source, self.offsets[number], self.sizes[number])
+        if checksum:
+            self._check(number, crc32(data))
+        return data
+
+    def parts(
+        self, numbers: Iterable[int], checksum: bool, batch_bytes: int = BATCH_BYTES
+    ) -> Iterator[Part]:
+        """The spans in order, through one buffer. Each is checked before its last part is given,
+        and all parts but the last have a multiple of 64 bytes."""
+        checksum = checksum and self._has_crcs()
+        buffer, crc = buffers.scratch(batch_bytes), 0
+        address = buffers.address_of(buffer)
+        for batch in self._batches(numbers, batch_bytes):
+            if isinstance(batch, int):
+                yield from self._inflated(batch, checksum)
+                continue
+            pieces = Pieces(
+                [address + at for _, _, _, at in batch],
+                [size for _, _, size, _ in batch],
+                [HOST] * len(batch),
+                [self.offsets[number] + start for number, start, _, _ in batch],
+            )
+            for (number, start, size, at), own in zip(batch, move(self.source, pieces, checksum)):
+                crc = combined((crc, own), (start, size)) if start else own
+                if checksum and start + size == self.sizes[number]:
+                    self._check(number, crc)
+                yield Part(number, start, buffer[at : at + size])
+
+    def _batches(
+        self, numbers: Iterable[int], batch_bytes: int
+    ) -> Iterator[int | list[tuple[int, int, int, int]]]:
+        """The number of a deflated span, or else rows: number, start, size, place in the buffer."""
+        rows: list[tuple[int, int, int, int]] = []
+        used = 0
+        for number in numbers:
+            start, end = 0, self.sizes[number]
+            if number in self.deflated:
+                yield from (rows, number)
+                rows, used, start = [], 0, end
+            while start < end:
+                size = min(end - start, batch_bytes - used)
+                rows.append((number, start, size, used))
+                start, used = start + size, used + size + -size % _ALIGNMENT
+                if used == batch_bytes:
+                    yield rows
+                    rows, used = [], 0
+        yield rows
+
+    def _inflated(self, number: int, checksum: bool) -> Iterator[Part]:
+        inflater, size = zlib_ng.decompressobj(-15), self.sizes[number]
+        at, end = self.offsets[number], self.offsets[number] + self.deflated[number]
+        start, crc, held = 0, 0, b""
+        broken = damaged(self.source.name, f"{self.label(number)} does not unpack")
+        while size and not inflater.eof:
+            packed = inflater.unconsumed_tail
+            if not packed:
+                packed = read_at(self.source, at, min(_INFLATE_BYTES, end - at))
+                at += len(packed)
+            try:
+                data = inflater.decompress(packed, _INFLATE_BYTES)
+            except zlib_ng.error:  # type: ignore[misc]
+                raise broken from None
+            held, crc = held + data, crc32(data, crc)
+            if start + len(held) > size or not (packed or data or inflater.eof):
+                raise broken
+            if ready := (len(held) - 1 if held else 0) // _ALIGNMENT * _ALIGNMENT:
+                yield Part(number, start, memoryview(held)[:ready])
+                start, held = start + ready, held[ready:]
+        if start + len(held) != size:
+            raise broken
+        if checksum:
+            self._check(number, crc)
+        if held:
+            yield Part(number, start, memoryview(held))
+
+    def verify(self, numbers: Sequence[int], tally: Tally) -> None:
+        """Spans without a checksum are read only if that shows something: whether they unpack."""
+        with_crc = {n for n in numbers if self.crcs and self.crcs[n] is not None and self.sizes[n]}
+        for _ in self.parts((n for n in numbers if n in with_crc or n in self.deflated), True):
+            pass
+        tally.checked += len(with_crc)
+        tally.unchecked += sum(1 for n in numbers if self.sizes[n] and n not in with_crc)
+
+    def mapped(self, numbers: Iterable[int]) -> list[torch.UntypedStorage | None]:
+        """Each span as a storage that maps the file, unless it is deflated or not aligned."""
+        if not isinstance(self.source, FileSource):
+            return []
+        shared = torch.serialization.get_default_mmap_options() == mmap.MAP_SHARED
+        # By descriptor: the path may have been replaced since the file was opened.
+        path = f"/proc/self/fd/{self.source.descriptor}"
+        whole = torch.UntypedStorage.from_file(path, shared, self.source.measure())
+        rows = ((self.offsets[n], self.sizes[n], n in self.deflated) for n in numbers)
+        return [
+            whole[at : at + size] if size and not (at % self.alignment or packed) else None
+            for at, size, packed in rows
+        ]
+
+    def _has_crcs(self) -> bool:
+        return any(crc is not None for crc in self.crcs)
+
+    def _check(self, number: int, crc: int) -> None:
+        if self.crcs and self.crcs[number] not in (crc, None):
+            raise damaged(self.source.name, f"{self.label(number)} does not match its checksum")
+
+
+def read_at(source: Source, offset: int, size: int) -> bytes:
+    source.seek(offset)
+    data = bytes(source.read(size))
+    if len(data) < size:
+        raise cut_short(source.name, f"the part at byte {offset:,}", size, len(data))
+    return data
+
+
+def move(source: Source, pieces: Pieces, checksum: bool, progress: Progress = None) -> list[int]:
+    try:
+        return source.move(pieces, None, checksum, progress)
+    except EOFError:
+        raise CorruptDataError(f"{source.name} was cut short while it was being read.") from None

@@ -1,0 +1,72 @@
+"""Loading with torch itself, for the files and the modes that fastmove leaves to it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .. import _torch
+from .._wire.tensors import typed_storage
+from ..tensors.placement import Placement
+from ..transfer.media import Source
+from .base import LoadOptions
+from .limits import TooLargeError
+from .scan import StorageId
+from .substitutes import DeviceMap, follow_devices, placing_wrappers
+from .unpickler import unpickler_for
+
+_torch_load = torch.serialization.load  # `torch.load` itself may have been set to fastmove's
+
+
+def is_wanted() -> bool:
+    """Whether the caller is in one of torch's modes in which a load reads no data."""
+    is_fake = _torch.active_fake_mode and _torch.active_fake_mode()
+    return bool(is_fake or getattr(_torch.load_state, "skip_data", False))
+
+
+def load(source: Source, where: Any, options: LoadOptions) -> Any:
+    source.seek(0)
+    safe = options.weights_only
+    module = None if safe else options.pickle_module
+    return _torch_load(
+        source.file, where, module, weights_only=safe, mmap=False, **options.keywords
+    )
+
+
+def load_placed(source: Source, options: LoadOptions) -> Any:
+    """With fastmove's placement."""
+    placement = options.placement
+
+    def place(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
+        finish = placement.route(location).finish
+        return finish(storage) if finish else storage
+
+    where = place if callable(placement.where) else DeviceMap(placement)
+    return follow_devices(load(source, where, options), placement)
+
+
+def check_limits(graphs: Iterable[bytes], source: Source, options: LoadOptions) -> None:
+    """torch sets no limits under `weights_only`. So its graphs first run on unfilled storages."""
+    storages: dict[str, torch.TypedStorage] = {}
+
+    def unfilled(identifier: Any) -> Any:
+        saved = StorageId.parse(identifier[:5])
+        storage = torch.UntypedStorage(min(saved.size, source.measure()))
+        return storages.setdefault(saved.key, typed_storage(storage, saved.dtype))
+
+    unchecked = [] if _torch.lacks("unchecked_sparse_tensors") else _torch.unchecked_sparse_tensors
+    count = len(unchecked)
+    options = dataclasses.replace(options, keywords={})
+    for graph in graphs if options.weights_only else ():
+        try:
+            with placing_wrappers(Placement("cpu")):
+                unpickler_for(graph, options, None, unfilled, source, encoding="utf-8").load()
+        except TooLargeError:
+            raise
+        except Exception:
+            pass  # torch is about to report it
+        finally:
+            del unchecked[count:]
