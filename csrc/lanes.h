@@ -1,5 +1,5 @@
-// Running one job on several threads. Threads last for one call, so there is nothing to repair
-// after fork and nothing to stop at exit.
+// Running one job on several threads. They last for one call, so no pool of threads has to be
+// repaired after fork or stopped at exit.
 #pragma once
 
 #include <atomic>

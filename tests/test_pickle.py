@@ -213,7 +213,11 @@ def test_find_class_governs_the_inside_of_a_record(protocol):
 
 def test_stock_pickles_open_even_those_that_stock_cannot_read():
     obj = [torch.arange(4, dtype=torch.int16).view(torch.uint16), Net().state_dict(), torch.device]
-    assert_same(fast.loads(pickle.dumps(obj)), obj)
+    data = pickle.dumps([*obj, torch.device("cuda:99")])
+    with pytest.warns(fastmove.DeviceFallbackWarning, match="cuda:99"):
+        *loaded, device = fast.loads(data)
+    assert_same(loaded, obj)
+    assert device == torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
 
 
 def test_map_location_means_what_it_means_to_torch():
@@ -278,20 +282,22 @@ def test_ctrl_c_fork_and_exit():
     """)
 
 
-def test_ctrl_c_stops_the_engine_between_chunks():
-    python("""
+@pytest.mark.parametrize("progress", ["None", "seen.append"])  # neither runs a signal's handler
+def test_ctrl_c_stops_the_engine_between_chunks(progress):
+    python(f"""
         import signal
         from fastmove.transfer import engine
-        source, target = torch.ones(1 << 20), bytearray(4 << 20)
-        pieces = engine.outgoing([source.untyped_storage()] * 500_000)  # two terabytes
-        pieces.offsets = [engine.core.address_of(target)] * 500_000
+        source, target, last = torch.ones(1 << 20), bytearray(4 << 20), bytearray(4 << 20)
+        pieces = engine.outgoing([source.untyped_storage()] * 100_000)  # 400 GB
+        pieces.offsets = [engine.core.address_of(b) for b in [target] * 99_999 + [last]]
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        signal.setitimer(signal.ITIMER_REAL, 1)
         seen = []
         try:
-            engine.move(pieces, writing=True, checksum=True, progress=seen.append)
+            engine.move(pieces, writing=True, checksum=True, progress={progress})
         except KeyboardInterrupt:
-            assert max(seen, default=0) < 1 << 40
+            assert any(target) and not any(last)
+            assert bool(seen) == ({progress} is not None)
         else:
             raise SystemExit("not interrupted")
     """)

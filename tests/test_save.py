@@ -6,6 +6,7 @@ import resource
 import signal
 import stat
 import threading
+import time
 import zipfile
 
 import pytest
@@ -194,16 +195,33 @@ def test_fsync_reaches_the_file_and_its_folder(path, monkeypatch):
     assert kinds == [stat.S_IFREG, stat.S_IFDIR]
 
 
-def test_progress(path, capsys):
+class Slow(io.BytesIO):
+    """Each large part takes longer than the engine waits between two reports."""
+
+    def write(self, data):
+        time.sleep(0.06 * (len(data) > 9999))
+        return super().write(data)
+
+    def read(self, size=-1):
+        time.sleep(0.06 * (size > 99_999))
+        return super().read(size)
+
+
+def test_progress(tune, capsys):
+    tune(chunk_bytes=1 << 20)
+    file = Slow()
     for run in (
-        lambda **k: fastmove.save(mixed(), path, **k),
-        lambda **k: fastmove.load(path, **k),
+        lambda **k: fastmove.save(mixed(), file, **k),
+        lambda **k: fastmove.load(file, **k),
     ):
         calls = []
+        file.seek(0)
         run(progress=lambda *counts, calls=calls: calls.append(counts))
         total = calls[0][1]
         assert total > 4_000_000 and calls == sorted(calls)
         assert (calls[0], calls[-1]) == ((0, total), (total, total))
+        assert len({done for done, _ in calls} - {0, total}) >= 2
+        file.seek(0)
         run(progress=True)
         assert "100%" in capsys.readouterr().err
 

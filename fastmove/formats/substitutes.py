@@ -33,6 +33,7 @@ class Substitutes:
         self._session = session.Session()
         self._until_loaded = contextlib.ExitStack()
         self._follows_devices = False
+        self._names_only = LoadOptions(placement, find_class=lambda _, name: name)
 
     def find_class(self, find: Callable[[str, str], Any], module: str, name: str) -> Any:
         found = find(module, name)
@@ -46,12 +47,10 @@ class Substitutes:
 
     def _storage(self, data: bytes) -> Any:
         """A storage as stock pickle writes it: a whole legacy torch file."""
-        file, names = (
-            io.BytesIO(data),
-            LoadOptions(self._placement, find_class=lambda _, name: name),
-        )
+        file = io.BytesIO(data)
+        unpickler = unpickler_for(file, self._names_only, None, tuple)
         # The fourth of its five pickles is the storage's persistent id.
-        parts = [unpickler_for(file, names, None, tuple).load() for _ in range(5)]
+        parts = [unpickler.load() for _ in range(5)]
         try:
             _, dtype, location, size = StorageId.parse(parts[3][:5])
         except ValueError as error:

@@ -29,9 +29,8 @@ def unpickler_for(
     the unpickler is torch's restricted one instead, with limits set by the size of the `source`.
     """
     if isinstance(file, (bytes, memoryview)):
-        file = io.BufferedReader(
-            io.BytesIO(file), 1 << 16
-        )  # the C unpickler is fast if it can peek
+        # The C unpickler is fast if it can peek.
+        file = io.BufferedReader(io.BytesIO(file), 1 << 16)
     keywords = {**defaults, **options.keywords}
     if options.weights_only:
         assert source is not None

@@ -74,9 +74,8 @@ class ZipReader(KeyedReader):
                 number = self._numbers.get(f"constants/{key}", self.span_of(key))
                 if number is None or self.spans.sizes[number] != storage.size:
                     raise ValueError(f"record constants/{key} is missing or has the wrong size")
-            with contextlib.suppress(
-                AttributeError
-            ):  # a root that is no module leaves them unnamed
+            # A root that is no module leaves them unnamed.
+            with contextlib.suppress(AttributeError):
                 listing.root.pairs += "CONSTANTS", constants
             listing.tensors.extend(machine.tensors)
         return listing
