@@ -67,6 +67,9 @@ def test_shared_tuples_beside_a_device_are_visited_once():
     left, right = fastmove.load(io.BytesIO(saved(shared)), "cpu")
     same = left is right
     assert same
+    for _ in range(16):
+        left = left[0]
+    assert left == torch.device("cpu")
 
 
 def test_deep_nesting_beside_a_device_loads():
