@@ -2,8 +2,9 @@
 
 from . import _moved, pickle  # noqa: F401
 from ._wire.marks import transient
-from .checkpoint import load, save
+from .checkpoint import save
 from .errors import CorruptDataError, DeviceFallbackWarning
+from .loading import load
 from .module import Module, Relocatable, portable
 from .rules.schedulers import rebind
 from .snapshots import Snapshot, save_async, snapshot

@@ -8,6 +8,7 @@ import types
 import torch
 
 from ._wire.errors import explained
+from .loading import load
 from .rules.schedulers import rebind
 from .tensors.placement import map_location
 
@@ -26,3 +27,4 @@ for _name, _contents in _MODULES.items():
 
 # New pickles then name what can never move.
 rebind.__module__ = map_location.__module__ = "fastmove"
+load.__module__ = "fastmove.checkpoint"

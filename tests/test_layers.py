@@ -18,7 +18,7 @@ LAYERS = [
     "pickling",
     "formats",
     "_record files",
-    "module pickle checkpoint snapshots overlap survey",
+    "module pickle checkpoint loading snapshots overlap survey conversion",
     "_moved",
     "__init__",
     "integrations cli __main__",

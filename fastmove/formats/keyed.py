@@ -126,7 +126,10 @@ class KeyedReader(TableReader):
     def listing(self) -> Listing:
         machine = Rebuilder(io.BytesIO(self.graph), len(self.graph))
         root = machine.run()
-        self._spans_of(list(machine.keyed), [storage.size for storage in machine.keyed.values()])
+        storages = machine.keyed.values()
+        numbers = self._spans_of(list(machine.keyed), [storage.size for storage in storages])
+        for storage, number in zip(storages, numbers):
+            storage.span = self.spans, number
         self._machine = machine
         return Listing(root, machine.tensors)
 

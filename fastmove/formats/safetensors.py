@@ -109,7 +109,8 @@ class SafetensorsReader(TableReader):
     def listing(self) -> Listing:
         """A dtype that torch lacks keeps the file's own name."""
         root = Node()
-        for start, end, name, dtype, shape in self._entries:
+        for number, (start, end, name, dtype, shape) in enumerate(self._entries):
             dtype = str(DTYPES.get(dtype, dtype.lower())).removeprefix("torch.")
-            root.pairs += name, Tensor(dtype, shape, end - start, Storage(end - start, "cpu"))
+            storage = Storage(end - start, "cpu", (self.spans, number))
+            root.pairs += name, Tensor(dtype, shape, end - start, storage)
         return Listing(root, [])

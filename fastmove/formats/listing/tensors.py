@@ -13,7 +13,7 @@ import torch
 from ...tensors.views import View, dtype_named
 from ...transfer.checksum import crc32
 from ..scan import StorageId
-from ..spans import Tally
+from ..spans import Spans, Tally
 from .symbolic import OUT_OF_BAND, Blob, Global, Machine, Node
 
 _MAX_DIMENSIONS = 256
@@ -28,6 +28,7 @@ _WIRE = "fastmove._wire."
 class Storage:
     size: int
     device: str
+    span: tuple[Spans, int] | None = None  # where its bytes are, unless they lie in the pickle
 
     def __post_init__(self) -> None:
         if type(self.size) is not int or not 0 <= self.size < 1 << 63:

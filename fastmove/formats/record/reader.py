@@ -188,6 +188,9 @@ class RecordReader(TableReader):
         )
         self._machine = machine = Rebuilder(io.BytesIO(self.graph), len(self.graph))
         machine.storages = list(map(Storage, table.sizes, table.locations))
+        for number, stored in enumerate(machine.storages):
+            if stored.size == self._sizes[number]:  # not so if it is meta or out of band
+                stored.span = self.spans, number
         for storage, view in zip(table.tensor_storages, table.tensor_views):
             fields = table.views[view].encode()[:4]
             machine.tensors.append(viewing(machine.storages[storage], *fields))

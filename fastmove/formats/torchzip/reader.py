@@ -74,6 +74,7 @@ class ZipReader(KeyedReader):
                 number = self._numbers.get(f"constants/{key}", self.span_of(key))
                 if number is None or self.spans.sizes[number] != storage.size:
                     raise ValueError(f"record constants/{key} is missing or has the wrong size")
+                storage.span = self.spans, number
             # A root that is no module leaves them unnamed.
             with contextlib.suppress(AttributeError):
                 listing.root.pairs += "CONSTANTS", constants
