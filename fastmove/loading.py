@@ -12,6 +12,7 @@ from .files.progress import ProgressArgument, reporting
 from .files.reading import opened
 from .files.saving import path_of
 from .formats.base import LoadOptions
+from .formats.pickles import PickleReader
 from .formats.sniff import reader_for
 from .formats.unpickler import check_keywords
 from .pickling.pickler import unpickling_module
@@ -56,6 +57,8 @@ def load(
             try:
                 return reader.load(options)
             except EOFError:
+                if not isinstance(reader, PickleReader):  # then it came from the object's own code
+                    raise
                 message = f"{source.name} is cut short: its pickle ends early."
                 raise CorruptDataError(message) from None
 

@@ -1,6 +1,7 @@
 import collections
 import gzip
 import io
+import json
 import os
 import pickle
 import struct
@@ -111,6 +112,30 @@ def test_safetensors(load):
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+def test_safetensors_maps_tensors_that_are_aligned_only_to_their_elements(load, tmp_path):
+    loaded = load(safetensors.torch.save({"a": torch.ones(3), "w": torch.ones(9)}), mmap=True)
+    assert loaded["w"].data_ptr() - loaded["a"].data_ptr() == 12
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "text"), [([2, 3], 2, "does not fit"), ([2, 3], 3, "cannot hold")]
+)
+def test_safetensors_halves_come_in_pairs(load, shape, size, text):
+    header = json.dumps({"w": {"dtype": "F4", "shape": shape, "data_offsets": [0, size]}}).encode()
+    with pytest.raises(CorruptDataError, match=text):
+        load(len(header).to_bytes(8, "little") + header + bytes(size))
+
+
+class Ending:
+    def __reduce__(self):
+        return pickle.loads, (b"",)
+
+
+def test_an_objects_own_eof_error_is_no_damage(load):
+    with pytest.raises(EOFError):
+        load(fastmove.pickle.dumps(Ending()), weights_only=False)
+
+
 def test_torchscript(load):
     with quiet():
         script = saved(torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)), torch.jit.save)

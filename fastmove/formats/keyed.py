@@ -30,7 +30,7 @@ class KeyedReader(TableReader):
     """A subclass sets `graph` and `spans`, and says which span a key stands for."""
 
     graph: bytes
-    _machine: Rebuilder | None = None  # which made the listing
+    _lister: Rebuilder | None = None  # which made the listing
 
     @abc.abstractmethod
     def span_of(self, key: str) -> int | None: ...
@@ -88,8 +88,7 @@ class KeyedReader(TableReader):
             given[saved.key] = typed_storage(storage, saved.dtype), storage.nbytes()
             return given[saved.key][0]
 
-        # Only now with torch's per-thread state: while the data moved, `progress` may have
-        # switched greenlets.
+        # torch's thread-local state is set only after the read: `progress` may switch greenlets.
         substitutes = Substitutes(options.placement, self.graph.__contains__)
         with substitutes.loading():
             result = self._run(options, substitutes, persistent_load)
@@ -130,13 +129,13 @@ class KeyedReader(TableReader):
         numbers = self._spans_of(list(machine.keyed), [storage.size for storage in storages])
         for storage, number in zip(storages, numbers):
             storage.span = self.spans, number
-        self._machine = machine
+        self._lister = machine
         return Listing(root, machine.tensors)
 
     def verify(self, tally: Tally) -> None:
         super().verify(tally)
-        if self._machine:
-            self._machine.verify(tally)
+        if self._lister:
+            self._lister.verify(tally)
 
     def _spans_of(self, keys: Sequence[str], sizes: Sequence[int]) -> list[int]:
         """The span behind each key, which must have the size that the graph gives it."""

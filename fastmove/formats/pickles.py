@@ -47,16 +47,16 @@ class PickleReader(Reader):
         innocent, file = Exception(), self.source.file
         if (error := _diagnosed(innocent, self._head, self.name)) is not innocent:
             raise error
-        self._machine = Rebuilder(file, os.fstat(file.fileno()).st_size)
+        self._lister = Rebuilder(file, os.fstat(file.fileno()).st_size)
         try:
-            return Listing(self._machine.run(), self._machine.tensors)
+            return Listing(self._lister.run(), self._lister.tensors)
         except ValueError as error:
             raise CorruptDataError(
                 f"{self.name} is damaged or not a pickle: before byte {file.tell():,}, {error}."
             ) from None
 
     def verify(self, tally: Tally) -> None:
-        self._machine.verify(tally)
+        self._lister.verify(tally)
 
 
 class Replay:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import math
-import pickle
 from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import cut_short, damaged
+from ..errors import CorruptDataError, cut_short, damaged
 from ..tensors.table import Allocation, Table
 from ..tensors.views import View
 from ..transfer.media import Source
@@ -48,11 +47,22 @@ class _Entry(NamedTuple):
         shape = checked_shape(fields["shape"])
         if [*map(type, (start, end, dtype))] != [int, int, str] or end < start:
             raise TypeError
-        if dtype == "F4":
-            shape = (*shape[:-1], shape[-1] // 2)
-        if dtype in DTYPES and math.prod(shape) * DTYPES[dtype].itemsize != end - start:
+        if dtype in DTYPES and math.prod(shape) * DTYPES[dtype].itemsize != (end - start) * (
+            2 if dtype == "F4" else 1
+        ):
             raise ValueError(f"the shape of {name} does not fit its {end - start:,} bytes")
         return _Entry(start, end, name, dtype, shape)
+
+    def view(self, file: str) -> View:
+        shape, is_paired = self.shape, self.dtype == "F4"
+        is_odd = is_paired and (not shape or shape[-1] % 2)
+        if self.dtype not in DTYPES or is_odd or math.prod(filter(None, shape)) >= 1 << 63:
+            raise CorruptDataError(
+                f"{self.name} in {file} is {self.dtype} of shape {list(shape)}, which torch cannot "
+                "hold. Pass select to load the other tensors."
+            )
+        shape = (*shape[:-1], shape[-1] // 2) if is_paired else shape
+        return View.contiguous(DTYPES[self.dtype], shape)
 
 
 class SafetensorsReader(TableReader):
@@ -67,7 +77,8 @@ class SafetensorsReader(TableReader):
             raise cut_short(self.name, "its header", length, remaining)
         try:
             header = json.loads(bytes(source.read(length)))
-            header.pop("__metadata__", None)
+            if not isinstance(header.pop("__metadata__", None), dict | None):
+                raise TypeError
             self._entries = entries = sorted(_Entry.parse(*pair) for pair in header.items())
         except (LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError):
             raise damaged(self.name, "its header is malformed") from None
@@ -81,27 +92,25 @@ class SafetensorsReader(TableReader):
                 raise cut_short(self.name, name, end - start, remaining - start)
             position = end
         if position != remaining:
-            raise damaged(self.name, f"{remaining - position:,} bytes follow its last tensor")
+            raise damaged(self.name, "its last tensor does not end the file")
         offsets, sizes = [8 + length + e.start for e in entries], [e.end - e.start for e in entries]
-        self.spans = Spans(source, offsets, sizes, lambda n: entries[n].name, alignment=8)
+        self.spans = Spans(source, offsets, sizes, lambda n: entries[n].name)
+        self.spans.alignment = lambda n: DTYPES[entries[n].dtype].itemsize
 
     def load(self, options: LoadOptions) -> Any:
         self.span_numbers = range(len(self._entries))
-        views: dict[tuple[str, tuple[int, ...]], int] = {}
-        for entry in self._entries:
-            if entry.dtype not in DTYPES:
-                raise pickle.UnpicklingError(
-                    f"{entry.name} in {self.name} has the dtype {entry.dtype}, which torch lacks."
-                )
-        numbers = [views.setdefault((e.dtype, e.shape), len(views)) for e in self._entries]
+        kinds = {(entry.dtype, entry.shape): entry for entry in self._entries}
+        numbers = {kind: number for number, kind in enumerate(kinds)}
         self.table = Table(
             list(self.spans.sizes),
-            ["cpu"] * len(numbers),
-            [View.contiguous(DTYPES[dtype], shape) for dtype, shape in views],
-            list(range(len(numbers))),
-            numbers,
+            ["cpu"] * len(self._entries),
+            [entry.view(self.name) for entry in kinds.values()],
+            list(self.span_numbers),
+            [numbers[entry.dtype, entry.shape] for entry in self._entries],
         )
-        return super().load(options)
+        result = super().load(options)
+        self.source.seek(self.source.measure())
+        return result
 
     def build(self, allocation: Allocation, options: LoadOptions) -> dict[str, torch.Tensor]:
         return {entry.name: tensor for entry, tensor in zip(self._entries, allocation.tensors())}

@@ -1,4 +1,4 @@
-"""From the first bytes to a reader. This is the only dispatch on the format."""
+"""From the first bytes to a reader."""
 
 from __future__ import annotations
 

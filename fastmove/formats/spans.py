@@ -43,7 +43,7 @@ class Spans:
     label: Callable[[int], str]  # names a span in an error
     crcs: Sequence[int | None] = ()  # empty if the format has none
     deflated: dict[int, int] = field(default_factory=dict)  # the size that these have in the file
-    alignment: int = 16  # that a span needs to be mapped
+    alignment: Callable[[int], int] = lambda number: 16  # that a span needs to be mapped
 
     def read(
         self, numbers: Sequence[int], pieces: Pieces, checksum: bool, progress: Progress = None
@@ -52,7 +52,7 @@ class Spans:
         wanted = [i for i, size in enumerate(pieces.sizes) if size]
         if self.deflated:
             for i in (i for i in wanted if numbers[i] in self.deflated):
-                for _, start, data in self.parts([numbers[i]], checksum):
+                for _, start, data in self._inflated(numbers[i], checksum):
                     piece = Pieces([pieces.addresses[i] + start], [len(data)], [pieces.devices[i]])
                     buffers.fill(piece, [data], checksum=False)
             wanted = [i for i in wanted if numbers[i] not in self.deflated]
@@ -161,10 +161,12 @@ class Spans:
         # By descriptor: the path may have been replaced since the file was opened.
         path = f"/proc/self/fd/{self.source.descriptor}"
         whole = torch.UntypedStorage.from_file(path, shared, self.source.measure())
-        rows = ((self.offsets[n], self.sizes[n], n in self.deflated) for n in numbers)
+        rows = ((n, self.offsets[n], self.sizes[n]) for n in numbers)
         return [
-            whole[at : at + size] if size and not (at % self.alignment or packed) else None
-            for at, size, packed in rows
+            None
+            if at % self.alignment(n) or n in self.deflated or not size
+            else whole[at : at + size]
+            for n, at, size in rows
         ]
 
     def _has_crcs(self) -> bool:

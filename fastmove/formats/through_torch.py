@@ -21,7 +21,7 @@ from .unpickler import unpickler_for
 _torch_load = torch.serialization.load  # `torch.load` itself may have been set to fastmove's
 
 
-def is_wanted() -> bool:
+def skips_data() -> bool:
     """Whether the caller is in one of torch's modes in which a load reads no data."""
     is_fake = _torch.active_fake_mode and _torch.active_fake_mode()
     return bool(is_fake or getattr(_torch.load_state, "skip_data", False))

@@ -1,4 +1,4 @@
-"""The one place where an unpickler is made."""
+"""Making an unpickler from a load's options."""
 
 from __future__ import annotations
 

@@ -52,16 +52,16 @@ class Allocation:
         routes = {name: placement.route(name) for name in dict.fromkeys(table.locations)}
         devices = {name: route.device for name, route in routes.items()}
         # The view, if any, that each storage's owner already has.
-        self._shapes: list[int | None] = [None] * len(table.sizes)
+        self._owner_views: list[int | None] = [None] * len(table.sizes)
         whole = [view.reach() if view.offset == 0 else -1 for view in table.views]
         for storage, view in zip(table.tensor_storages, table.tensor_views):
             if whole[view] == table.sizes[storage]:
-                self._shapes[storage] = view
+                self._owner_views[storage] = view
         sizes = table.sizes
         if borrowed:
             sizes = [0 if index in borrowed else size for index, size in enumerate(sizes)]
             for index in borrowed:
-                self._shapes[index] = None
+                self._owner_views[index] = None
         self._owners = self._allocate(sizes, devices)
         for index, storage_bytes in borrowed.items():
             self._owners[index].set_(storage_bytes)
@@ -81,14 +81,14 @@ class Allocation:
             for index, name in enumerate(self._table.locations):
                 if finish := self._routes[name].finish:
                     self._moved[index] = finish(self._owners[index].untyped_storage())
-                    self._owners[index], self._shapes[index] = _GONE, None
+                    self._owners[index], self._owner_views[index] = _GONE, None
 
     def _allocate(self, sizes: list[int], devices: dict[str, torch.device]) -> list[torch.Tensor]:
         """One ordinary tensor per storage. Most are the very tensor that the object wants."""
         owners = []
         models: dict[tuple[int | None, str], torch.Tensor] = {}
         empty_like = torch.empty_like  # twice as fast as any call that parses a shape
-        for size, key in zip(sizes, zip(self._shapes, self._table.locations)):
+        for size, key in zip(sizes, zip(self._owner_views, self._table.locations)):
             if key in models:
                 owners.append(empty_like(models[key]))
                 continue
@@ -110,7 +110,7 @@ class Allocation:
     def tensors(self) -> list[torch.Tensor]:
         """Builds every tensor. Call it once."""
         tensors = []
-        views, shapes, owners = self._table.views, self._shapes, self._owners
+        views, shapes, owners = self._table.views, self._owner_views, self._owners
         for storage, index in zip(self._table.tensor_storages, self._table.tensor_views):
             view = views[index]
             if shapes[storage] == index:

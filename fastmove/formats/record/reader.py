@@ -186,7 +186,7 @@ class RecordReader(TableReader):
         self.spans = Spans(
             self.source, offsets, self._sizes, lambda n: f"storage {n}{where}", crcs or ()
         )
-        self._machine = machine = Rebuilder(io.BytesIO(self.graph), len(self.graph))
+        self._lister = machine = Rebuilder(io.BytesIO(self.graph), len(self.graph))
         machine.storages = list(map(Storage, table.sizes, table.locations))
         for number, stored in enumerate(machine.storages):
             if stored.size == self._sizes[number]:  # not so if it is meta or out of band
@@ -200,4 +200,4 @@ class RecordReader(TableReader):
         tally.checked += bool(self.header.checksummed)  # the graph
         tally.unchecked += (not self.header.checksummed) + len(self.index.outside)
         super().verify(tally)
-        self._machine.verify(tally)
+        self._lister.verify(tally)

@@ -42,7 +42,7 @@ class ZipReader(KeyedReader):
             fallback = None if torch.cuda.is_available() else "cpu"
             return through_torch.load(self.source, options.placement.where or fallback, options)
         self.read_graph(options.checksum)
-        for_torch, swapped = through_torch.is_wanted(), self._needs_byte_swap()
+        for_torch, swapped = through_torch.skips_data(), self._needs_byte_swap()
         if not (for_torch or swapped):
             return super().load(options)
         through_torch.check_limits([self.graph], self.source, options)
