@@ -213,7 +213,8 @@ py::tuple scan(const py::bytes& pickle) {
     py::object& name = names[text];
     return name ? name : name = decode(text);
   };
-  py::list types, keys, locations, counts, views;
+  py::list globals, types, keys, locations, counts, views;
+  for (std::string_view name : found.globals) globals.append(decode(name));
   for (const ScannedStorage& storage : found.storages) {
     types.append(shared(storage.type));
     keys.append(decode(storage.key));
@@ -224,7 +225,7 @@ py::tuple scan(const py::bytes& pickle) {
     views.append(py::make_tuple(shared(view.type), shared(view.dtype), view.size, view.stride,
                                 view.offset, view.requires_grad));
   }
-  return py::make_tuple(found.end, found.simple, types, keys, locations, counts, views,
+  return py::make_tuple(found.end, found.simple, globals, types, keys, locations, counts, views,
                         found.tensor_storages, found.tensor_views);
 }
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <tuple>
 #include <unordered_map>
+#include <unordered_set>
 
 namespace fastmove {
 namespace {
@@ -46,7 +47,7 @@ class Scanner {
       simple_ = pickle_.substr(0, 2) == "\x80\x02";
       while (step()) continue;
       scan_.end = position_;
-      scan_.simple = simple_ && marks_.empty() && stack_.size() == 1 && stack_[0].data;
+      scan_.simple = simple_ && marks_.empty() && !stack_.empty() && stack_.back().data;
     } catch (const Malformed&) {
       // What was found so far still holds.
     }
@@ -177,6 +178,7 @@ class Scanner {
     size_t end = middle == pickle_.npos ? middle : pickle_.find('\n', middle + 1);
     if (end == pickle_.npos) throw Malformed();
     stack_.push_back({Kind::kGlobal, false, 0, position_, end - position_});
+    if (globals_.insert(text(stack_.back())).second) scan_.globals.push_back(text(stack_.back()));
     position_ = end + 1;
   }
 
@@ -323,6 +325,7 @@ class Scanner {
   ScannedView view_{};  // reused, to spare allocations
   std::map<ScannedView, size_t, ViewOrder> view_indices_;
   std::unordered_map<std::string_view, size_t> storage_indices_;
+  std::unordered_set<std::string_view> globals_;
   std::vector<std::pair<size_t, size_t>> described_, rebuilt_;
 };
 

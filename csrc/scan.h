@@ -1,8 +1,9 @@
 // Reads a checkpoint's pickle without running it, to learn its storages before they are needed.
 //
 // It also recognises a *simple* pickle: protocol 2, and nothing but dicts, lists, tuples, literals
-// and dense tensors, each built in the one way that torch builds it. That is a strict subset of
-// what torch's restricted unpickler accepts, and is safe to hand to the fast standard one.
+// and dense tensors, each built in the one way that torch builds it. If torch allows
+// its globals, its restricted unpickler accepts it, and it is safe to hand to the fast standard
+// one. Values may be left below the result, as they are when a part is cut out of a larger pickle.
 #pragma once
 
 #include <cstdint>
@@ -28,8 +29,9 @@ struct ScannedView {
 struct Scan {
   size_t end = 0;  // just past STOP; 0 if the pickle is cut or malformed
   bool simple = false;
-  std::vector<ScannedStorage> storages;  // one per key, in order of appearance
-  std::vector<ScannedView> views;        // distinct
+  std::vector<std::string_view> globals;  // distinct, in order; not those of STACK_GLOBAL
+  std::vector<ScannedStorage> storages;   // one per key, in order of appearance
+  std::vector<ScannedView> views;         // distinct
   // If simple, one entry per call that rebuilds a tensor, in order. Else all that look like one.
   std::vector<size_t> tensor_storages, tensor_views;
 };

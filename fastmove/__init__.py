@@ -4,7 +4,7 @@ from . import _moved, pickle  # noqa: F401
 from ._wire.marks import transient
 from .checkpoint import save
 from .errors import CorruptDataError, DeviceFallbackWarning
-from .loading import load
+from .loading import load, load_into
 from .module import Module, Relocatable, portable
 from .rules.schedulers import rebind
 from .snapshots import Snapshot, save_async, snapshot
@@ -21,6 +21,7 @@ __all__ = [
     "Snapshot",
     "empty_cache",
     "load",
+    "load_into",
     "map_location",
     "pickle",
     "portable",

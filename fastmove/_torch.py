@@ -20,6 +20,7 @@ NAMES: dict[str, dict[str, str]] = {
     "weights_only=True": {
         "RestrictedUnpickler": "_weights_only_unpickler.Unpickler",
         "allowed_globals": "_weights_only_unpickler._get_allowed_globals",
+        "read_global": "_weights_only_unpickler._read_global_instruction",
     },
     "saving such a tensor": {
         **{f"rebuild_{n}": f"_utils._rebuild_{n}" for n in f"{_REBUILT} {_SPECIAL}".split()},
@@ -72,7 +73,9 @@ NAMES: dict[str, dict[str, str]] = {
 
 # Attributes of torch's objects, which the rules read or match as strings, by their owner.
 ATTRIBUTES = {
-    "module": "_parameters _buffers _modules _is_full_backward_hook _load_state_dict_pre_hooks",
+    "module": "_parameters _buffers _modules _is_full_backward_hook _non_persistent_buffers_set "
+    "_load_from_state_dict _load_state_dict_pre_hooks _load_state_dict_post_hooks",
+    "state dict": "_metadata",
     "compiled module": "_orig_mod",
     "fx module": "_graph _tracer_cls _tracer_extras",
     "fx graph": "_codegen",
@@ -80,7 +83,7 @@ ATTRIBUTES = {
     "typed storage": "_untyped_storage",
     "loaded meta storage": "_checkpoint_offset",
     "inverted transform": "_inv",
-    "optimizer": "_opt_called _optimizer_step_pre_hooks",
+    "optimizer": "_opt_called _optimizer_step_pre_hooks _optimizer_load_state_dict_pre_hooks",
     "scheduled step": "_wrapped_by_lr_sched",
     "scheduler": "_last_lr _scale_fn_custom",
     "scaler": "_device _enabled _scale _per_optimizer_states",

@@ -1,20 +1,26 @@
-"""`load`: torch's signature and trust model, on fastmove's engine."""
+"""`load` and `load_into`: torch's signature and trust model, on fastmove's engine."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.utils.serialization import config
 
 from .errors import CorruptDataError, warn
 from .files.progress import ProgressArgument, reporting
 from .files.reading import opened
 from .files.saving import path_of
-from .formats.base import LoadOptions
+from .formats.base import LoadOptions, Reader
+from .formats.dtypes import checked_dtype
 from .formats.pickles import PickleReader
+from .formats.selection import path_for
 from .formats.sniff import reader_for
 from .formats.unpickler import check_keywords
+from .into import Keys, fill
 from .pickling.pickler import unpickling_module
 from .tensors.placement import MapLocation, placement_for
 
@@ -28,9 +34,14 @@ def load(
     mmap: bool | None = None,
     checksum: bool = True,
     progress: ProgressArgument = False,
+    select: Any = None,
+    dtype: torch.dtype | None = None,
     **pickle_load_args: Any,
 ) -> Any:
     """Like `torch.load`, on any machine. The content decides the format, not the name.
+
+    `select` is a key, or a tuple of keys and indices: only that part is read, built and judged.
+    Floating-point tensors arrive in `dtype`, if it is given.
 
     Damage raises CorruptDataError, but `mmap=True` and `checksum=False` skip the check of the
     tensors' data. `weights_only=False` lets the file run code: use it only on what you trust.
@@ -38,24 +49,54 @@ def load(
     weights_only = _is_restricted(weights_only, pickle_module)
     placement, module = placement_for(map_location), unpickling_module(pickle_module)
     options = LoadOptions(placement, weights_only, module, pickle_load_args, checksum=checksum)
+    options.select, options.dtype = path_for(select), checked_dtype(dtype)
     check_keywords(options)
     is_path = path_of(f) is not None
     if mmap and not is_path:
         raise ValueError("f must be a file path in order to use the mmap argument")
-    with opened(f) as source:
-        reader = reader_for(source)
+    with _reading(f, options, progress) as reader:
         if mmap and not reader.can_map:
             raise RuntimeError(
-                f"mmap=True needs torch's zip format, and {source.name} is a {reader.format} file"
+                f"mmap=True needs torch's zip format, and {reader.name} is a {reader.format} file"
             )
         options.mmap = bool(
             is_path and reader.can_map and (config.load.mmap if mmap is None else mmap)
         )
-        with reporting(
-            progress, source.measure() if progress else 0, "loading"
-        ) as options.progress:
+        return reader.load_part(options)
+
+
+def load_into(
+    target: Any,
+    f: Any,
+    *,
+    select: Any = None,
+    strict: bool = True,
+    atomic: bool = True,
+    weights_only: bool | None = None,
+    checksum: bool = True,
+    progress: ProgressArgument = False,
+) -> Keys:
+    """Like `target.load_state_dict(load(f, select=select))`, with the bytes going straight into
+    the target's own tensors. Returns `missing_keys` and `unexpected_keys`.
+
+    A target has `state_dict` and `load_state_dict`, or is a tensor, or is a dict of targets and of
+    other values, which are replaced. A mismatch leaves it untouched, and with `atomic` so does a
+    damaged file, which is read twice for that.
+    """
+    options = LoadOptions(placement_for(), _is_restricted(weights_only, None), checksum=checksum)
+    options.select = path_for(select)
+    with _reading(f, options, progress) as reader:
+        return fill(target, reader, options, strict, atomic)
+
+
+@contextlib.contextmanager
+def _reading(f: Any, options: LoadOptions, progress: ProgressArgument) -> Iterator[Reader]:
+    with opened(f) as source:
+        reader = reader_for(source)
+        total = reader.measure() if progress else 0
+        with reporting(progress, total, "loading") as options.progress:
             try:
-                return reader.load(options)
+                yield reader
             except EOFError:
                 if not isinstance(reader, PickleReader):  # then it came from the object's own code
                     raise

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 import fastmove
 
@@ -48,3 +49,30 @@ def test_real_weights_go_both_ways(tmp_path, name):
         save(state, tmp_path / "weights.pt")
         assert_same(load(tmp_path / "weights.pt", weights_only=True), state)
         (tmp_path / "weights.pt").unlink()
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "microsoft/resnet-50"])
+def test_real_weights_go_into_compiled_and_distributed_models(tmp_path, name):
+    with quiet():
+        from transformers import AutoModel
+
+        source = AutoModel.from_pretrained(name)
+        target = AutoModel.from_config(source.config)
+        source.save_pretrained(tmp_path / "shards", max_shard_size="40MB")
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        try:
+            wrapped = [torch.compile(DistributedDataParallel(m)) for m in (source, target)]
+        finally:
+            torch.distributed.destroy_process_group()
+    torch.save({"model": wrapped[0].state_dict(), "config": source.config}, tmp_path / "run.pt")
+    for model, path, select in ((target, "run.pt", "model"), (wrapped[1], "shards", None)):
+        for parameter in target.parameters():
+            parameter.data.zero_()
+        assert fastmove.load_into(model, tmp_path / path, select=select) == ([], [])
+        for ours, theirs in zip(*(m.state_dict().values() for m in (target, source)), strict=True):
+            assert ours.equal(theirs)
+    halved = fastmove.load(tmp_path / "run.pt", select="model", dtype=torch.bfloat16)
+    for ours, theirs in zip(halved.values(), source.bfloat16().state_dict().values(), strict=True):
+        assert ours.dtype == theirs.dtype and ours.equal(theirs)

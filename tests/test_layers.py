@@ -17,7 +17,7 @@ LAYERS = [
     "rules",
     "pickling",
     "formats",
-    "_record files",
+    "_record files into",
     "module pickle checkpoint loading snapshots overlap survey conversion",
     "_moved",
     "__init__",

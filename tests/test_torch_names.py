@@ -34,6 +34,7 @@ def owners():
     torch.save(torch.ones(1), file)
     return {
         "module": module,
+        "state dict": module.state_dict(),
         "compiled module": torch.compile(module, backend="eager"),
         "fx module": traced,
         "fx graph": traced.graph,

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 import collections
+import functools
 import inspect
 import io
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,13 +18,18 @@ from .._wire.tensors import typed_storage
 from ..errors import damaged
 from ..tensors.table import Allocation, Table
 from .base import LoadOptions, TableReader
+from .deferred import exposed_keys
 from .listing.tensors import Listing, Rebuilder
-from .scan import StorageId, scan, storage_dtype
+from .refusal import TRUST, check_globals
+from .scan import Scan, StorageId, scan, storage_dtype
+from .selection import narrowed
 from .spans import Tally
 from .substitutes import Substitutes, follow_devices
 from .unpickler import unpickler_for
 
 _RENAMED = {"torch.tensor": "torch._tensor"}
+# These make a tensor from others, such as a quantized one from its scales, whose dtype must stay.
+_BUILT_FROM_OTHERS = (b"_rebuild_qtensor", b"_rebuild_wrapper_subclass", b"fastmove._wire.tensors")
 
 
 class KeyedReader(TableReader):
@@ -36,26 +42,41 @@ class KeyedReader(TableReader):
     def span_of(self, key: str) -> int | None: ...
 
     def load(self, options: LoadOptions) -> Any:
-        found = scan(self.graph)
-        self.table, self._keys = found.table, found.keys
+        self.graph, self.depth = narrowed(self.graph, options.select, self.name)
+        self._found = found = scan(self.graph)
+        if options.weights_only:
+            check_globals(found.globals, self.name, bool(self.depth))
+            if not self.graph.startswith((b"\x80\x02", b"\x80\x03")):
+                # torch refuses most of such a graph's opcodes, so nothing is read ahead.
+                self._found = found = Scan(found.end, False, [], [], [], Table(), set())
+        self.table = found.table
         if (overrun := self.table.first_overrun()) is not None:
             raise self._overrun(found.keys[overrun])
         self.span_numbers = self._spans_of(found.keys, self.table.sizes)
-        self._is_simple = (
+        self.has_tensors = (
             found.simple
             and options.pickle_module is pickle
             and bool(_torch.allowed_globals)
-            and found.globals <= _torch.allowed_globals().keys()
+            and all(name.replace("\n", ".") in _torch.allowed_globals() for name in found.globals)
         )
-        if not self._is_simple:  # the graph will build its own tensors
-            self.table = Table(self.table.sizes, self.table.locations)
         return super().load(options)
 
+    def fixed(self, options: LoadOptions) -> Container[int]:
+        keys, table = self._found.keys, self.table
+        if self.has_tensors:
+            return ()
+        if options.dtype is None:
+            exposed = exposed_keys(self.graph)
+            return {i for i, key in enumerate(keys) if exposed is None or key in exposed}
+        if any(word in self.graph for word in _BUILT_FROM_OTHERS):
+            return range(len(keys))
+        pairs = zip(table.tensor_storages, table.tensor_views)
+        return {storage for storage, view in pairs if view in self._found.typed_views}
+
     def build(self, allocation: Allocation, options: LoadOptions) -> Any:
-        if self._is_simple:
+        if self.has_tensors:
             return self._build_simple(allocation.tensors(), options)
-        storages = {key: allocation.storage(i) for i, key in enumerate(self._keys)}
-        return self._build_any(storages, options)
+        return self._build_any(allocation, options)
 
     def _build_simple(self, tensors: Iterable[Any], options: LoadOptions) -> Any:
         """The scan has vouched for the graph, so the fast standard unpickler runs it. Each call
@@ -70,24 +91,30 @@ class KeyedReader(TableReader):
         vouched = LoadOptions(options.placement, find_class=lambda _, name: functions.get(name))
         return unpickler_for(self.graph, vouched, persistent_load=len).load()
 
-    def _build_any(self, ready: dict[str, torch.UntypedStorage], options: LoadOptions) -> Any:
+    def _build_any(self, allocation: Allocation, options: LoadOptions) -> Any:
+        indices = {key: index for index, key in enumerate(self._found.keys)}
         given: dict[str, tuple[torch.TypedStorage, int]] = {}  # with the size that each had
 
-        def persistent_load(identifier: Any) -> torch.TypedStorage:
+        def storage_for(identifier: Any) -> torch.TypedStorage:
             try:
                 saved = StorageId.parse(identifier)
             except ValueError as error:
                 raise damaged(self.name, str(error)) from None
             if saved.key in given and given[saved.key][1]:  # empty ones may change their dtype
                 return given[saved.key][0]
-            storage = ready.get(saved.key)
-            if storage is None or storage.nbytes() != saved.size:  # the scan did not follow it
+            index, dtype = indices.get(saved.key), saved.dtype
+            if index is None or self.table.sizes[index] != saved.size:  # the scan did not follow it
                 table = Table([saved.size], [saved.location])
                 numbers = self._spans_of([saved.key], table.sizes)
-                storage = self.fetch(table, numbers, options).storage(0)
-            given[saved.key] = typed_storage(storage, saved.dtype), storage.nbytes()
+                storage = self.fetch(table, numbers, options, {}).storage(0)
+            else:
+                storage = allocation.storage(index)
+                if options.dtype and self.old_dtypes.get(index) == dtype:
+                    dtype = options.dtype
+            given[saved.key] = typed_storage(storage, dtype), storage.nbytes()
             return given[saved.key][0]
 
+        persistent_load = functools.partial(self.persistent_load, storage_for)
         # torch's thread-local state is set only after the read: `progress` may switch greenlets.
         substitutes = Substitutes(options.placement, self.graph.__contains__)
         with substitutes.loading():
@@ -100,6 +127,9 @@ class KeyedReader(TableReader):
             if options.weights_only and b"torch\ndevice\n" in self.graph:
                 result = follow_devices(result, options.placement)
         return result
+
+    def persistent_load(self, storage_for: Callable[[Any], Any], identifier: Any) -> Any:
+        return storage_for(identifier)
 
     def _run(self, options: LoadOptions, substitutes: Substitutes, persistent_load: Any) -> Any:
         def find_class(find: Callable[[str, str], Any], module: str, name: str) -> Any:
@@ -115,10 +145,8 @@ class KeyedReader(TableReader):
         except pickle.UnpicklingError as error:
             if not options.weights_only or type(error) is not pickle.UnpicklingError:
                 raise
-            raise pickle.UnpicklingError(
-                f"Weights only load failed for {self.name}: {error}\nIf you trust the file, pass "
-                "weights_only=False, which lets it run any code."
-            ) from None
+            message = f"Weights only load failed for {self.name}: {error}\n{TRUST}"
+            raise pickle.UnpicklingError(message) from None
         except EOFError:
             raise damaged(self.name, "its pickle ends early") from None
 

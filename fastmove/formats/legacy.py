@@ -1,16 +1,21 @@
-"""torch's formats from before the zip. fastmove checks them, and torch loads them."""
+"""torch's formats from before the zip. fastmove checks them, and torch loads whole ones."""
 
 from __future__ import annotations
 
+import io
+import pickle
 import pickletools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
+from .._wire.tensors import typed_storage
 from ..errors import CorruptDataError, cut_short, damaged
 from ..transfer.media import Source
 from . import through_torch
 from .base import LoadOptions, Reader
 from .keyed import KeyedReader
 from .listing.tensors import Listing
+from .refusal import check_globals
 from .scan import Scan, scan
 from .spans import Spans, read_at
 
@@ -47,8 +52,32 @@ class LegacyReader(KeyedReader):
             raise damaged(self.name, f"a tensor reaches past the end of storage {key}")
 
     def load(self, options: LoadOptions) -> Any:
-        through_torch.check_limits(self._pickles, self.source, options)
-        return through_torch.load_placed(self.source, options)
+        if not (options.select or options.dtype or options.deferred is not None):
+            if options.weights_only:
+                check_globals(self._found.globals, self.name, False)
+            through_torch.check_limits(self._pickles, self.source, options)
+            return through_torch.load_placed(self.source, options)
+        # torch judges the pickles around the graph, and whether it takes the format at all.
+        hollow = b"".join(self._pickles[:3]) + pickle.dumps(None, 2) + pickle.dumps([], 2)
+        through_torch.check_limits(self._pickles[:3], self.source, options)
+        through_torch.load(Source(io.BytesIO(hollow), self.name), "cpu", options)
+        self._locate()
+        self._options = options
+        return super().load(options)
+
+    def persistent_load(self, storage_for: Callable[[Any], Any], identifier: Any) -> Any:
+        """An id may also hold a module's class, or end with a range within its storage."""
+        if type(identifier) is not tuple or len(identifier) != 6:
+            is_class = type(identifier) is tuple and identifier[:1] == ("module",)
+            return identifier[1] if is_class else storage_for(identifier)
+        typed = storage_for(identifier[:5])
+        if identifier[5] is None:
+            return typed
+        if self._options.deferred:
+            self._options.deferred.fill([(typed, None)], self._options)
+        (_, offset, count), width = identifier[5], typed.dtype.itemsize
+        part = typed._untyped_storage[offset * width : (offset + count) * width]
+        return typed_storage(part, typed.dtype)
 
     def span_of(self, key: str) -> int | None:
         return self._numbers.get(key)

@@ -13,6 +13,7 @@ from ..transfer.media import Source
 from .base import LoadOptions, Reader, require_trust
 from .listing.tensors import Listing, Rebuilder
 from .record.layout import OPENING_BYTES, SIGNATURE, is_record, may_be_record
+from .selection import narrowed
 from .spans import Tally
 from .substitutes import Substitutes
 from .torchzip.layout import LOCAL_MAGIC
@@ -34,6 +35,8 @@ class PickleReader(Reader):
     def load(self, options: LoadOptions) -> Any:
         require_trust(self, options)
         file, substitutes = self.source.file, Substitutes(options.placement, self._mentions)
+        if options.select:
+            file, self.depth = narrowed(file.read(), options.select, self.name)
         unpickler = unpickler_for(file, options, substitutes.find_class, buffers=options.buffers)
         try:
             with substitutes.loading():

@@ -15,6 +15,7 @@ from ..transfer.media import Source
 from .base import LoadOptions, TableReader
 from .listing.symbolic import Node
 from .listing.tensors import Listing, Storage, Tensor, checked_shape
+from .selection import no_key
 from .spans import Spans
 
 MAX_HEADER_BYTES = 100_000_000
@@ -99,21 +100,29 @@ class SafetensorsReader(TableReader):
 
     def load(self, options: LoadOptions) -> Any:
         self.span_numbers = range(len(self._entries))
-        kinds = {(entry.dtype, entry.shape): entry for entry in self._entries}
+        if options.select:
+            names = [entry.name for entry in self._entries]
+            if options.select[0] not in names:
+                raise no_key(self.name, options.select, 0, names)
+            self.span_numbers = [names.index(options.select[0])]
+        entries = [self._entries[number] for number in self.span_numbers]
+        kinds = {(entry.dtype, entry.shape): entry for entry in entries}
         numbers = {kind: number for number, kind in enumerate(kinds)}
         self.table = Table(
-            list(self.spans.sizes),
-            ["cpu"] * len(self._entries),
+            [entry.end - entry.start for entry in entries],
+            ["cpu"] * len(entries),
             [entry.view(self.name) for entry in kinds.values()],
-            list(self.span_numbers),
-            [numbers[entry.dtype, entry.shape] for entry in self._entries],
+            list(range(len(entries))),
+            [numbers[entry.dtype, entry.shape] for entry in entries],
         )
+        self.depth = len(options.select[:1])
         result = super().load(options)
         self.source.seek(self.source.measure())
         return result
 
-    def build(self, allocation: Allocation, options: LoadOptions) -> dict[str, torch.Tensor]:
-        return {entry.name: tensor for entry, tensor in zip(self._entries, allocation.tensors())}
+    def build(self, allocation: Allocation, options: LoadOptions) -> Any:
+        tensors = allocation.tensors()
+        return tensors[0] if self.depth else {e.name: t for e, t in zip(self._entries, tensors)}
 
     def listing(self) -> Listing:
         """A dtype that torch lacks keeps the file's own name."""

@@ -71,26 +71,26 @@ def _text(value: Any) -> Any:
 class Scan:
     end: int  # 0 if the pickle is cut or malformed
     simple: bool  # see csrc/scan.h
-    globals: set[str]  # the storage classes and dtypes that it names
+    globals: list[str]  # each as its module, a newline and its name
     keys: list[str]
     dtypes: list[torch.dtype]  # of the storages
     table: Table  # if simple, with each tensor in the order in which it is rebuilt
+    typed_views: set[int]  # those that name their own dtype, and do not take their storage's
 
 
 def scan(graph: bytes) -> Scan:
-    end, simple, kinds, keys, locations, counts, views, storages, view_numbers = scan_pickle(graph)
-    names = {*kinds, *(view[1] for view in views)} - {""}
+    end, simple, names, kinds, keys, locations, counts, views, *tensors = scan_pickle(graph)
     dtypes: dict[str, Any] = {kind: storage_dtype(kind.rpartition("\n")[2]) for kind in set(kinds)}
     if None in dtypes.values():
-        return Scan(end, False, set(), [], [], Table())
+        return Scan(end, False, names, [], [], Table(), set())
     widths = {kind: dtype.itemsize for kind, dtype in dtypes.items()}
     table = Table([count * widths[kind] for kind, count in zip(kinds, counts)], locations)
-    table.tensor_storages, table.tensor_views = storages, view_numbers
+    table.tensor_storages, table.tensor_views = tensors
     for kind, name, size, stride, offset, requires_grad in views:
         dtype = vars(torch).get(name.rpartition("\n")[2]) if name else dtypes[kind]
         if not isinstance(dtype, torch.dtype) or dtype in _QUANTIZED:
             simple, dtype, size, stride, offset = False, torch.uint8, (0,), (1,), 0  # not checked
         flags = REQUIRES_GRAD if requires_grad else 0
         table.views.append(View(dtype, tuple(size), tuple(stride), offset, flags))
-    dotted = {name.replace("\n", ".") for name in names}
-    return Scan(end, simple, dotted, keys, list(map(dtypes.__getitem__, kinds)), table)
+    typed = {number for number, view in enumerate(views) if view[1]}
+    return Scan(end, simple, names, keys, list(map(dtypes.__getitem__, kinds)), table, typed)

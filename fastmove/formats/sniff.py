@@ -16,6 +16,7 @@ from .pickles import PickleReader, Replay
 from .record.layout import OPENING_BYTES, is_record, may_be_record
 from .record.reader import RecordReader
 from .safetensors import MAX_HEADER_BYTES, SafetensorsReader
+from .sharded import ShardedReader, weight_map
 from .torchzip.layout import LOCAL_MAGIC
 from .torchzip.reader import ZipReader
 
@@ -56,6 +57,8 @@ def reader_for(source: Source) -> Reader:
     if text.startswith(b"<"):
         what = "an HTML or XML page, probably a server's error. Download it again."
     elif text.startswith(b"{"):
+        if (files := weight_map(source)) is not None:
+            return ShardedReader(source, files, reader_for)
         what = "JSON, probably a server's error. Download it again."
     elif what is None and head[:1] not in b"()]}cdlILFNSVXUKMJG":  # how older pickles start
         what = f"of no known format: it starts with {head[:16]!r}."

@@ -33,7 +33,7 @@ class Part(NamedTuple):
     data: memoryview  # valid until the next part is asked for
 
 
-@dataclass
+@dataclass(eq=False)
 class Spans:
     """The reader that makes these has checked that they lie within the source."""
 
@@ -145,13 +145,17 @@ class Spans:
         if held:
             yield Part(number, start, memoryview(held))
 
-    def verify(self, numbers: Sequence[int], tally: Tally) -> None:
-        """Spans without a checksum are read only if that shows something: whether they unpack."""
+    def verify(self, numbers: Sequence[int], tally: Tally, progress: Progress = None) -> int:
+        """Returns the bytes read. Spans without a checksum are read only to see if they unpack."""
         with_crc = {n for n in numbers if self.crcs and self.crcs[n] is not None and self.sizes[n]}
-        for _ in self.parts((n for n in numbers if n in with_crc or n in self.deflated), True):
-            pass
+        done = 0
+        for part in self.parts((n for n in numbers if n in with_crc or n in self.deflated), True):
+            done += len(part.data)
+            if progress:
+                progress(done)
         tally.checked += len(with_crc)
         tally.unchecked += sum(1 for n in numbers if self.sizes[n] and n not in with_crc)
+        return done
 
     def mapped(self, numbers: Iterable[int]) -> list[torch.UntypedStorage | None]:
         """Each span as a storage that maps the file, unless it is deflated or not aligned."""
@@ -190,3 +194,8 @@ def move(source: Source, pieces: Pieces, checksum: bool, progress: Progress = No
         return source.move(pieces, None, checksum, progress)
     except EOFError:
         raise CorruptDataError(f"{source.name} was cut short while it was being read.") from None
+
+
+def resumed(progress: Progress, done: int) -> Progress:
+    """For the next step of a load, which counts from zero again."""
+    return progress and (lambda more: progress(done + more))

@@ -7,6 +7,7 @@ import fcntl
 import io
 import os
 import stat
+from collections.abc import Callable
 from typing import Any
 
 from . import buffers, engine
@@ -91,6 +92,8 @@ class BytesSink:
 
 class Source:
     """Reads from a stream. Positions count from where the stream stood at first."""
+
+    beside: Callable[[str], Source] | None = None  # opens another file of the same folder
 
     def __init__(self, file: Any, name: str, head: bytes = b"") -> None:
         """`head` is what has already been read from the stream, and is read again."""

@@ -14,6 +14,7 @@ inline bool is_sound(const fastmove::Scan& scan, std::string_view pickle) {
     return std::all_of(numbers.begin(), numbers.end(), [](int64_t n) { return n >= 0; });
   };
   bool sound = scan.end ? scan.end <= pickle.size() && pickle[scan.end - 1] == '.' : !scan.simple;
+  sound &= std::all_of(scan.globals.begin(), scan.globals.end(), inside);
   for (const auto& storage : scan.storages) {
     sound &= inside(storage.type) && inside(storage.key) && inside(storage.location) &&
              storage.count >= 0;

@@ -10,7 +10,7 @@ import io
 import itertools
 import pickle
 import struct
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from ..._wire.tensors import numbered
@@ -21,6 +21,8 @@ from ...transfer.engine import Pieces
 from ...transfer.media import MemorySource, Source
 from ..base import LoadOptions, TableReader, require_trust
 from ..listing.tensors import Listing, Rebuilder, Storage, viewing
+from ..outline import Outline
+from ..selection import narrowed
 from ..spans import Spans, Tally
 from ..unpickler import unpickler_for
 from .layout import BODY_START, SIGNATURE, Header, Index, lay_out
@@ -70,7 +72,7 @@ class RecordReader(TableReader):
         table = bytes(self._read(header.table_bytes, "its table"))
         parse = _parse_repeated if len(table) <= _SMALL_TABLE_BYTES else _parse
         self.index, self._sizes, self._offsets = parse(table, header, self.name)
-        self.graph = self._read(header.graph_bytes, "its graph")
+        self.graph = self._part = self._read(header.graph_bytes, "its graph")
         self.table, self.span_numbers = self.index.table, range(header.storages)
 
     def _read(self, size: int, part: str) -> bytes | memoryview:
@@ -105,7 +107,31 @@ class RecordReader(TableReader):
                 raise damaged(self.name, cause)
 
         self._own_buffers, self._outside = supplied[:split], views
+        if options.select:
+            self._narrow(options)
         return super().load(options)
+
+    def _narrow(self, options: LoadOptions) -> None:
+        """Keeps the selected part of the graph, and sends other storages to the meta device."""
+        start, table = self.source.position, self.table
+        self.source.seek(start + self.header.data_bytes)
+        self.read_trailer(options.checksum)  # or damage might look like a missing key
+        self.source.seek(start)
+        self._part, self.depth = narrowed(bytes(self.graph), options.select, self.name)
+        outline, needed = Outline.of(self._part), set()
+        if outline is None:
+            return
+        for call in outline.calls:
+            match outline.callee(call), call.parts[1:] and outline.literal(call.parts[1]):
+                case ("fastmove._wire.tensors", "tensor_number"), (int(row),):
+                    needed.add(table.tensor_storages[row])
+                case ("fastmove._wire.tensors", "storage_number"), (int(number),):
+                    needed.add(number)
+        locations = [at if i in needed else "meta" for i, at in enumerate(table.locations)]
+        self.table = dataclasses.replace(table, locations=locations)
+
+    def fixed(self, options: LoadOptions) -> Container[int]:
+        return self.span_numbers
 
     def build(self, allocation: Allocation, options: LoadOptions) -> Any:
         token = numbered.set((allocation.tensors(), allocation))
@@ -169,11 +195,11 @@ class RecordReader(TableReader):
 
     def _unpickle(self, options: LoadOptions) -> Any:
         if self.index.unpickler is None and options.find_class is None:
-            return pickle.loads(self.graph, buffers=self._own_buffers, **options.keywords)
+            return pickle.loads(self._part, buffers=self._own_buffers, **options.keywords)
         # A caller that restricts classes must not be made to import a module that the data names.
         name = "pickle" if options.find_class else self.index.unpickler or "pickle"
         options = dataclasses.replace(options, pickle_module=importlib.import_module(name))
-        return unpickler_for(self.graph, options, buffers=self._own_buffers).load()
+        return unpickler_for(self._part, options, buffers=self._own_buffers).load()
 
     def listing(self) -> Listing:
         """Leaves the source after the record."""

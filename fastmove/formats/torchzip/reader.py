@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -52,8 +52,14 @@ class ZipReader(KeyedReader):
             self.verify(Tally())
         return through_torch.load_placed(self.source, options)
 
-    def fetch(self, table: Table, numbers: Sequence[int], options: LoadOptions) -> Allocation:
-        allocation = super().fetch(table, numbers, options)
+    def fetch(
+        self,
+        table: Table,
+        numbers: Sequence[int],
+        options: LoadOptions,
+        old_dtypes: Mapping[int, torch.dtype],
+    ) -> Allocation:
+        allocation = super().fetch(table, numbers, options, old_dtypes)
         if any(options.placement.route(name).device == META for name in set(table.locations)):
             for index, number in enumerate(numbers):
                 if (storage := allocation.storage(index)).device == META:

@@ -1,0 +1,104 @@
+"""Following `select`: through the pickle as far as it shows, and then through what was built."""
+
+from __future__ import annotations
+
+import itertools
+import reprlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from .outline import UNKNOWN, Outline, Value
+
+Path = tuple[Any, ...]
+
+_LISTED_KEYS = 50
+# What fastmove's own pickles wrap a value in, and which argument that value is.
+_WRAPPERS = {("fastmove._wire.objects", "same"): 0, ("fastmove._wire.session", "finish"): 1}
+_brief = reprlib.Repr()
+_brief.maxstring = 200
+
+
+def path_for(select: Any) -> Path:
+    if isinstance(select, (list, set, dict)):
+        raise TypeError(
+            f"select is a {type(select).__name__}. Pass one key, or a tuple of keys and indices "
+            "that leads to one part."
+        )
+    return () if select is None else select if type(select) is tuple else (select,)
+
+
+def narrowed(graph: bytes, path: Path, name: str) -> tuple[bytes, int]:
+    """A pickle of the part that some of the first keys lead to, and how many those are."""
+    outline = Outline.of(graph) if path else None
+    if outline is None:
+        return graph, 0
+    value, depth = outline.root, 0
+    while depth < len(path) and (member := _member(outline, value, path, depth, name)):
+        value, depth = member, depth + 1
+    try:
+        return outline.cut([value]) if depth else graph, depth
+    except KeyError:  # it is not in the memo, where a pickler would have put it
+        return graph, 0
+
+
+def _member(outline: Outline, value: Value, path: Path, depth: int, name: str) -> Value | None:
+    """None if only the object itself can say."""
+    key, value = path[depth], value.made
+    while (position := _WRAPPERS.get(outline.callee(value) or ("", ""))) is not None:
+        arguments = value.parts[1].made
+        if "TUPLE" not in arguments.kind or len(arguments.parts) <= position:
+            return None
+        value = arguments.parts[position].made  # an earlier one, so this ends
+    if ("TUPLE" in value.kind or "LIST" in value.kind) and not value.pairs:
+        items = [*value.parts, *(value.items or ())]
+        if isinstance(key, int) and -len(items) <= key < len(items):
+            return items[key]
+        if isinstance(key, (int, str)):
+            raise no_index(name, path, depth, items)
+        return None
+    if not (value.pairs or "DICT" in value.kind):
+        return None
+    pairs = [*(value.parts if "DICT" in value.kind else ()), *(value.pairs or ())]
+    keys = [outline.literal(each) for each in pairs[:-1:2]]
+    if key in keys:
+        return pairs[2 * (len(keys) - keys[::-1].index(key)) - 1]  # the last one wins
+    if UNKNOWN in keys and type(key) not in (str, int):
+        return None
+    raise no_key(name, path, depth, keys)
+
+
+def indexed(value: Any, path: Path, start: int, name: str) -> Any:
+    """Follows the keys from `start` on."""
+    for depth in range(start, len(path)):
+        if isinstance(value, Mapping) and path[depth] not in value:
+            raise no_key(name, path, depth, value)
+        try:
+            value = value[path[depth]]
+        except (LookupError, TypeError):
+            if isinstance(value, (list, tuple)):
+                raise no_index(name, path, depth, value) from None
+            if hasattr(value, "keys"):
+                raise no_key(name, path, depth, list(value.keys())) from None
+            raise _missing(name, path, depth, f"is a {type(value).__name__}") from None
+    return value
+
+
+def listed(keys: Collection[Any]) -> str:
+    shown = ", ".join(map(_brief.repr, itertools.islice(keys, _LISTED_KEYS)))
+    return shown + (f" and {len(keys) - _LISTED_KEYS:,} more" if len(keys) > _LISTED_KEYS else "")
+
+
+def no_key(name: str, path: Path, depth: int, keys: Collection[Any]) -> KeyError:
+    return _missing(name, path, depth, f"has the keys {listed(keys)}" if keys else "is empty")
+
+
+def no_index(name: str, path: Path, depth: int, items: Sequence[Any]) -> KeyError:
+    there = f"has the indices 0 to {len(items) - 1}" if items else "is empty"
+    return _missing(name, path, depth, there)
+
+
+def _missing(name: str, path: Path, depth: int, there: str) -> KeyError:
+    where = name + "".join(f"[{key!r}]" for key in path[:depth])
+    dotted = isinstance(path[depth], str) and "." in path[depth] and len(path) == 1
+    cure = " To go through several keys, pass them as a tuple." if dotted else ""
+    return KeyError(f"{path[depth]!r} is not in {where}, which {there}.{cure}")

@@ -1,0 +1,104 @@
+"""Hugging Face's sharded checkpoints: a JSON index that gives the file of each tensor."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import CorruptDataError, damaged
+from ..transfer.media import Source
+from .base import LoadOptions, Reader
+from .listing.symbolic import Node
+from .listing.tensors import Listing
+from .selection import indexed, no_key
+from .spans import Tally, resumed
+
+_MAX_INDEX_BYTES = 100_000_000
+
+
+def weight_map(source: Source) -> dict[str, str] | None:
+    """None if the source is other JSON."""
+    data = bytes(source.read(_MAX_INDEX_BYTES))
+    if b'"weight_map"' not in data:
+        return None
+    try:
+        files = json.loads(data)["weight_map"]
+        if all(type(name) is str for name in files.values()):
+            return files
+    except (ValueError, LookupError, AttributeError, RecursionError):
+        pass
+    raise damaged(source.name, "it is not a whole index of shards")
+
+
+class ShardedReader(Reader):
+    format = "shard index"
+    can_map = True
+
+    def __init__(
+        self, source: Source, files: dict[str, str], reader_for: Callable[[Source], Reader]
+    ) -> None:
+        super().__init__(source)
+        self._files, self._reader_for = files, reader_for
+        self._shards: dict[str, Reader] = {}
+
+    def _shard(self, file: str) -> Reader:
+        if file in self._shards:
+            return self._shards[file]
+        if self.source.beside is None:
+            raise CorruptDataError(f"{self.name} is an index of shards. Load it by its path.")
+        if os.path.isabs(file) or os.pardir in file.split(os.sep) or not file.isprintable():
+            raise damaged(self.name, f"it names {file!r}, which is not a file in its folder")
+        try:
+            return self._shards.setdefault(file, self._reader_for(self.source.beside(file)))
+        except FileNotFoundError as error:
+            text = f"{self.name} needs a shard that is missing. Download or copy it"
+            raise FileNotFoundError(error.errno, text, error.filename) from None
+
+    def _all(self) -> dict[str, Reader]:
+        return {file: self._shard(file) for file in sorted(set(self._files.values()))}
+
+    def measure(self) -> int:
+        return sum(reader.measure() for reader in self._all().values())
+
+    def load(self, options: LoadOptions) -> Any:
+        if options.select:
+            if options.select[0] not in self._files:
+                raise no_key(self.name, options.select, 0, self._files)
+            self.depth = len(options.select)
+            return self._load_shard(self._shard(self._files[options.select[0]]), options, 0)
+        parts, done = {}, 0
+        for file, reader in self._all().items():
+            parts[file] = self._load_shard(reader, options, done)
+            done += reader.measure()
+        return self._joined(parts)
+
+    def _load_shard(self, reader: Reader, options: LoadOptions, done: int) -> Any:
+        mmap, progress = options.mmap and reader.can_map, resumed(options.progress, done)
+        options = dataclasses.replace(options, mmap=mmap, progress=progress)
+        return indexed(reader.load(options), options.select, reader.depth, reader.name)
+
+    def _joined(self, parts: dict[str, Any]) -> dict[str, Any]:
+        """In the index's order. What a shard has beyond the index comes last."""
+        for key, file in self._files.items():
+            if not isinstance(parts[file], dict) or key not in parts[file]:
+                raise damaged(self.name, f"it says that {key!r} is in {file}, where it is not")
+        others = {k: v for part in parts.values() for k, v in part.items() if k not in self._files}
+        return {key: parts[file][key] for key, file in self._files.items()} | others
+
+    def listing(self) -> Listing:
+        listings = {file: reader.listing() for file, reader in self._all().items()}
+        pairs = {file: getattr(found.root, "pairs", ()) for file, found in listings.items()}
+        joined = self._joined(
+            {
+                file: {k: v for k, v in zip(row[::2], row[1::2]) if type(k) is str}
+                for file, row in pairs.items()
+            }
+        )
+        return Listing(Node(pairs=[value for pair in joined.items() for value in pair]), [])
+
+    def verify(self, tally: Tally) -> None:
+        for reader in self._all().values():
+            reader.verify(tally)

@@ -1,0 +1,74 @@
+"""Loading into live objects: plan and check, read what others must see, write, and then let each
+object's own `load_state_dict` finish."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+
+from ..errors import CorruptDataError
+from ..formats.base import LoadOptions, Reader
+from ..formats.deferred import Deferred
+from ..formats.spans import Tally, resumed
+from ..transfer.engine import Progress
+from .plan import Keys, Plan
+from .targets import check_target, plan_any
+from .writes import Write, by_file, choose_writes, write_all
+
+__all__ = ["Keys", "fill"]
+
+_PARTLY = "The target is partly overwritten: load another checkpoint into it before you use it."
+
+
+def fill(target: object, reader: Reader, options: LoadOptions, strict: bool, atomic: bool) -> Keys:
+    check_target(target)
+    plan = Plan(Deferred(), strict)
+    state = reader.load_part(dataclasses.replace(options, deferred=plan.deferred))
+    plan_any(plan, target, state, "")
+    if plan.errors:
+        head = f"Error(s) in loading {reader.name} into {type(target).__name__}:"
+        raise RuntimeError("\n\t".join([head, *plan.errors]))
+    writes = choose_writes(plan)
+    plan.deferred.fill(plan.wishes, options)
+    progress = report = options.progress
+    if atomic and options.checksum:
+        halved = report and (lambda done: report(done // 2))
+        if checked := _verify(writes, halved):
+            progress = resumed(halved, checked)
+    _run_trials(plan)
+    try:
+        write_all(writes, options.checksum, progress)
+    except CorruptDataError as error:
+        raise CorruptDataError(f"{error} {_PARTLY}") from None
+    except OSError as error:
+        raise OSError(error.errno, f"{error.strerror or error}. {_PARTLY}") from error
+    for turn in sorted(plan.steps):
+        for step in plan.steps[turn]:
+            step()
+    return plan.keys
+
+
+def _verify(writes: list[Write], progress: Progress) -> int:
+    done = 0
+    for spans, own in by_file(writes).items():
+        numbers = sorted({write.stored.number for write in own})
+        done += spans.verify(numbers, Tally(), resumed(progress, done))
+    return done
+
+
+def _run_trials(plan: Plan) -> None:
+    tensors = {t for module, _ in plan.trials for t in (*module.parameters(), *module.buffers())}
+    copies = {
+        tensor: tensor.detach().to("cpu", copy=True)
+        for tensor in tensors
+        if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
+    }
+    try:
+        for _, load in plan.trials:
+            load()
+    except BaseException:
+        for tensor, copy in copies.items():
+            if tensor.shape == copy.shape:  # a hook may have resized it
+                tensor.detach().copy_(copy)
+        raise

@@ -1,0 +1,170 @@
+"""Planning the load of a module.
+
+A module that loads in torch's own way only copies each entry into its tensor, so those bytes can go
+straight there. One with hooks or methods of its own, and all below it, gets real tensors instead.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from .names import bare, grouped, renames
+from .plan import Pair, Plan, mismatch, nothing_matches
+
+_COUNTER = "num_batches_tracked"  # which BatchNorm has had since its version 2
+
+
+class _Layout:
+    """A module's tensors and paths, in the order in which torch loads them."""
+
+    def __init__(self, root: Module) -> None:
+        self.modules: dict[str, Module] = {}  # by their prefix
+        self.tensors: dict[str, torch.Tensor] = {}  # of the modules that load in torch's way
+        self.custom: dict[str, Module] = {}  # the outermost of the others
+        self.vacant: set[str] = set()  # children that are None, whose keys torch passes over
+        self._enter(root, "", _differs(root, "load_state_dict"))
+        everything = root.state_dict(keep_vars=True) if self.custom else {}
+        self.others = {key: value for key, value in everything.items() if self.is_custom(key)}
+
+    def _enter(self, module: Module, prefix: str, is_custom: bool) -> None:
+        self.modules[prefix] = module
+        if is_custom := is_custom or _has_own_way(module, prefix):
+            if not self.is_custom(prefix):
+                self.custom[prefix] = module
+        else:
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None and name not in module._non_persistent_buffers_set:
+                    self.tensors[prefix + name] = tensor
+        for name, child in module._modules.items():
+            if child is None:
+                self.vacant.add(f"{prefix}{name}.")
+            else:
+                self._enter(child, f"{prefix}{name}.", is_custom)
+
+    def is_custom(self, key: str) -> bool:
+        return bool(self.custom) and not self.custom.keys().isdisjoint(_prefixes(key))
+
+
+def _prefixes(key: str) -> Iterator[str]:
+    """Shortest first. No module lies deeper than Python can recurse."""
+    prefix = ""
+    for name in key.split(".", 1000):
+        yield prefix
+        prefix += f"{name}."
+
+
+def _differs(module: Module, method: str, *bases: type) -> bool:
+    own = getattr(getattr(module, method), "__func__", None)
+    return all(own is not getattr(base, method) for base in (Module, *bases))
+
+
+def _has_own_way(module: Module, prefix: str) -> bool:
+    return bool(
+        module._load_state_dict_pre_hooks
+        or (prefix and module._load_state_dict_post_hooks)  # the root's run last, as they should
+        or _differs(module, "_load_from_state_dict", torch.nn.BatchNorm1d)
+        or getattr(type(module), "set_extra_state", Module.set_extra_state)
+        is not Module.set_extra_state
+    )
+
+
+def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str) -> None:
+    layout = _Layout(module)
+    wanted = layout.tensors | layout.others
+    state = _renamed(given, wanted, layout)
+    custom = {key: value for key, value in state.items() if layout.is_custom(key)}
+    missing = [k for k in layout.tensors if k not in state and not _is_optional(k, state, layout)]
+    extra = (key for key in state if key not in layout.tensors and key not in custom)
+    unexpected = [key for key in extra if layout.vacant.isdisjoint(_prefixes(key))]
+    odd = [key for key in given if not isinstance(key, str)]
+    plan.note(path, [], odd)
+    plan.refuse_names(path, [], odd)
+
+    # Hooks may rename keys and forgive missing ones, so a mismatch that they can see is not final.
+    is_unsure = custom.keys() != layout.others.keys() or any(
+        mismatch(key, tensor, custom[key])
+        for key, tensor in layout.others.items()
+        if isinstance(tensor, torch.Tensor)
+    )
+    if any(each._load_state_dict_post_hooks for each in layout.modules.values()):
+        is_unsure |= bool(missing or unexpected)
+    elif not (custom or wanted.keys() & state.keys()) and (wanted or given):
+        plan.errors.append(nothing_matches(path, given, wanted))
+    else:
+        plan.refuse_names(path, missing, unexpected)
+    for key, tensor in wanted.items():
+        if key in state and key in layout.tensors:
+            plan.check_tensor(path + key, tensor, state[key])
+        if key in state and isinstance(tensor, torch.Tensor) and tensor.is_meta:
+            plan.check_meta(path + key, state[key])
+
+    plan.wishes.append((custom, None))
+    for each in layout.custom.values():
+        plan.pairs += map(Pair, (*each.parameters(), *each.buffers()))
+    present = [key for key in layout.tensors if key in state]
+    if is_unsure:
+        plan.wishes.append(([state[key] for key in present], torch.device("cpu")))
+    plan.pairs += (Pair(layout.tensors[key], None if is_unsure else state, key) for key in present)
+
+    def load() -> None:
+        keywords = {} if plan.strict else {"strict": False}  # an override may not take it
+        result: Any = module.load_state_dict(state, **keywords)
+        left, unused = (getattr(result, name, ()) for name in plan.keys._fields)
+        if (left and wanted.keys() <= set(left)) or (unused and state.keys() <= set(unused)):
+            raise RuntimeError(nothing_matches(path, given, wanted))
+        plan.note(path, left, unused)
+
+    if is_unsure:
+        plan.trials.append((module, load))
+    else:
+        plan.steps[0].append(load)
+
+
+def _is_optional(key: str, state: Any, layout: _Layout) -> bool:
+    prefix = key.removesuffix(_COUNTER)
+    owner = layout.modules.get(prefix)
+    is_norm = owner is not None and _differs(owner, "_load_from_state_dict")
+    return is_norm and (state._metadata.get(prefix[:-1], {}).get("version") or 0) < 2
+
+
+def _renamed(given: Mapping[Any, Any], wanted: dict[str, Any], layout: _Layout) -> Any:
+    """A copy of the state, with the target's names for its keys and for its modules' versions."""
+    names = renames(given, wanted)
+    metadata = dict(getattr(given, "_metadata", None) or {})
+    ours = grouped(layout.modules)
+    if names:  # a wrapper and what it wraps have the same bare path, and the latter comes last
+        theirs = grouped(f"{name}." if name else "" for name in metadata)
+        metadata = {
+            new[:-1]: metadata[old[:-1]]
+            for name, paths in ours.items()
+            for new, old in zip(paths[::-1], sorted(theirs.get(name, ()), key=len, reverse=True))
+        }
+    for key in given if layout.custom else ():
+        if isinstance(key, str) and key not in names and key not in wanted:
+            names[key] = _for_a_hook(key, ours, layout)
+    if len({names.get(key, key) for key in given}) < len(given):
+        names = {}
+    state: Any = collections.OrderedDict(
+        (names.get(key, key), value) for key, value in given.items() if isinstance(key, str)
+    )
+    # torch leaves this flag in a state that it has loaded with assign=True, and then obeys it.
+    flag = "assign_to_params_buffers"
+    state._metadata = {
+        name: {k: v for k, v in facts.items() if k != flag} for name, facts in metadata.items()
+    }
+    return state
+
+
+def _for_a_hook(key: str, paths: dict[str, list[str]], layout: _Layout) -> str:
+    """A key that the target lacks may be an older name, which the hook of its module knows."""
+    for prefix in reversed(list(_prefixes(key))):
+        if (found := paths.get(bare(prefix))) is not None:
+            is_chain = all(found[-1].startswith(path) for path in found)
+            is_meant = is_chain and layout.is_custom(found[-1]) and not layout.is_custom(key)
+            return found[-1] + key[len(prefix) :] if is_meant else key
+    return key

@@ -1,0 +1,50 @@
+"""Matching keys that differ only by the names which DDP and `torch.compile` put into them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+_WRAPPERS = ("module", "_orig_mod")
+
+
+def bare(path: str) -> str:
+    """For the path of a module, which is empty or ends with a dot, or else for a key."""
+    *modules, last = path.split(".")
+    return ".".join([*(name for name in modules if name not in _WRAPPERS), last])
+
+
+def grouped(paths: Iterable[Any]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for path in paths:
+        if isinstance(path, str):
+            groups.setdefault(bare(path), []).append(path)
+    return groups
+
+
+def renames(given: Collection[Any], wanted: Collection[Any]) -> dict[str, str]:
+    """The given keys that should have another name, where only one name can be meant."""
+    if all(key in wanted for key in given):
+        return {}
+    theirs, ours = grouped(given), grouped(wanted)
+    found = {
+        keys[0]: ours[name][0]
+        for name, keys in theirs.items()
+        if len(keys) == len(ours.get(name, ())) == 1
+    }
+    # A model may have a submodule called "module" itself. Then all keys have to fit, unwrapped.
+    old, new = _unwrapped(theirs), _unwrapped(ours)
+    if old.keys() == new.keys():
+        found = {key: new[name] for name, key in old.items()}
+    return {key: name for key, name in found.items() if key != name}
+
+
+def _unwrapped(groups: dict[str, list[str]]) -> dict[str, str]:
+    """Each key, by its name without the wrappers that all of them start with."""
+    keys = [key for group in groups.values() for key in group]
+    start = 0
+    for names in zip(*(key.split(".")[:-1] for key in keys)):
+        if names[0] not in _WRAPPERS or len(set(names)) > 1:
+            break
+        start += len(names[0]) + 1
+    return {key[start:]: key for key in keys}

@@ -1,0 +1,100 @@
+"""All that a load into a target will do, collected before anything is changed."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from ..formats.deferred import Deferred
+from ..formats.selection import listed
+
+_META = (
+    "is on the meta device, and has no memory to load into. Call to_empty(device=...) on the model "
+    "first, or use model.load_state_dict(fastmove.load(f), assign=True)."
+)
+
+
+class Keys(NamedTuple):
+    missing_keys: list[Any]
+    unexpected_keys: list[Any]
+
+    def __repr__(self) -> str:
+        if not any(self):
+            return "<All keys matched successfully>"
+        return f"Keys(missing_keys={self.missing_keys}, unexpected_keys={self.unexpected_keys})"
+
+
+class Pair(NamedTuple):
+    """A tensor of the target, and the entry of a state that is meant for it, if that is known.
+
+    If the bytes go straight in, the entry becomes the tensor itself, which `load_state_dict` then
+    copies onto itself at no cost. Otherwise the entry is read onto `device`.
+    """
+
+    tensor: torch.Tensor
+    state: MutableMapping[Any, Any] | None = None
+    key: Any = None
+    device: torch.device = torch.device("cpu")
+    is_replaced: bool = False  # by `load_state_dict`, which would not write into it
+
+
+@dataclass
+class Plan:
+    deferred: Deferred
+    strict: bool
+    errors: list[str] = field(default_factory=list)
+    keys: Keys = field(default_factory=lambda: Keys([], []))
+    pairs: list[Pair] = field(default_factory=list)  # in the order in which they are written
+    # Values that others get to see, and so must be real: on a device, or as `load` gives them.
+    wishes: list[tuple[Any, torch.device | None]] = field(default_factory=list)
+    # Modules whose hooks may yet refuse the state. They go first, and are rolled back if one does.
+    trials: list[tuple[torch.nn.Module, Callable[[], object]]] = field(default_factory=list)
+    # By turn: modules and tensors, then optimizers, which look at their parameters, then the rest.
+    steps: dict[int, list[Callable[[], object]]] = field(
+        default_factory=lambda: collections.defaultdict(list)
+    )
+
+    def note(self, path: str, missing: Iterable[Any], unexpected: Iterable[Any]) -> None:
+        for keys, more in zip(self.keys, (missing, unexpected)):
+            keys += (f"{path}{key}" if path else key for key in more)
+
+    def refuse_names(self, path: str, missing: list[Any], unexpected: list[Any]) -> None:
+        for kind, keys in (("Missing", missing), ("Unexpected", unexpected)):
+            if keys and self.strict:
+                names = [f"{path}{key}" if path else key for key in keys]
+                self.errors.append(f"{kind} key(s) in state_dict: {listed(names)}.")
+
+    def check_tensor(self, name: str, tensor: torch.Tensor, value: Any) -> None:
+        if error := mismatch(name, tensor, value):
+            self.errors.append(error)
+
+    def check_meta(self, name: str, value: Any) -> None:
+        """For a tensor of the target that is on the meta device."""
+        has_values = self.deferred.behind(value) or not getattr(value, "is_meta", False)
+        if has_values and not any(_META in error for error in self.errors[-1:]):
+            self.errors.append(f"{name} {_META}")
+
+
+def mismatch(name: str, tensor: torch.Tensor, value: Any) -> str | None:
+    if not torch.overrides.is_tensor_like(value):
+        return f"{name} is a tensor in the target, and a {type(value).__name__} in the checkpoint."
+    if torch.nn.parameter.is_lazy(tensor) or torch.nn.parameter.is_lazy(value):
+        return None
+    if value.shape == tensor.shape or (value.shape, tensor.shape) == ((1,), ()):  # as in torch 0.3
+        return None
+    return (
+        f"size mismatch for {name}: its shape is {list(value.shape)} in the checkpoint, and "
+        f"{list(tensor.shape)} in the target."
+    )
+
+
+def nothing_matches(path: str, given: Any, wanted: Any) -> str:
+    where = f" for {path[:-1]}" if path else ""
+    return (
+        f"Nothing would be loaded{where}. The checkpoint has {listed(given) or 'no keys'}, and the "
+        f"target has {listed(wanted) or 'none'}. To load from a part of it, pass select."
+    )

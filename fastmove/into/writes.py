@@ -1,0 +1,172 @@
+"""Moving stored bytes straight into live tensors."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ..formats.casts import Cast, read_casts
+from ..formats.deferred import Stored, view_of
+from ..formats.spans import Spans, resumed
+from ..tensors.views import CONJUGATE, NEGATIVE, View
+from ..transfer import engine, steady
+from ..transfer.engine import CPU, HOST, Pieces, Progress
+from .plan import Pair, Plan
+
+
+class Write(NamedTuple):
+    tensor: torch.Tensor
+    stored: Stored
+    view: View
+
+
+def choose_writes(plan: Plan) -> list[Write]:
+    """Takes the pairs whose bytes can go straight in, and wishes for the entries of the others."""
+    writes = []
+    uses = collections.Counter(plan.deferred.behind(_entry(pair)) for pair in plan.pairs)
+    for group in _overlapping(plan.pairs):
+        stored = [plan.deferred.behind(_entry(pair)) for pair in group]
+        is_direct = (
+            all(stored)
+            and all(_can_write(pair.tensor, _entry(pair)) for pair in group)
+            and len({(pair.tensor.data_ptr(), pair.tensor.nbytes) for pair in group}) == 1
+            # Entries that replace tensors stay shared, or apart, just as they are in the file.
+            and all(not p.is_replaced or len(group) == uses[s] == 1 for p, s in zip(group, stored))
+        )
+        if is_direct and stored[-1]:  # of tied tensors, the last one loaded decides
+            writes.append(Write(group[-1].tensor, stored[-1], view_of(_entry(group[-1]))))
+        for pair in group:
+            if pair.state is not None and is_direct:
+                pair.state[pair.key] = pair.tensor
+            elif pair.state is not None:
+                plan.wishes.append((_entry(pair), pair.device))
+    return writes
+
+
+def _entry(pair: Pair) -> torch.Tensor:
+    return None if pair.state is None else pair.state[pair.key]  # type: ignore[return-value]
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not torch.nn.parameter.is_lazy(tensor)
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested)
+        and tensor.numel() > 0
+    )
+
+
+def _overlapping(pairs: list[Pair]) -> Iterator[list[Pair]]:
+    """The pairs in groups whose tensors share memory, each group in its original order."""
+    extents = []
+    for index, (tensor, *_) in enumerate(pairs):
+        if not _has_memory(tensor):
+            yield [pairs[index]]
+            continue
+        size = View(tensor.dtype, tensor.shape, tensor.stride(), 0, 0).reach()
+        extents.append((str(tensor.device), tensor.data_ptr(), size, index))
+    group: list[int] = []
+    end = "", 0
+    for device, address, size, index in sorted(extents):
+        if group and (device, address) >= end:
+            yield [pairs[i] for i in sorted(group)]
+            group = []
+        group.append(index)
+        end = max(end, (device, address + size))
+    if group:
+        yield [pairs[i] for i in sorted(group)]
+
+
+def _can_write(tensor: torch.Tensor, entry: torch.Tensor) -> bool:
+    """Whether a copy from the entry would do nothing but fill one run of bytes."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and _has_memory(tensor)
+        and tensor.shape == entry.shape
+        and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and (torch.is_inference_mode_enabled() or not tensor.is_inference())
+        and engine.ordinal(tensor.device) is not None
+        and (tensor.is_contiguous() or _is_dense(tensor))
+    )
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    steps = sorted((step, n) for step, n in zip(tensor.stride(), tensor.shape) if n > 1)
+    return all(step == math.prod(n for _, n in steps[:i]) for i, (step, _) in enumerate(steps))
+
+
+def has_layout(tensor: torch.Tensor, view: View) -> bool:
+    """Whether the elements lie in the same order in both, which have the same shape."""
+    strides = zip(view.size, view.stride, tensor.stride())
+    return not view.flags & (CONJUGATE | NEGATIVE) and all(n == 1 or a == b for n, a, b in strides)
+
+
+def by_file(writes: list[Write]) -> dict[Spans, list[Write]]:
+    files: dict[Spans, list[Write]] = {}
+    for write in writes:
+        files.setdefault(write.stored.spans, []).append(write)
+    return files
+
+
+def write_all(writes: list[Write], checksum: bool, progress: Progress) -> None:
+    """After the work that is queued on the current streams, and complete when it returns."""
+    tensors = [write.tensor for write in writes]
+    storages = [tensor.untyped_storage() for tensor in tensors]
+
+    def work() -> None:
+        engine.await_pinned(s for s, tensor in zip(storages, tensors) if tensor.is_cpu)
+        torch.autograd.graph.increment_version(tensors)
+        done = 0
+        for spans, own in by_file(writes).items():
+            _write(spans, own, checksum, resumed(progress, done))
+            done += sum(spans.sizes[number] for number in {write.stored.number for write in own})
+
+    steady.holding(storages, work)
+
+
+def _write(spans: Spans, writes: list[Write], checksum: bool, progress: Progress) -> None:
+    whole, numbers, casts = Pieces(), list[int](), list[Cast]()
+    reordered: dict[int, list[Write]] = {}
+    for write in writes:
+        tensor, (_, number, _), view = write
+        address, device = _place_of(tensor)
+        start = view.offset * view.dtype.itemsize
+        if not has_layout(tensor, view):
+            reordered.setdefault(number, []).append(write)
+        elif view.dtype == tensor.dtype and tensor.nbytes == spans.sizes[number]:
+            numbers.append(number)
+            whole.addresses.append(address)
+            whole.sizes.append(tensor.nbytes)
+            whole.devices.append(device)
+        else:
+            end = start + tensor.numel() * view.dtype.itemsize
+            dtypes = [torch.uint8] * 2 if view.dtype == tensor.dtype else [view.dtype, tensor.dtype]
+            casts.append(Cast(number, start, end, dtypes[0], dtypes[1], address, device))
+    spans.read(numbers, whole, checksum, progress)
+    read_casts(spans, casts, checksum, resumed(progress, sum(whole.sizes)))
+    for number, own in reordered.items():  # through the host, one storage at a time
+        storage = torch.UntypedStorage(spans.sizes[number], device=CPU)
+        spans.read([number], Pieces([storage.data_ptr()], [storage.nbytes()], [HOST]), checksum)
+        for tensor, _, view in own:
+            _copy(tensor.detach(), view.over(storage).detach())
+
+
+def _place_of(tensor: torch.Tensor) -> tuple[int, int]:
+    device = engine.ordinal(tensor.device)
+    assert device is not None
+    return tensor.data_ptr(), device
+
+
+def _copy(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """torch would reorder the elements on the device, in memory of its own."""
+    staged = tensor if tensor.is_cpu else torch.empty_like(tensor, device=CPU)
+    staged.copy_(source)
+    if staged is not tensor:
+        address, device = _place_of(tensor)
+        pieces = Pieces([address], [tensor.nbytes], [device])
+        engine.copy(pieces, [staged.data_ptr()], outward=False, checksum=False)

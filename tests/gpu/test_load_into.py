@@ -1,0 +1,95 @@
+import io
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import fastmove
+
+from ..cudasim import counting
+from ..support import assert_same
+from ..test_load import saved
+from .test_ordering import stream  # noqa: F401
+
+
+def holder(tensors):
+    module = nn.Module()
+    for number, tensor in enumerate(tensors):
+        module.register_buffer(f"t{number}", tensor)
+    return module
+
+
+def on_host(module):
+    return [tensor.cpu() for tensor in module.buffers()]
+
+
+FILES = {
+    "zip": lambda rows: saved(holder(row.clone() for row in rows).state_dict()),
+    "views": lambda rows: saved(holder(rows).state_dict()),
+    "safetensors": lambda rows: safetensors.torch.save(holder(map(torch.clone, rows)).state_dict()),
+}
+
+
+@pytest.mark.counts
+@pytest.mark.parametrize("write", FILES.values(), ids=FILES)
+def test_ten_thousand_tensors_need_no_device_memory(write, tune, tmp_path):
+    tune(threads=16)
+    rows = torch.randn(10_000, 256)
+    (tmp_path / "f").write_bytes(write(rows))
+    target = holder(torch.empty(256, device="cuda") for _ in rows)
+    torch.cuda.reset_peak_memory_stats()
+    with counting() as counts:
+        fastmove.load_into(target, tmp_path / "f")
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    assert 0 < counts["host_waits"] <= 50 and counts["pageable_bytes"] == 0
+    assert torch.stack(on_host(target)).equal(rows)
+
+
+@pytest.mark.counts
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_safetensors_reach_a_device_in_batches(dtype):
+    rows = torch.randn(1000, 256)
+    with counting() as counts:
+        state = fastmove.load(io.BytesIO(FILES["safetensors"](rows)), "cuda", dtype=dtype)
+    assert counts["host_waits"] <= 10 and counts["pageable_bytes"] == 0
+    assert state["t7"].is_cuda and state["t7"].cpu().equal(rows[7].to(dtype))
+
+
+@pytest.mark.parametrize(
+    "source", [torch.randn(30, 40), torch.randn(40, 30).T.half(), torch.randn(30, 40).double()]
+)
+def test_a_load_comes_after_queued_work(source, stream, busy):  # noqa: F811
+    target, ones = holder([torch.zeros(30, 40).cuda()]), torch.ones(30, 40).pin_memory()
+    earlier, data = torch.zeros(30, 40).pin_memory(), saved({"t0": source})
+    busy()
+    target.t0.copy_(ones, non_blocking=True)
+    earlier.copy_(target.t0, non_blocking=True)
+    fastmove.load_into(target, io.BytesIO(data))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert target.t0.cpu().equal(source.float())
+    torch.cuda.synchronize()
+    assert earlier.equal(ones) and target.t0.cpu().equal(source.float())
+
+
+def test_a_pinned_target_waits_for_a_copy_into_it(stream, busy):  # noqa: F811
+    pinned, ones = torch.zeros(1000).pin_memory(), torch.ones(1000).cuda()
+    busy()
+    pinned.copy_(ones, non_blocking=True)
+    fastmove.load_into(pinned, io.BytesIO(saved(torch.full((1000,), 2.0))))
+    torch.cuda.synchronize()
+    assert pinned.sum() == 2000
+
+
+def test_a_new_optimizers_state_goes_straight_to_its_device():
+    layer = nn.Linear(500, 500)
+    optimizer = torch.optim.Adam(layer.parameters())
+    layer(torch.ones(500)).sum().backward()
+    optimizer.step()
+    target = torch.optim.Adam(nn.Linear(500, 500).cuda().parameters())
+    torch.cuda.reset_peak_memory_stats()
+    fastmove.load_into(target, io.BytesIO(saved(optimizer.state_dict())))
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    for ours, theirs in zip(target.state.values(), optimizer.state.values(), strict=True):
+        assert ours["exp_avg"].is_cuda and ours["step"].is_cpu
+        assert_same({key: value.cpu() for key, value in ours.items()}, theirs)
