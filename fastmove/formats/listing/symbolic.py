@@ -14,22 +14,31 @@ from typing import IO, Any
 
 STEP_BYTES = 1 << 20
 _SHORT_BYTES = 1024
+_MAX_GLOBALS = 1 << 15
 
 _OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-# The width of each kind of length prefix, and the codec of the text after it.
-_COUNTED = {
-    **{f"bytes{n}": (n, None) for n in (1, 4, 8)},
-    **{f"unicodestring{n}": (n, "utf-8") for n in (1, 4, 8)},
-    **{f"string{n}": (n, "latin-1") for n in (1, 4)},
-    "bytearray8": (8, None),
-    "long4": (4, None),
+# The width of each kind of length prefix, the codec of the text after it, and the value's type.
+_COUNTED: dict[str, tuple[int, str | None, type]] = {
+    **{f"bytes{n}": (n, None, bytes) for n in (1, 4, 8)},
+    **{f"unicodestring{n}": (n, "utf-8", str) for n in (1, 4, 8)},
+    **{f"string{n}": (n, "latin-1", str) for n in (1, 4)},
+    "bytearray8": (8, None, bytearray),
+    "long4": (4, None, int),
 }
 OUT_OF_BAND = object()
 
 
 class Global(str):
     """The dotted name of a class or a function."""
+
+
+class Latin(str):
+    """Bytes in the form that they have up to protocol 2: a character for each."""
+
+
+class Set(list[Any]):
+    """The members of a set."""
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -40,6 +49,11 @@ class Node:
     items: list[Any] = field(default_factory=list)
     pairs: list[Any] = field(default_factory=list)  # keys and values in turn
     states: list[Any] = field(default_factory=list)
+    maker: str = "builtins.dict"  # the name of its class, or of the function that returns it
+
+
+def made_by(function: Any, arguments: Any = ()) -> Node:
+    return Node(arguments, maker=function if type(function) is Global else "an unnamed class")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +64,7 @@ class Blob:
     offset: int
     size: int
     codec: str | None = None
+    kind: type = bytes  # of the value
 
     def chunks(self, step_bytes: int = STEP_BYTES) -> Iterator[bytes]:
         """Moves the file's position. Text counts as Latin-1, the form of bytes up to protocol 2."""
@@ -67,12 +82,13 @@ class Machine:
     def __init__(self, file: IO[bytes], end: int) -> None:
         self.file = file
         self.end = end
+        self.globals: set[str] = set()
 
     def call(self, function: Any, arguments: tuple[Any, ...]) -> Any:
-        return Node(arguments)
+        return made_by(function, arguments)
 
     def persistent(self, identifier: Any) -> Any:
-        return Node((identifier,))
+        return made_by(None, (identifier,))
 
     def discard(self, value: Any) -> None:
         """Hears of a value that was built and then dropped."""
@@ -96,10 +112,10 @@ class Machine:
 
     def _argument(self, kind: Any) -> Any:
         if kind.name in _COUNTED:
-            width, codec = _COUNTED[kind.name]
-            return self._counted(int.from_bytes(self._take(width), "little"), codec)
+            width, codec, cls = _COUNTED[kind.name]
+            return self._counted(int.from_bytes(self._take(width), "little"), codec, cls)
         if kind.name == "stringnl_noescape_pair":
-            return Global(f"{self._line()}.{self._line()}")
+            return self._global(f"{self._line()}.{self._line()}")
         if kind.n == pickletools.UP_TO_NEWLINE:
             return self._line(kind.name)
         try:
@@ -107,19 +123,26 @@ class Machine:
         except ValueError:
             raise EOFError from None
 
+    def _global(self, name: str) -> Global:
+        self.globals.add(found := Global(name))
+        if len(self.globals) > _MAX_GLOBALS:
+            raise ValueError(f"it names over {_MAX_GLOBALS:,} classes and functions")
+        return found
+
     def _take(self, size: int) -> bytes:
         if len(data := self.file.read(size)) < size:
             raise EOFError
         return data
 
-    def _counted(self, size: int, codec: str | None) -> str | Blob:
+    def _counted(self, size: int, codec: str | None, cls: type) -> str | Blob:
         if codec and size <= _SHORT_BYTES:
-            return self._take(size).decode(codec, "surrogatepass")
+            data = self._take(size)
+            return data.decode(codec, "surrogatepass") if codec == "utf-8" else _old_text(data)
         start = self.file.tell()
         if start + size > self.end:
             raise EOFError
         self.file.seek(start + size)
-        return Blob(self.file, start, size, codec)
+        return Blob(self.file, start, size, codec, cls)
 
     def _line(self, kind: str = "") -> Any:
         start = self.file.tell()
@@ -129,10 +152,12 @@ class Machine:
         size = self.file.tell() - start - 1
         codec = "raw-unicode-escape" if kind == "unicodestringnl" else "utf-8"
         if size > _SHORT_BYTES:
-            return Blob(self.file, start, size, codec)
+            return Blob(self.file, start, size, codec, str if "string" in kind else int)
         text = line[:-1].decode(codec)
         if kind.startswith("decimal"):
-            return int(text.removesuffix("L"))
+            return text == "01" if text in ("00", "01") else int(text.removesuffix("L"))
+        if kind == "floatnl":
+            return float(text)
         return text[1:-1] if kind == "stringnl" else text
 
     def _marked(self) -> list[Any]:
@@ -157,8 +182,10 @@ class Machine:
                 self._outer.append(stack)
                 self._stack = []
                 return
-            case "TUPLE" | "FROZENSET":
+            case "TUPLE":
                 value = tuple(self._marked())
+            case "FROZENSET":
+                value = Node(items=self._marked(), maker="builtins.frozenset")
             case "TUPLE1" | "TUPLE2" | "TUPLE3":
                 value = tuple(self._last(int(name[-1])))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
@@ -169,15 +196,19 @@ class Machine:
                 if keywords:
                     value.states += keywords
             case "INST" | "OBJ":
-                value = Node(tuple(self._marked()))
+                value = made_by(argument, tuple(self._marked()))
             case "BINPERSID":
                 value = self.persistent(stack.pop())
+            case "PERSID" | "EXT1" | "EXT2" | "EXT4":
+                value = made_by(None)
             case "STACK_GLOBAL":
                 parts = self._last(2)
                 if any(type(part) is not str for part in parts):  # or names could double each time
                     raise TypeError
-                value = Global(".".join(parts))
-            case "EMPTY_LIST" | "EMPTY_SET" | "LIST":
+                value = self._global(".".join(parts))
+            case "EMPTY_SET":
+                value = Set()
+            case "EMPTY_LIST" | "LIST":
                 value = self._marked() if name == "LIST" else []
             case "EMPTY_DICT" | "DICT":
                 value = Node(pairs=self._marked() if name == "DICT" else [])
@@ -198,7 +229,7 @@ class Machine:
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 values = self._last(1) if name == "APPEND" else self._marked()
                 target = self._stack[-1]
-                (target if type(target) is list else target.items).extend(values)
+                (target if isinstance(target, list) else target.items).extend(values)
             case "SETITEM" | "SETITEMS":
                 values = self._last(2) if name == "SETITEM" else self._marked()
                 if len(values) % 2:
@@ -219,3 +250,11 @@ class Machine:
                 raise ValueError(f"it has protocol {argument}")
             case "FRAME" if self.file.tell() + argument > self.end:
                 raise EOFError
+
+
+def _old_text(data: bytes) -> str:
+    """Python 2 had one type for text and bytes. torch reads it as UTF-8."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return Latin(data.decode("latin-1"))
