@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import os
 import pickle
 import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
 
 from .. import __version__
-from . import doctor, inspection, verification
-from .text import Report, show
+from ..conversion import ConversionError, dtype_for, format_for
+from ..formats.listing import folders
+from ..formats.listing.selection import MissingKeyError
+from . import converting, doctor, inspection, verification
+from .text import Report, counted, show
 
 FINE, FAILED, UNUSABLE = 0, 1, 2
 
@@ -27,10 +31,23 @@ class _Parser(argparse.ArgumentParser):
         raise _UsageError(f"{message}. See `{self.prog} --help`.")
 
 
+def _checked(parse: Callable[[str], Any]) -> Callable[[str], str]:
+    """For argparse, which would replace the message of a ValueError."""
+
+    def check(text: str) -> str:
+        try:
+            parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(error) from None
+        return text
+
+    return check
+
+
 def _parser() -> _Parser:
     parser = _Parser(
         prog="fastmove",
-        description="Look into checkpoints and pickles without running them, or test this machine.",
+        description="Look into or convert checkpoints without running them, or test this machine.",
         epilog="Exit codes: 0 fine, 1 damaged or a failed check, 2 usage or an unreadable path.",
         allow_abbrev=False,
     )
@@ -38,13 +55,27 @@ def _parser() -> _Parser:
     commands = parser.add_subparsers(dest="command", required=True)
     summaries = {
         "inspect": "list a file's tensors without loading them",
-        "verify": "check the structure and the checksums of files",
+        "verify": "check the structure and the checksums of files, or of a folder's checkpoints",
+        "convert": "rewrite a file as safetensors or torch's zip, without running it",
         "doctor": "show the devices and the copy path, test them, and time them",
     }
     for name, summary in summaries.items():
         commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     commands.choices["inspect"].add_argument("file", metavar="FILE")
-    commands.choices["verify"].add_argument("files", metavar="FILE", nargs="+")
+    commands.choices["verify"].add_argument("files", metavar="PATH", nargs="+")
+    add = commands.choices["convert"].add_argument
+    add("file", metavar="IN")
+    add("output", metavar="OUT", type=_checked(format_for), help="a .safetensors or a .pt")
+    add("--dtype", type=_checked(dtype_for), help="for floating-point tensors, such as bf16")
+    add("--compact", action="store_true", help="write only the bytes that tensors reach")
+    for name in ("inspect", "convert"):
+        commands.choices[name].add_argument(
+            "--select",
+            metavar="KEY",
+            action="append",
+            default=[],
+            help="only this part; for a path, repeat it or use dots",
+        )
     for each in (parser, *commands.choices.values()):
         each.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
@@ -81,8 +112,13 @@ def _run(argv: list[str]) -> int:
         return FINE
     if arguments.command == "verify":
         return _verify(arguments.files, as_json)
+    if arguments.command == "convert":
+        work = functools.partial(converting.report, arguments=arguments)
+        code, report = _examine(arguments.file, work, arguments.output)
+        _emit(report, as_json, converting.lines)
+        return code
     if arguments.command == "inspect":
-        code, report = _examine(arguments.file, inspection.report)
+        code, report = _examine(arguments.file, lambda p: inspection.report(p, arguments.select))
         _emit(report, as_json, inspection.lines)
         return code
     report = doctor.report()
@@ -91,27 +127,50 @@ def _run(argv: list[str]) -> int:
 
 
 def _verify(paths: list[str], as_json: bool) -> int:
-    worst, reports = FINE, []
-    for path in paths:
-        code, report = _examine(path, verification.report)
+    worst, reports, skipped = FINE, [], list[str]()
+    for code, report in (each for path in paths for each in _verified(path, skipped)):
         worst = max(worst, code)
         reports.append(report)
         if not as_json:
             show([verification.line(report)], sys.stdout)
     if as_json:
-        print(json.dumps({"ok": worst == FINE, "files": reports}))
+        print(json.dumps({"ok": worst == FINE, "files": reports, "skipped": skipped}))
+    elif skipped:
+        show([f"passed over {counted(len(skipped), 'other file')}"], sys.stdout)
     return worst
 
 
-def _examine(path: str, examine: Callable[[str], Report]) -> tuple[int, Report]:
+def _verified(path: str, skipped: list[str]) -> Iterator[tuple[int, Report]]:
+    if not os.path.isdir(path):
+        yield _examine(path, verification.report)
+        return
+    is_empty = True
+    for file in folders.files_in(path):
+        if folders.is_checkpoint(file):
+            is_empty = False
+            yield _examine(file, verification.report)
+        else:
+            skipped.append(file)
+    if is_empty:
+        error = f"{path} has no checkpoint in it. To check a file whatever it is called, name it."
+        yield UNUSABLE, {"ok": False, "path": path, "error": error}
+
+
+def _examine(path: str, examine: Callable[[str], Report], output: str = "") -> tuple[int, Report]:
+    action = f"convert {path} to {output}" if output else f"read {path}"
     try:
         return FINE, {"ok": True, "path": path, **examine(path)}
     except pickle.UnpicklingError as error:
         code, message = FAILED, str(error) if path in str(error) else f"{path}: {error}"
+    except ConversionError as error:
+        code, message = FAILED, f"cannot {action}: {error}"
+    except MissingKeyError as error:
+        code, message = UNUSABLE, f"{path}: {error}"
     except OSError as error:
-        code, message = UNUSABLE, f"cannot read {path}: {error.strerror or error}."
+        where = f" ({error.filename})" if output and error.filename else ""
+        code, message = UNUSABLE, f"cannot {action}: {error.strerror or error}{where}."
     except MemoryError:
-        code, message = UNUSABLE, f"cannot read {path}: its structure does not fit in memory."
+        code, message = UNUSABLE, f"cannot {action}: its structure does not fit in memory."
     return code, {"ok": False, "path": path, "error": message}
 
 

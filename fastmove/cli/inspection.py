@@ -2,60 +2,103 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 
 from ..formats.limits import BYTES_PER_BYTE, FREE_BYTES
-from ..formats.listing.names import named
-from ..formats.listing.tensors import Storage
+from ..formats.listing.selection import select
+from ..formats.listing.summary import Summary
 from ..survey import surveying
 from .text import Report, counted, size, table
 
-_ROW_BYTES = 1000
+_MAX_ROWS = 40  # of each table but that of the tensors
+_FOLD_FROM = 17  # rows of an optimizer's state that differ only in the parameter's index
+_PARAMETER_INDEX = re.compile(r"(?<![^.])(state|params)\.#?\d+(?![^.])")
 
 
-def report(path: str) -> Report:
-    numbers: dict[Storage, int] = {}
+def report(path: str, keys: Sequence[str]) -> Report:
     with surveying(path) as survey:
-        objects = survey.listings
-        root = objects[0][0] if len(objects) == 1 else [root for root, _ in objects]
+        unnamed = () if keys else (t for _, tensors in survey.listings for t in tensors)
         room = FREE_BYTES + BYTES_PER_BYTE * survey.size
-        rows = []
-        for name, tensor in named(root, (t for _, tensors in objects for t in tensors)):
-            room -= _ROW_BYTES + 16 * (len(name) + len(tensor.storage.device) + len(tensor.shape))
-            if room < 0:
-                raise ValueError("it lists far more tensors than its size can account for")
-            rows.append(
-                {
-                    "name": name,
-                    "dtype": tensor.dtype,
-                    "shape": list(tensor.shape),
-                    "device": tensor.storage.device,
-                    "bytes": tensor.size,
-                    "storage": numbers.setdefault(tensor.storage, len(numbers)),
-                }
-            )
-    return {
-        "format": survey.format,
-        "file_bytes": survey.size,
-        "storage_bytes": sum(storage.size for storage in numbers if storage.device != "meta"),
-        "objects": len(objects),
-        "tensors": rows,
-    }
+        return {
+            "format": survey.format,
+            "file_bytes": survey.size,
+            "objects": len(survey.listings),
+            **Summary(select(survey.root, keys), unnamed, room).report(),
+            "globals": survey.globals(),
+        }
 
 
 def lines(report: Report) -> Iterator[str]:
     several = f", {report['objects']:,} objects" if report["objects"] > 1 else ""
     yield f"{report['path']}: {report['format']}, {size(report['file_bytes'])}{several}"
-    owners: dict[int, str] = {}
-    rows = [["name", "dtype", "shape", "device", "size", "shares with"]]
+    yield from _tensor_lines(report)
+    arrays = [
+        [row["name"] or "(unnamed)", row["dtype"], str(row["shape"]), size(row["bytes"])]
+        for row in report["arrays"]
+    ]
+    yield from _section(["NumPy array", "dtype", "shape", "size"], arrays, {3})
+    names = {row["name"] for row in (*report["tensors"], *report["arrays"])}
+    if any(key["name"] not in names for key in report["keys"]):  # or it would repeat the above
+        keys = sorted(report["keys"], key=lambda key: -key["bytes"])
+        rows = [[key["name"], f"{key['tensors']:,}", size(key["bytes"])] for key in keys]
+        yield from _section(["key", "tensors", "size"], rows, {1, 2})
+    values = [
+        [name or "(unnamed)", repr(rows[0]["value"]) if len(rows) == 1 else _range(rows)]
+        for name, rows in _folded(report["values"])
+    ]
+    values.sort(key=lambda row: row[0].count("."))
+    yield from _section(["name", "value"], values, set())
+    yield from _section(["global"], [[name] for name in report["globals"]], set(), None)
+
+
+def _tensor_lines(report: Report) -> Iterator[str]:
+    owners: dict[int, Report] = {}
     for tensor in report["tensors"]:
-        name = tensor["name"] or "(unnamed)"
-        facts = tensor["dtype"], str(tensor["shape"]), tensor["device"], size(tensor["bytes"])
-        rows.append([name, *facts, owners.get(tensor["storage"], "")])
-        owners.setdefault(tensor["storage"], name)
+        owners.setdefault(tensor["storage"], tensor)
+    rows = [["name", "dtype", "shape", "device", "size", "shares with"]]
+    for name, tensors in _folded(report["tensors"]):
+        dtype, device = ("/".join(sorted({t[key] for t in tensors})) for key in ("dtype", "device"))
+        first, total = tensors[0], size(sum(tensor["bytes"] for tensor in tensors))
+        shape, owner = str(first["shape"]), owners[first["storage"]]
+        if len(tensors) > 1:
+            shape, owner = counted(len(tensors), "tensor"), first
+        shares = "" if owner is first else owner["name"] or "(unnamed)"
+        rows.append([name or "(unnamed)", dtype, shape, device, total, shares])
     if owners:
         yield from table(rows, right={4})
+    unreached = report["unreached_bytes"]
     yield (
-        f"{counted(len(rows) - 1, 'tensor')} in {counted(len(owners), 'storage')}, "
+        f"{counted(len(report['tensors']), 'tensor')} in {counted(len(owners), 'storage')}, "
         f"{size(report['storage_bytes'])}"
+        + (f", of which no tensor reaches {size(unreached)}" if unreached else "")
     )
+
+
+def _folded(rows: list[Report]) -> Iterator[tuple[str, list[Report]]]:
+    """Each row by itself, except that those of a large optimizer's parameters come together."""
+    patterns = [_PARAMETER_INDEX.sub(r"\1.*", row["name"]) for row in rows]
+    groups: dict[str, list[Report]] = {}
+    for pattern, row in zip(patterns, rows):
+        if pattern != row["name"]:
+            groups.setdefault(pattern, []).append(row)
+    for pattern, row in zip(patterns, rows):
+        if len(group := groups.get(pattern, [])) < _FOLD_FROM:
+            yield row["name"], [row]
+        elif row is group[0]:
+            yield pattern, group
+
+
+def _range(rows: list[Report]) -> str:
+    values = {repr(row["value"]) for row in rows}
+    return values.pop() if len(values) == 1 else f"{len(values):,} different values"
+
+
+def _section(
+    heading: list[str], rows: list[list[str]], right: set[int], most: int | None = _MAX_ROWS
+) -> Iterator[str]:
+    if rows:
+        yield ""
+        yield from table([heading, *rows[:most]], right)
+        if most and len(rows) > most:
+            yield f"and {len(rows) - most:,} more: see --json or --select"

@@ -78,24 +78,6 @@ WRITERS = {
 
 
 @pytest.fixture
-def run(capsys):
-    def call(*arguments):
-        code = main(["--json", *map(str, arguments)])
-        return code, json.loads(capsys.readouterr().out)
-
-    return call
-
-
-@pytest.fixture
-def put(tmp_path):
-    def write(data, name="file"):
-        (tmp_path / name).write_bytes(data)
-        return str(tmp_path / name)
-
-    return write
-
-
-@pytest.fixture
 def listed(run, put):
     def rows(data):
         code, report = run("inspect", put(data))
@@ -204,6 +186,7 @@ def test_nothing_is_imported_or_run(run, put, tmp_path, monkeypatch):
     made = tmp_path / "made"
     path = put(b"cnamed_by_a_file\nx\n0cos\nmkdir\n(V%s\ntR." % bytes(made))
     assert run("inspect", path)[0] == run("verify", path)[0] == 0
+    assert run("convert", path, tmp_path / "out.pt")[0] == 1
     assert not made.exists() and "named_by_a_file" not in sys.modules
 
 
@@ -223,18 +206,22 @@ def test_nothing_is_imported_or_run(run, put, tmp_path, monkeypatch):
     ids=["cycle", "deep", "exponential", "memo", "length", "frame", "name", "get", "call"],
 )
 def test_awkward_pickles(body, code, run, put):
-    assert run("inspect", put(b"\x80\4" + body))[0] == code
+    path = put(b"\x80\4" + body)
+    assert run("inspect", path)[0] == code
+    assert run("convert", path, path + ".pt")[0] == 1
 
 
 @pytest.mark.parametrize(
     "writer", ["save-unchecked", "legacy", "record-unchecked", "stock-2", "portable-4", "deflated"]
 )
-def test_random_damage_gives_no_traceback(writer, run, put):
+def test_random_damage_gives_no_traceback(writer, run, put, tmp_path):
     data, choose = WRITERS[writer][0]({"a": nn.Parameter(torch.ones(2, 2))}), random.Random(0)
     for _ in range(150):
         bad = bytearray(data)
         bad[choose.randrange(len(bad))] = choose.randrange(256)
         assert run(choose.choice(["inspect", "verify"]), put(bad))[0] in (0, 1)
+        output = tmp_path / choose.choice(["out.pt", "out.safetensors"])
+        assert run("convert", put(bad), output)[0] in (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -264,7 +251,8 @@ def test_names_are_escaped(put, capsys):
 def test_verify_goes_on_and_returns_the_worst(run, put, tmp_path):
     good, bad = put(fast.dumps(1), "good"), put(b"<html>", "bad")
     assert run("verify", bad, good)[0] == 1
-    code, report = run("verify", tmp_path / "absent", tmp_path, bad, good)
+    os.mkfifo(tmp_path / "pipe")
+    code, report = run("verify", tmp_path / "absent", tmp_path / "pipe", bad, good)
     assert code == 2 and [file["ok"] for file in report["files"]] == [False, False, False, True]
 
 

@@ -30,8 +30,10 @@ def test_doctor_tries_each_device(copy, tune, capsys):
 
 
 @pytest.mark.parametrize("dump", [fastmove.save, fastmove.pickle.dump, pickle.dump])
-def test_inspect_gives_the_saved_device(dump, tmp_path, capsys):
+def test_inspect_gives_the_saved_device_and_convert_the_cpu(dump, tmp_path, capsys):
     with open(tmp_path / "file", "wb") as file:
         dump({"weight": torch.ones(4).cuda()}, file)
     assert main(["inspect", "--json", str(tmp_path / "file")]) == 0
     assert json.loads(capsys.readouterr().out)["tensors"][0]["device"] == "cuda:0"
+    assert main(["convert", str(tmp_path / "file"), str(tmp_path / "out.pt")]) == 0
+    assert torch.equal(torch.load(tmp_path / "out.pt")["weight"], torch.ones(4))

@@ -1,0 +1,77 @@
+"""Rewriting a file as safetensors or as torch's zip. Nothing that it names is run."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..files.saving import Target
+from ..formats.limits import BYTES_PER_BYTE, FREE_BYTES
+from ..formats.listing.selection import select
+from ..survey import surveying
+from .blocks import can_convert
+from .ledger import ConversionError, Ledger
+from .to_safetensors import SafetensorsPlan
+from .to_zip import ZipPlan
+from .tree import Builder
+
+__all__ = ["ConversionError", "Outcome", "convert", "dtype_for", "format_for"]
+
+_ZIP_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".zip")
+_SHORT_DTYPES = {f"{p}{n}": f"float{n}" for p in ("f", "fp") for n in (16, 32, 64)}
+_SHORT_DTYPES["bf16"] = "bfloat16"
+
+
+class Outcome(NamedTuple):
+    format: str  # of the input
+    tensors: int
+    data_bytes: int
+    left_out: list[tuple[str, str]]  # a name, and what it was
+
+
+def format_for(path: str) -> str:
+    if path.lower().endswith(".safetensors"):
+        return "safetensors"
+    if path.lower().endswith(_ZIP_SUFFIXES):
+        return "torch zip"
+    raise ValueError(f"{path} must end in .safetensors, or for a zip in {', '.join(_ZIP_SUFFIXES)}")
+
+
+def dtype_for(text: str) -> torch.dtype:
+    name = text.lower().removeprefix("torch.")
+    dtype = vars(torch).get(_SHORT_DTYPES.get(name, name))
+    if not (isinstance(dtype, torch.dtype) and can_convert(dtype)):
+        raise ValueError(f"{text} is not a floating-point dtype, such as float32, half or bf16")
+    return dtype
+
+
+def convert(
+    path: str, output: str, keys: Sequence[str], dtype: torch.dtype | None, compact: bool
+) -> Outcome:
+    with surveying(path) as survey:
+        if survey.format == "torchscript":
+            raise ConversionError(
+                "it is TorchScript, in which only the code tells parameters from attributes. "
+                "Open it with torch.jit.load, and save its state_dict()."
+            )
+        room = FREE_BYTES + BYTES_PER_BYTE * survey.size
+        ledger, metadata = Ledger(room), {} if keys else survey.metadata()
+        tree = Builder(ledger).build(select(survey.root, keys))
+        plan: SafetensorsPlan | ZipPlan
+        if format_for(output) == "safetensors":
+            plan = SafetensorsPlan(tree, dtype, metadata, ledger)
+        else:
+            plan = ZipPlan(tree, dtype, compact, metadata, ledger)
+        if plan.is_empty:
+            raise ledger.nothing_left()
+        size = sum(block.size for block in plan.blocks)
+        # A few bytes can describe an expanded tensor that would fill any disk.
+        if size > room and size > shutil.disk_usage(os.path.dirname(output) or ".").free:
+            raise ConversionError(f"its tensors need {size:,} bytes, more than the disk has free.")
+        with Target(output, fsync=True).opened() as file:  # it may replace the only other copy
+            plan.write(file)
+    return Outcome(survey.format, plan.tensors, size, ledger.left_out)

@@ -1,0 +1,222 @@
+"""From a listing to real containers and values, with a `Leaf` in place of each tensor."""
+
+from __future__ import annotations
+
+import codecs
+import collections
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..formats.listing.names import MEMBER_TABLES, joined, label, walk
+from ..formats.listing.symbolic import Node
+from ..formats.listing.tensors import Size, Storage, Tensor
+from ..formats.listing.values import UNKNOWN, atom
+from ..rules.context import Call
+from ..tensors.views import CONJUGATE, PARAMETER, REQUIRES_GRAD, View
+from . import objects
+from .ledger import MAX_DEPTH, Ledger
+
+GONE = object()
+_MAX_KEY_ITEMS = 64
+
+
+@dataclass(eq=False)
+class Leaf:
+    storage: Storage
+    view: View
+
+
+class Builder:
+    """What is left out loses its entry in a dict, and becomes None in a list or a tuple."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._built: dict[int, Any] = {}  # by the id of the symbol
+        self._open: set[int] = set()  # the symbols that are being built
+        self._used: set[int] = set()  # the modules and tensors that are accounted for
+        self._aside: list[tuple[str, Any, str]] = []  # left out, if they hold any other tensor
+
+    def build(self, root: Any) -> Any:
+        tree = self._value(root, "")
+        seen = set(self._used)
+        for name, value, what in self._aside:
+            found = (each for _, each in walk(value, seen) if isinstance(each, Tensor))
+            if isinstance(value, Tensor) or [each for each in found if id(each) not in self._used]:
+                self._ledger.leave(name, what)
+        return tree
+
+    def _leave(self, name: str, what: str) -> Any:
+        self._ledger.leave(name, what)
+        return GONE
+
+    def _enter(self, value: Any, name: str) -> bool:
+        self._ledger.spend(name)
+        if id(value) in self._open:
+            self._leave(name, "a reference to what contains it")
+        elif len(self._open) >= MAX_DEPTH:
+            self._leave(name, f"nested more than {MAX_DEPTH} deep")
+        else:
+            self._open.add(id(value))
+            return True
+        return False
+
+    def _value(self, value: Any, name: str) -> Any:
+        if value is None or type(value) in (bool, float, str):
+            return value
+        if id(value) in self._built:
+            return self._built[id(value)]
+        result = atom(value)
+        if type(result) is bytes and not result:  # pickle would name a function that torch refuses
+            result = Call(codecs.encode, "", "latin1")
+        if result is UNKNOWN:
+            if not self._enter(value, name):
+                return GONE
+            result = self._compound(value, name)
+            self._open.remove(id(value))
+        if result is not GONE and type(value) is not int:
+            self._built[id(value)] = result
+        return result
+
+    def _compound(self, value: Any, name: str) -> Any:
+        if isinstance(value, Tensor):
+            return self._tensor(value, name, detach=False)
+        if (members := objects.members(value)) is not None:
+            self._ledger.spend(entries=len(members))
+            keys = list(map(_key, members))
+            return self._leave(name, "a set of objects") if GONE in keys else set(keys)
+        if type(value) is Size and all(type(n) is int and abs(n) < 1 << 63 for n in value):
+            return torch.Size(value)
+        if isinstance(value, (list, tuple)):
+            items = (self._value(item, joined(name, str(i))) for i, item in enumerate(value))
+            kept = [None if item is GONE else item for item in items]
+            return kept if isinstance(value, list) else tuple(kept)
+        if not objects.is_object(value):
+            return self._leave(name, objects.described(value))
+        if value.maker == "collections.Counter" and len(value.arguments) == 1:
+            return collections.Counter(self._dict(objects.pairs(value.arguments[0]), name))
+        found = self._attributes(value)
+        if objects.is_module(found):
+            state: Any = collections.OrderedDict()
+            state._metadata = collections.OrderedDict()
+            self._module(value, found, state, name, "")
+            return state
+        if objects.is_dict(value) or value.pairs:
+            return self._mapping(value, found, name)
+        if len(self._open) == 1 and found and not value.items:  # it is all that was asked for
+            self._leave(name, f"the class {value.maker}, whose attributes are kept as a dict")
+            return self._dict(found.items(), name)
+        return self._leave(name, objects.described(value))
+
+    def _attributes(self, node: Node) -> dict[str, Any]:
+        found = objects.attributes(node)
+        self._ledger.spend(entries=len(found) // 8)
+        return found
+
+    def _mapping(self, node: Node, found: dict[str, Any], name: str) -> Any:
+        result: Any = self._dict(objects.pairs(node), name)
+        if not objects.is_dict(node):
+            self._leave(name, f"the class {node.maker}, whose items are kept as a dict")
+        if node.maker == "collections.OrderedDict" or "_metadata" in found:
+            result = collections.OrderedDict(result)
+        for key, value in found.items():
+            if key != "_metadata":
+                if key not in result:
+                    self._leave(joined(name, key), "an attribute of a dict")
+            elif (kept := self._value(value, joined(name, key))) is not GONE:
+                result._metadata = kept
+        return result
+
+    def _dict(self, pairs: Any, name: str) -> dict[Any, Any]:
+        result = {}
+        for position, (symbol, value) in enumerate(pairs):
+            path = joined(name, label(symbol, position))
+            self._ledger.spend(entries=1)
+            if (key := _key(symbol)) is GONE:
+                self._leave(path, "an entry whose key is an object")
+            elif (kept := self._value(value, path)) is not GONE:
+                result[key] = kept
+        return result
+
+    def _tensor(self, tensor: Any, name: str, detach: bool) -> Any:
+        if not isinstance(tensor, Tensor):
+            return self._leave(name, objects.described(tensor))
+        self._used.add(id(tensor))
+        if what := _obstacle(tensor):
+            return self._leave(name, what)
+        view = tensor.view()
+        if tensor.maker != "torch.Tensor":
+            self._leave(name, f"the class {tensor.maker}, whose data is kept as a plain tensor")
+        for key, value in self._attributes(tensor).items():
+            if key == "requires_grad":
+                view = view._replace(flags=view.flags | REQUIRES_GRAD * (value is True))
+            elif detach:
+                self._aside.append((joined(name, key), value, "an attribute of a tensor"))
+            else:
+                self._leave(joined(name, key), "an attribute of a tensor")
+        if detach:
+            view = view._replace(flags=view.flags & ~(PARAMETER | REQUIRES_GRAD))
+        return Leaf(tensor.storage, view)
+
+    def _module(self, node: Node, found: dict[str, Any], state: Any, base: str, path: str) -> None:
+        """Does what `Module.state_dict` does. `base` names the outermost module in the file."""
+        self._used.add(id(node))
+        name, prefix = (joined(base, path), f"{path}.") if path else (base, "")
+        state._metadata[path] = objects.metadata(node, found)
+        if objects.has_own_state_dict(node, found):
+            self._leave(name, "whatever this module's own code adds to its state dict or renames")
+        transient = objects.members(found.get("_non_persistent_buffers_set")) or ()
+        transient_names = {key for key in transient if type(key) is str}
+        for table in MEMBER_TABLES:
+            for position, (key, value) in enumerate(objects.pairs(found[table])):
+                own = joined(name, label(key, position))
+                self._ledger.spend(prefix + own)
+                if value is None:
+                    continue
+                if type(key) is not str:
+                    self._leave(own, "an entry whose key is an object")
+                elif table == "_modules":
+                    self._submodule(value, state, base, prefix + key)
+                elif table == "_buffers" and key in transient_names:
+                    self._leave(own, "a non-persistent buffer")
+                elif (leaf := self._tensor(value, own, detach=True)) is not GONE:
+                    state[prefix + key] = leaf
+        for key, value in found.items():
+            if key not in MEMBER_TABLES and isinstance(value, (Node, list, tuple)):
+                self._aside.append((joined(name, key), value, "a plain attribute of a module"))
+
+    def _submodule(self, value: Any, state: Any, base: str, path: str) -> None:
+        found = self._attributes(value) if objects.is_object(value) else {}
+        if not objects.is_module(found):
+            self._leave(joined(base, path), objects.described(value))
+        elif self._enter(value, joined(base, path)):
+            self._module(value, found, state, base, path)
+            self._open.remove(id(value))
+
+
+def _key(symbol: Any) -> Any:
+    """A plain value or a short tuple of them, which is quick to hash. Otherwise GONE."""
+    is_tuple = type(symbol) is tuple and len(symbol) <= _MAX_KEY_ITEMS
+    parts = [atom(part, 1 << 16) for part in (symbol if is_tuple else [symbol])]
+    if any(p is UNKNOWN or type(p) is bytearray or (type(p) is bytes and not p) for p in parts):
+        return GONE
+    return tuple(parts) if is_tuple else parts[0]
+
+
+def _obstacle(tensor: Tensor) -> str:
+    """What the tensor is, if its value cannot be had from the file."""
+    storage = tensor.storage
+    if tensor.oddity:
+        return tensor.oddity
+    if storage.device == "meta":
+        return "a meta tensor, which has no data"
+    if storage.size and not (storage.span or storage.inline):
+        return "a tensor whose data was sent out of band"
+    if not isinstance(vars(torch).get(tensor.dtype), torch.dtype) or tensor.dtype.startswith("q"):
+        return f"a tensor of dtype {tensor.dtype}"
+    if tensor.flags & CONJUGATE and not tensor.view().dtype.is_complex:
+        return "a tensor with an impossible flag"
+    if not all(map(objects.is_dict, objects.states(tensor))):
+        return f"a {tensor.maker} that restores its own state"
+    return ""
