@@ -74,6 +74,7 @@ NAMES: dict[str, dict[str, str]] = {
 # Attributes of torch's objects, which the rules read or match as strings, by their owner.
 ATTRIBUTES = {
     "module": "_parameters _buffers _modules _is_full_backward_hook _non_persistent_buffers_set "
+    "_version _save_to_state_dict _state_dict_hooks "
     "_load_from_state_dict _load_state_dict_pre_hooks _load_state_dict_post_hooks",
     "state dict": "_metadata",
     "compiled module": "_orig_mod",

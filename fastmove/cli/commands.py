@@ -149,6 +149,9 @@ def _verified(path: str, skipped: list[str]) -> Iterator[tuple[int, Report]]:
         if folders.is_checkpoint(file):
             is_empty = False
             yield _examine(file, verification.report)
+        elif folders.is_index(file) and (result := _examine(file, verification.structure))[0]:
+            is_empty = False
+            yield result  # its shards are verified on their own, but one may be missing
         else:
             skipped.append(file)
     if is_empty:

@@ -18,7 +18,7 @@ _PARAMETER_INDEX = re.compile(r"(?<![^.])(state|params)\.#?\d+(?![^.])")
 
 def report(path: str, keys: Sequence[str]) -> Report:
     with surveying(path) as survey:
-        unnamed = () if keys else (t for _, tensors in survey.listings for t in tensors)
+        unnamed = () if keys else (t for found in survey.listings for t in found.tensors)
         room = FREE_BYTES + BYTES_PER_BYTE * survey.size
         return {
             "format": survey.format,

@@ -13,6 +13,11 @@ def report(path: str) -> Report:
     return {"format": survey.format, "checksums": checksums, "checked": tally.checked}
 
 
+def structure(path: str) -> Report:
+    with surveying(path) as survey:
+        return {"format": survey.format}
+
+
 def line(report: Report) -> str:
     if not report["ok"]:
         return f"FAILED  {report['error']}"

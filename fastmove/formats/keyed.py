@@ -19,7 +19,7 @@ from ..errors import damaged
 from ..tensors.table import Allocation, Table
 from .base import LoadOptions, TableReader
 from .deferred import exposed_keys
-from .listing.tensors import Listing, Rebuilder
+from .listing.tensors import Lister, Listing
 from .refusal import TRUST, check_globals
 from .scan import Scan, StorageId, scan, storage_dtype
 from .selection import narrowed
@@ -36,7 +36,7 @@ class KeyedReader(TableReader):
     """A subclass sets `graph` and `spans`, and says which span a key stands for."""
 
     graph: bytes
-    _lister: Rebuilder | None = None  # which made the listing
+    _lister: Lister | None = None  # which made the listing
 
     @abc.abstractmethod
     def span_of(self, key: str) -> int | None: ...
@@ -151,14 +151,14 @@ class KeyedReader(TableReader):
             raise damaged(self.name, "its pickle ends early") from None
 
     def listing(self) -> Listing:
-        machine = Rebuilder(io.BytesIO(self.graph), len(self.graph))
-        root = machine.run()
-        storages = machine.keyed.values()
-        numbers = self._spans_of(list(machine.keyed), [storage.size for storage in storages])
+        lister = Lister(io.BytesIO(self.graph), len(self.graph))
+        root = lister.run()
+        storages = lister.keyed.values()
+        numbers = self._spans_of(list(lister.keyed), [storage.size for storage in storages])
         for storage, number in zip(storages, numbers):
             storage.span = self.spans, number
-        self._lister = machine
-        return Listing(root, machine.tensors)
+        self._lister = lister
+        return Listing(root, lister.tensors, lister.globals)
 
     def verify(self, tally: Tally) -> None:
         super().verify(tally)

@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import CorruptDataError, cut_short, damaged
 from ..transfer.media import Source
 from .base import LoadOptions, Reader, require_trust
-from .listing.tensors import Listing, Rebuilder
+from .listing.tensors import Lister, Listing
 from .record.layout import OPENING_BYTES, SIGNATURE, is_record, may_be_record
 from .selection import narrowed
 from .spans import Tally
@@ -50,9 +50,9 @@ class PickleReader(Reader):
         innocent, file = Exception(), self.source.file
         if (error := _diagnosed(innocent, self._head, self.name)) is not innocent:
             raise error
-        self._lister = Rebuilder(file, os.fstat(file.fileno()).st_size)
+        self._lister = Lister(file, os.fstat(file.fileno()).st_size)
         try:
-            return Listing(self._lister.run(), self._lister.tensors)
+            return Listing(self._lister.run(), self._lister.tensors, self._lister.globals)
         except ValueError as error:
             raise CorruptDataError(
                 f"{self.name} is damaged or not a pickle: before byte {file.tell():,}, {error}."

@@ -78,8 +78,8 @@ class SafetensorsReader(TableReader):
             raise cut_short(self.name, "its header", length, remaining)
         try:
             header = json.loads(bytes(source.read(length)))
-            if not isinstance(header.pop("__metadata__", None), dict | None):
-                raise TypeError
+            notes = header.pop("__metadata__", None) or {}
+            self.metadata = {key: text for key, text in notes.items() if type(text) is str}
             self._entries = entries = sorted(_Entry.parse(*pair) for pair in header.items())
         except (LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError):
             raise damaged(self.name, "its header is malformed") from None
@@ -131,4 +131,4 @@ class SafetensorsReader(TableReader):
             dtype = str(DTYPES.get(dtype, dtype.lower())).removeprefix("torch.")
             storage = Storage(end - start, "cpu", (self.spans, number))
             root.pairs += name, Tensor(dtype, shape, end - start, storage)
-        return Listing(root, [])
+        return Listing(root, [], set())

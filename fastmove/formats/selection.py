@@ -13,7 +13,10 @@ Path = tuple[Any, ...]
 
 _LISTED_KEYS = 50
 # What fastmove's own pickles wrap a value in, and which argument that value is.
-_WRAPPERS = {("fastmove._wire.objects", "same"): 0, ("fastmove._wire.session", "finish"): 1}
+_WRAPPERS: dict[tuple[str, ...], int] = {
+    ("fastmove._wire.objects", "same"): 0,
+    ("fastmove._wire.session", "finish"): 1,
+}
 _brief = reprlib.Repr()
 _brief.maxstring = 200
 
@@ -33,7 +36,7 @@ def narrowed(graph: bytes, path: Path, name: str) -> tuple[bytes, int]:
     if outline is None:
         return graph, 0
     value, depth = outline.root, 0
-    while depth < len(path) and (member := _member(outline, value, path, depth, name)):
+    while depth < len(path) and (member := _member(outline, value, path, depth, name)) is not None:
         value, depth = member, depth + 1
     try:
         return outline.cut([value]) if depth else graph, depth
@@ -43,22 +46,26 @@ def narrowed(graph: bytes, path: Path, name: str) -> tuple[bytes, int]:
 
 def _member(outline: Outline, value: Value, path: Path, depth: int, name: str) -> Value | None:
     """None if only the object itself can say."""
-    key, value = path[depth], value.made
-    while (position := _WRAPPERS.get(outline.callee(value) or ("", ""))) is not None:
-        arguments = value.parts[1].made
-        if "TUPLE" not in arguments.kind or len(arguments.parts) <= position:
+    key = path[depth]
+    while (position := _WRAPPERS.get(outline.callee(value))) is not None:
+        arguments = outline.parts[value][1]
+        if (
+            "TUPLE" not in outline.kind(arguments)
+            or len(outline.parts.get(arguments, ())) <= position
+        ):
             return None
-        value = arguments.parts[position].made  # an earlier one, so this ends
-    if ("TUPLE" in value.kind or "LIST" in value.kind) and not value.pairs:
-        items = [*value.parts, *(value.items or ())]
+        value = outline.parts[arguments][position]  # an earlier one, so this ends
+    kind, parts, added = outline.kind(value), outline.parts.get(value, ()), outline.pairs.get(value)
+    if ("TUPLE" in kind or "LIST" in kind) and not added:
+        items = [*parts, *outline.items.get(value, ())]
         if isinstance(key, int) and -len(items) <= key < len(items):
             return items[key]
         if isinstance(key, (int, str)):
             raise no_index(name, path, depth, items)
         return None
-    if not (value.pairs or "DICT" in value.kind):
+    if not (added or "DICT" in kind):
         return None
-    pairs = [*(value.parts if "DICT" in value.kind else ()), *(value.pairs or ())]
+    pairs = [*(parts if "DICT" in kind else ()), *(added or ())]
     keys = [outline.literal(each) for each in pairs[:-1:2]]
     if key in keys:
         return pairs[2 * (len(keys) - keys[::-1].index(key)) - 1]  # the last one wins

@@ -54,7 +54,7 @@ class ShardedReader(Reader):
         try:
             return self._shards.setdefault(file, self._reader_for(self.source.beside(file)))
         except FileNotFoundError as error:
-            text = f"{self.name} needs a shard that is missing. Download or copy it"
+            text = f"{self.name} needs a shard that is missing, {file}. Download or copy it"
             raise FileNotFoundError(error.errno, text, error.filename) from None
 
     def _all(self) -> dict[str, Reader]:
@@ -97,7 +97,8 @@ class ShardedReader(Reader):
                 for file, row in pairs.items()
             }
         )
-        return Listing(Node(pairs=[value for pair in joined.items() for value in pair]), [])
+        root = Node(pairs=[value for pair in joined.items() for value in pair])
+        return Listing(root, [], {name for found in listings.values() for name in found.globals})
 
     def verify(self, tally: Tally) -> None:
         for reader in self._all().values():

@@ -98,7 +98,7 @@ class Allocation:
                 continue
             view = self._table.views[shape]
             owner = torch.empty_strided(view.size, view.stride, dtype=view.dtype, device=device)
-            if size and owner.is_contiguous():
+            if size and owner.is_contiguous() and device != META:  # there it runs in Python
                 models[key] = owner
             owners.append(owner)
         return owners

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fastmove
+from fastmove.cli import main
 
 from ..support import assert_same
 
@@ -78,3 +79,13 @@ def test_a_folder_with_one_file(tmp_path):
     safetensors.torch.save_file({"w": torch.ones(2)}, tmp_path / "model.safetensors")
     torch.save(1, tmp_path / "training_args.bin")
     assert_same(fastmove.load(tmp_path), {"w": torch.ones(2)})
+
+
+def test_the_command_line(sharded, capsys):
+    state, index, files = sharded
+    folder, output = str(index.parent), index.parent / "whole.pt"
+    assert main(["convert", folder, str(output)]) == main(["verify", folder]) == 0
+    assert_same(torch.load(output), state)
+    assert main(["inspect", folder]) == 0 and "1.weight" in capsys.readouterr().out
+    (index.parent / files["0.bias"]).unlink()
+    assert main(["verify", folder]) == 2 and files["0.bias"] in capsys.readouterr().out

@@ -42,6 +42,10 @@ def files_in(folder: str) -> Iterator[str]:
             pending += (os.path.join(path, name) for name in sorted(names, reverse=True))
 
 
+def is_index(path: str) -> bool:
+    return path.endswith((".safetensors.index.json", ".bin.index.json"))
+
+
 def is_checkpoint(path: str) -> bool:
     """Whether its name or its first bytes say so. What cannot be read may be one."""
     name = os.path.basename(path).lower()

@@ -93,6 +93,7 @@ class Inline:
 class Listing(NamedTuple):
     root: Any
     tensors: list[Tensor]  # also those that no key path leads to
+    globals: set[str]  # the classes and functions that it names
 
 
 def checked_shape(shape: Any) -> tuple[int, ...]:
@@ -130,7 +131,7 @@ def whole(storage: Storage, dtype: str = "uint8") -> Tensor:
     return tensor
 
 
-class Rebuilder(Machine):
+class Lister(Machine):
     """Knows the functions with which torch and fastmove rebuild tensors, by name only."""
 
     def __init__(self, file: IO[bytes], end: int) -> None:
@@ -272,7 +273,7 @@ class Rebuilder(Machine):
         return storage
 
 
-class _IdsOnly(Rebuilder):
+class _IdsOnly(Lister):
     def call(self, function: Any, arguments: tuple[Any, ...], depth: int = 0) -> Any:
         return Node()
 

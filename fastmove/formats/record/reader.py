@@ -20,7 +20,7 @@ from ...transfer import buffers
 from ...transfer.engine import Pieces
 from ...transfer.media import MemorySource, Source
 from ..base import LoadOptions, TableReader, require_trust
-from ..listing.tensors import Listing, Rebuilder, Storage, viewing
+from ..listing.tensors import Lister, Listing, Storage, viewing
 from ..outline import Outline
 from ..selection import narrowed
 from ..spans import Spans, Tally
@@ -122,7 +122,8 @@ class RecordReader(TableReader):
         if outline is None:
             return
         for call in outline.calls:
-            match outline.callee(call), call.parts[1:] and outline.literal(call.parts[1]):
+            callee = outline.callee(call)
+            match callee, callee and outline.literal(outline.parts[call][1]):
                 case ("fastmove._wire.tensors", "tensor_number"), (int(row),):
                     needed.add(table.tensor_storages[row])
                 case ("fastmove._wire.tensors", "storage_number"), (int(number),):
@@ -212,15 +213,15 @@ class RecordReader(TableReader):
         self.spans = Spans(
             self.source, offsets, self._sizes, lambda n: f"storage {n}{where}", crcs or ()
         )
-        self._lister = machine = Rebuilder(io.BytesIO(self.graph), len(self.graph))
-        machine.storages = list(map(Storage, table.sizes, table.locations))
-        for number, stored in enumerate(machine.storages):
+        self._lister = lister = Lister(io.BytesIO(self.graph), len(self.graph))
+        lister.storages = list(map(Storage, table.sizes, table.locations))
+        for number, stored in enumerate(lister.storages):
             if stored.size == self._sizes[number]:  # not so if it is meta or out of band
                 stored.span = self.spans, number
         for storage, view in zip(table.tensor_storages, table.tensor_views):
-            fields = table.views[view].encode()[:4]
-            machine.tensors.append(viewing(machine.storages[storage], *fields))
-        return Listing(machine.run(), machine.tensors)
+            fields = table.views[view].encode()
+            lister.tensors.append(viewing(lister.storages[storage], *fields))
+        return Listing(lister.run(), lister.tensors, lister.globals)
 
     def verify(self, tally: Tally) -> None:
         tally.checked += bool(self.header.checksummed)  # the graph

@@ -18,7 +18,7 @@ from .. import through_torch
 from ..base import LoadOptions
 from ..keyed import KeyedReader
 from ..limits import check_opcodes
-from ..listing.tensors import Listing, Rebuilder
+from ..listing.tensors import Lister, Listing
 from ..spans import Tally
 from .members import Members
 
@@ -74,9 +74,9 @@ class ZipReader(KeyedReader):
         listing = super().listing()
         if self._is_script:
             graph = self._read_pickle("constants.pkl", True)
-            machine = Rebuilder(io.BytesIO(graph), len(graph))
-            constants = machine.run()
-            for key, storage in machine.keyed.items():
+            lister = Lister(io.BytesIO(graph), len(graph))
+            constants = lister.run()
+            for key, storage in lister.keyed.items():
                 number = self._numbers.get(f"constants/{key}", self.span_of(key))
                 if number is None or self.spans.sizes[number] != storage.size:
                     raise ValueError(f"record constants/{key} is missing or has the wrong size")
@@ -84,7 +84,9 @@ class ZipReader(KeyedReader):
             # A root that is no module leaves them unnamed.
             with contextlib.suppress(AttributeError):
                 listing.root.pairs += "CONSTANTS", constants
-            listing.tensors.extend(machine.tensors)
+            listing.tensors.extend(lister.tensors)
+        for tensor in listing.tensors if self._needs_byte_swap() else ():
+            tensor.storage.is_swapped = True
         return listing
 
     def read_graph(self, checksum: bool) -> None:
