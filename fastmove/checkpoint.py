@@ -15,6 +15,7 @@ from .files.saving import Target, path_of
 from .formats.torchzip.split import TorchSplitter
 from .formats.torchzip.writer import Archive, checked_alignment
 from .loading import load as load  # stored pickles name it here
+from .pickling.graph import Graph
 from .pickling.pickler import chosen_module
 from .transfer import steady
 from .transfer.engine import Pieces
@@ -48,8 +49,8 @@ def save(
             _torch_save(obj, file, module, pickle_protocol, _use_new_zipfile_serialization)
         return
     splitter = TorchSplitter(pickle_protocol, module)
-    pickled = splitter.graph(obj)
-    steady.holding(splitter.storages, lambda: writer.write(pickled, splitter.pieces()))
+    graph = splitter.graph(obj)
+    steady.holding(splitter.storages, lambda: writer.write(graph, splitter.pieces()))
 
 
 class Writer:
@@ -69,8 +70,8 @@ class Writer:
         self._progress = progress
         self._layout = checked_alignment(config.save.storage_alignment), byteorder
 
-    def write(self, pickled: bytes, storages: Pieces) -> None:
-        archive = Archive(pickled, storages, *self._layout)
+    def write(self, graph: Graph, storages: Pieces) -> None:
+        archive = Archive(graph, storages, *self._layout)
         with (
             self.target.opened() as file,
             reporting(self._progress, archive.size, "saving") as report,

@@ -16,6 +16,7 @@ from .formats.base import LoadOptions
 from .formats.snapshot import SnapshotReader
 from .formats.torchzip.split import TorchSplitter
 from .overlap import Optimizers, Overlap
+from .pickling.graph import Graph
 from .pickling.pickler import chosen_module, unpickling_module
 from .tensors.placement import MapLocation, placement_for
 from .transfer.hostcopy import HostCopy
@@ -34,15 +35,19 @@ class Snapshot:
     ) -> None:
         self._module = chosen_module(pickle_module)
         splitter = TorchSplitter(pickle_protocol, self._module)
-        self._graph = splitter.graph(obj)
-        self._copy: Overlap | None = Overlap(obj, splitter.storages, overlap)
+        graph = splitter.graph(obj).frozen()
+        self._held: tuple[Graph, Overlap] | None = graph, Overlap(obj, splitter.storages, overlap)
 
-    def _complete(self) -> HostCopy:
-        """A reference of one's own, so that a `close` on another thread frees nothing in use."""
-        copy = self._copy
-        if copy is None:
+    def _complete(self) -> tuple[Graph, HostCopy]:
+        """References of one's own, so that a `close` on another thread frees nothing in use."""
+        held = self._held
+        if held is None:
             raise ValueError("the snapshot is closed")
-        return copy.wait()
+        return held[0], held[1].wait()
+
+    def _reader(self) -> SnapshotReader:
+        graph, copy = self._complete()
+        return SnapshotReader(graph.joined(), copy)
 
     def wait(self) -> None:
         """Blocks until the copy from the devices is complete. Other methods do so themselves."""
@@ -53,7 +58,7 @@ class Snapshot:
         snapshot's own memory, keep it alive, and change the snapshot if they are changed."""
         module = unpickling_module(self._module)
         options = LoadOptions(placement_for(map_location), pickle_module=module, mmap=share)
-        return SnapshotReader(self._graph, self._complete()).load(options)
+        return self._reader().load(options)
 
     def save(
         self,
@@ -69,11 +74,12 @@ class Snapshot:
         self._write(writer)
 
     def _write(self, writer: Writer) -> None:
-        writer.write(self._graph, self._complete().pieces())
+        graph, copy = self._complete()
+        writer.write(graph, copy.pieces())
 
     def close(self) -> None:
         """Returns the memory to the pool. `fastmove.empty_cache()` releases it from there."""
-        self._copy = None
+        self._held = None
 
     def __enter__(self) -> Snapshot:
         return self

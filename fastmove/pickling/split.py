@@ -7,19 +7,16 @@ from typing import Any
 import torch
 
 from .._wire.tensors import storage_number, tensor_number
+from ..rules import Rule
 from ..rules.context import Description, Reduced
 from ..rules.tensors import check_reach
 from ..tensors.table import Table
 from ..tensors.views import View
 from ..transfer.engine import Pieces, outgoing
 from .explain import raise_explained
+from .graph import Graph
+from .large import LargeValues
 from .pickler import RuleContext, dump
-
-
-class Frames(list[Any]):
-    """Collects a pickler's output. Large buffers in the object arrive uncopied."""
-
-    write = list.append
 
 
 class Splitter(RuleContext):
@@ -28,6 +25,7 @@ class Splitter(RuleContext):
     def __init__(self, protocol: int, pickle_module: Any) -> None:
         super().__init__(protocol, pickle_module)
         self.table = Table()
+        self._large = LargeValues(protocol, pickle_module)
         self._numbers: dict[torch.UntypedStorage, int] = {}
         self._devices: list[torch.device] = []
         self._views: dict[Description, tuple[int, int]] = {}  # number and reach
@@ -36,10 +34,15 @@ class Splitter(RuleContext):
     def storages(self) -> list[torch.UntypedStorage]:
         return list(self._numbers)
 
-    def split(self, obj: object, **keywords: Any) -> Frames:
-        frames = Frames()
+    def rule_for(self, cls: type) -> Rule | None:
+        return super().rule_for(cls) or (
+            self._large.reduce_array if self._large.takes(cls) else None
+        )
+
+    def split(self, obj: object, **keywords: Any) -> Graph:
+        graph = Graph()
         try:
-            dump(obj, frames, self, **keywords)
+            dump(obj, graph, self, **keywords)
         except Exception:
             raise_explained(obj, self)
         # Only now: a __getstate__ may have resized a storage that was met earlier.
@@ -47,7 +50,7 @@ class Splitter(RuleContext):
         self._devices = [storage.device for storage in self._numbers]
         names = {device: str(device) for device in set(self._devices)}
         self.table.locations = list(map(names.__getitem__, self._devices))
-        return frames
+        return self._large.splice(graph if self.protocol >= 4 else graph.coalesced())
 
     def pieces(self) -> Pieces:
         return outgoing(self.storages, self._devices, self.table.sizes)

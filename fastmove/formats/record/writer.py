@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import pickle
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import Any, TypeVar
 
+from ...pickling.graph import Stepped
 from ...pickling.pickler import unpickling_module
 from ...pickling.split import Splitter
 from ...transfer import buffers, steady
@@ -56,16 +57,22 @@ class _Record:
         if self._buffer_callback:
             self._send_out_of_band(checksum)
 
-        # A graph of one frame is short, and goes out with the header. Others join the transfer.
-        self._short_graph = frames.pop() if len(frames) == 1 else b""
+        # A graph's frames join the transfer, unless it is short or some have to be converted.
         self._frames = Pieces()
-        for frame in frames:
-            self._frames.add_buffer(frame)
+        self._steps: Iterable[bytes] = ()
+        step_bytes = 0
+        if len(frames) == 1:
+            step_bytes, self._steps = len(frames[0]), frames
+        elif Stepped in map(type, frames):
+            step_bytes, self._steps = frames.stream()
+        else:
+            for frame in frames:
+                self._frames.add_buffer(frame)
         *self._frames.offsets, self._frame_bytes = accumulate(self._frames.sizes, initial=0)
         unpickler = unpickling_module(splitter.pickle_module).Unpickler
         needs = None if unpickler in (pickle.Unpickler, pickle._Unpickler) else unpickler.__module__
         index = Index(table, list(self._outside), needs)
-        graph_bytes = len(self._short_graph) + self._frame_bytes
+        graph_bytes = step_bytes + self._frame_bytes
         self._layout = Layout.of(
             index, splitter.protocol, checksum, self._buffer_count, graph_bytes
         )
@@ -89,7 +96,11 @@ class _Record:
 
     def write(self, sink: Sink | BytesSink) -> None:
         header, head, offsets, ending, _ = self._layout
-        sink.write(head + self._short_graph)
+        sink.write(head)
+        graph_crc = 0
+        for step in self._steps:
+            sink.write(step)
+            graph_crc = crc32(step, graph_crc) if header.checksummed else 0
         pieces, frames = self._data, self._frames
         pieces.offsets = offsets
         if frames.sizes:
@@ -99,7 +110,7 @@ class _Record:
         crcs = sink.move(pieces, length, checksum=bool(header.checksummed))
         trailer = b""
         if header.checksummed:
-            graph_crc = combined(crcs, frames.sizes) if frames.sizes else crc32(self._short_graph)
+            graph_crc = combined(crcs, frames.sizes) if frames.sizes else graph_crc
             del crcs[: len(frames.sizes)]
             for index, crc in self._outside.items():
                 crcs[index] = crc

@@ -9,13 +9,13 @@ import torch
 
 from ... import _torch
 from ..._wire import session
+from ...pickling.graph import LARGE_BYTES, Graph
 from ...pickling.split import Splitter
 from ...rules.context import SESSION, Call, Description, Reduced
 from ...tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD
 from ..scan import STORAGE_CLASSES
 
 _CLASSES = {dtype: getattr(torch, name) for dtype, name in STORAGE_CLASSES.items()}
-
 
 # ("storage", its class, key, location, count)
 _Id = tuple[str, type, str, str, int]
@@ -34,10 +34,10 @@ class TorchSplitter(Splitter):
         self._locations: dict[torch.device, str] = {}
         self._shapes: list[tuple[int, tuple[int, ...], tuple[int, ...]]] = []
 
-    def graph(self, obj: object) -> bytes:
+    def graph(self, obj: object) -> Graph:
         ids, untyped, typed = self._ids, torch.UntypedStorage, torch.TypedStorage
 
-        def persistent_id(value: Any) -> _Id | None:
+        def persistent_id(value: Any) -> object:
             cls = type(value)
             if cls is untyped:
                 return ids.get(value) or self._declare(value, None)
@@ -45,11 +45,13 @@ class TorchSplitter(Splitter):
                 declared = self._declare(value._untyped_storage, value.dtype)
                 # Under another dtype its rule rewraps it.
                 return declared if declared and declared[1] is _CLASSES.get(value.dtype) else None
+            if (cls is bytes or cls is bytearray) and len(value) >= LARGE_BYTES:
+                return self._large.persistent_id(value)
             return None
 
         self.persistent_id = persistent_id
         try:
-            graph = b"".join(self.split(obj))
+            graph = self.split(obj)
         finally:
             del self.persistent_id  # a cycle would keep the storages alive
         if self.protocol == 0 and ids:

@@ -9,6 +9,8 @@ from __future__ import annotations
 import struct
 import sys
 
+from ...pickling.graph import Graph
+from ...transfer.checksum import crc32
 from ...transfer.engine import Pieces, Progress
 from ...transfer.media import Sink
 from . import layout
@@ -16,11 +18,12 @@ from .layout import CENTRAL, CENTRAL_MAGIC, END, END_64, LOCAL, LOCAL_MAGIC, LOC
 
 _UTF8 = 1 << 11
 _DESCRIBED = _UTF8 | 1 << 3
-_DESCRIPTOR = struct.Struct("<4s4xII")  # the engine fills in the CRC
+_DESCRIPTOR = struct.Struct("<4s4xII")  # the CRC is filled in later
 _DESCRIPTOR_64 = struct.Struct("<4s4xQQ")
 _DESCRIPTOR_MAGIC = b"PK\7\x08"
 _EXTRA = struct.Struct("<2sH")
 _MAX_ALIGNMENT = 1 << 16
+_REPORT_BYTES = 4 << 20
 
 
 def _zip64_extra(size: int, offset: int) -> bytes:
@@ -39,11 +42,14 @@ def checked_alignment(alignment: int) -> int:
 
 
 class Archive:
-    """Every offset is known before any data moves, so members are written in parallel."""
+    """Every offset is known before any data moves, so members are written in parallel.
 
-    def __init__(self, graph: bytes, storages: Pieces, alignment: int, byteorder: bool) -> None:
+    Only the first, the graph, is written apart, because parts of it are converted on the way.
+    """
+
+    def __init__(self, graph: Graph, storages: Pieces, alignment: int, byteorder: bool) -> None:
+        graph_bytes, self._graph = graph.stream()
         before = {
-            "data.pkl": graph,
             ".format_version": b"1",
             ".storage_alignment": str(alignment).encode(),
             **({"byteorder": sys.byteorder.encode()} if byteorder else {}),
@@ -53,7 +59,8 @@ class Archive:
             head.add_buffer(contents)
         tail.add_buffer(b"3\n")
         self._pieces = head + storages + tail
-        self._names = [b"archive/" + name.encode() for name in before]
+        self._sizes = [graph_bytes, *self._pieces.sizes]
+        self._names = [b"archive/" + name.encode() for name in ("data.pkl", *before)]
         self._names += [b"archive/data/%d" % key for key in range(len(storages.sizes))]
         self._names.append(b"archive/version")
         if len(self._names) > layout.MAX_MEMBERS:
@@ -64,7 +71,7 @@ class Archive:
         gaps: list[bytes] = []
         starts, offsets = [], []
         position = 0
-        for name, size in zip(self._names, self._pieces.sizes):
+        for name, size in zip(self._names, self._sizes):
             large = size >= MAX_32 or position >= MAX_32
             extra = _zip64_extra(size, position) if large else b""
             starts.append(position)
@@ -84,25 +91,38 @@ class Archive:
                 descriptor = _DESCRIPTOR_64 if large else _DESCRIPTOR
                 gaps.append(descriptor.pack(_DESCRIPTOR_MAGIC, size, size))
                 position += size + descriptor.size
-        self._pieces.offsets = offsets
+        self._pieces.offsets = [offset - starts[1] for offset in offsets[1:]]
         self._starts = starts
-        self._gaps = b"".join(gaps)
+        self._graph_header, self._graph_descriptor = b"".join(gaps[:3]), gaps[3]
+        self._gaps = b"".join(gaps[4:])
         self.size = position  # without the directory
 
     def write(self, sink: Sink, checksum: bool, progress: Progress) -> None:
+        graph_crc, done = self._write_graph(sink, checksum, progress), self._starts[1]
         crcs = sink.move(
             self._pieces,
-            self.size,
+            self.size - done,
             checksum=checksum,
             gaps=self._gaps,
             seal_distance=len(_DESCRIPTOR_MAGIC),
-            progress=progress,
+            progress=progress and (lambda more: progress(done + more)),
         )
-        sink.write(self._directory(crcs))
+        sink.write(self._directory([graph_crc, *crcs]))
+
+    def _write_graph(self, sink: Sink, checksum: bool, progress: Progress) -> int:
+        sink.write(self._graph_header)
+        crc = done = 0
+        for step in self._graph:
+            sink.write(step)
+            crc, done = crc32(step, crc) if checksum else 0, done + len(step)
+            if progress and done % _REPORT_BYTES < len(step):
+                progress(done)
+        sink.write(_DESCRIPTOR_MAGIC + struct.pack("<I", crc) + self._graph_descriptor[8:])
+        return crc
 
     def _directory(self, crcs: list[int]) -> bytes:
         parts: list[bytes] = []
-        for name, size, start, crc in zip(self._names, self._pieces.sizes, self._starts, crcs):
+        for name, size, start, crc in zip(self._names, self._sizes, self._starts, crcs):
             extra = b""
             if size >= MAX_32 or start >= MAX_32:
                 extra, size, start = (
