@@ -12,7 +12,7 @@ from . import _torch
 from .files import background
 from .files.progress import ProgressArgument, reporting
 from .files.saving import Target, path_of
-from .formats.torchzip.split import TorchSplitter
+from .formats.torchzip.compact import splitter_for
 from .formats.torchzip.writer import Archive, checked_alignment
 from .loading import load as load  # stored pickles name it here
 from .pickling.graph import Graph
@@ -35,20 +35,27 @@ def save(
     checksum: bool | None = None,
     progress: ProgressArgument = False,
     fsync: bool = False,
+    compact: bool = False,
 ) -> None:
     """Like `torch.save`. A path is replaced atomically: if this fails, the old file stays whole.
 
     `progress` is True for a bar, or a function of the bytes done and their total. `fsync` makes
     the file survive a power loss. `checksum` defaults to torch's `get_crc32_options()`.
+    `compact` writes only the bytes that the tensors reach, so offsets and strides may change.
     """
     module = chosen_module(pickle_module)
     writer = Writer(f, checksum, progress, fsync, not _disable_byteorder_record)
     background.queue.wait_for(path_of(f))
     if not _use_new_zipfile_serialization or getattr(_torch.load_state, "skip_data", False):
+        if compact:
+            raise ValueError(
+                "compact=True does not work with torch's legacy format or under skip_data, where "
+                "torch does the writing. Leave out one or the other."
+            )
         with writer.target.opened() as file:
             _torch_save(obj, file, module, pickle_protocol, _use_new_zipfile_serialization)
         return
-    splitter = TorchSplitter(pickle_protocol, module)
+    splitter = splitter_for(pickle_protocol, module, compact)
     graph = splitter.graph(obj)
     steady.holding(splitter.storages, lambda: writer.write(graph, splitter.pieces()))
 

@@ -22,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from . import _torch
 from .pickling.explain import path_to
+from .transfer.boxes import Box
 from .transfer.hostcopy import HostCopy
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
@@ -43,7 +44,11 @@ class Overlap:
     """A copy of storages, and the promise under which some of it runs beside training."""
 
     def __init__(
-        self, obj: object, storages: Sequence[torch.UntypedStorage], optimizers: Optimizers
+        self,
+        obj: object,
+        storages: Sequence[torch.UntypedStorage],
+        optimizers: Optimizers,
+        boxes: Sequence[Box] | None = None,
     ) -> None:
         named = _checked(optimizers)
         if named:
@@ -52,7 +57,8 @@ class Overlap:
         self._promised = _promised(named, storages) if named and not _is_inside_step() else {}
         self._parameters = frozenset(self._promised)
         self._broken: str | None = None
-        self._copy = HostCopy(storages, {p.storage for ps in self._promised.values() for p in ps})
+        deferred = {p.storage for ps in self._promised.values() for p in ps}
+        self._copy = HostCopy(storages, deferred, boxes)
         if not self._copy.is_copying:
             self._promised = {}
         self._obj = obj if self._promised else None  # to name a tensor by

@@ -23,6 +23,7 @@ from .formats.inline.dump import dump_inline
 from .formats.record import reader, writer
 from .formats.substitutes import Substitutes
 from .pickling.pickler import chosen_module, persistent_id_of, subclass
+from .rules.context import Call
 from .tensors.placement import MapLocation, placement_for
 from .transfer.media import Sink
 
@@ -61,19 +62,27 @@ def dumps(
     buffer_callback: _BufferCallback = None,
     pickle_module: Any = None,
     checksum: bool = True,
+    compact: bool = False,
 ) -> bytes:
     """Like `pickle.dumps`. Stock `pickle.loads` opens the result wherever fastmove is installed.
 
     `pickle_module` may be cloudpickle or dill, to save lambdas and local classes by value.
+    `compact` writes only the bytes that the tensors reach, so offsets and strides may change.
     """
     protocol = _protocol(protocol, buffer_callback)
     if protocol >= 4:
         return writer.dumps(
-            obj, protocol, chosen_module(pickle_module), bool(checksum), buffer_callback
+            obj, protocol, chosen_module(pickle_module), bool(checksum), buffer_callback, compact
         )
     file = io.BytesIO()
     dump(
-        obj, file, protocol, fix_imports=fix_imports, pickle_module=pickle_module, checksum=checksum
+        obj,
+        file,
+        protocol,
+        fix_imports=fix_imports,
+        pickle_module=pickle_module,
+        checksum=checksum,
+        compact=compact,
     )
     return file.getvalue()
 
@@ -87,11 +96,15 @@ def dump(
     buffer_callback: _BufferCallback = None,
     pickle_module: Any = None,
     checksum: bool = True,
+    compact: bool = False,
 ) -> None:
     """Like `pickle.dump`. The tensors are streamed, so memory does not grow with the object."""
     protocol, module = _protocol(protocol, buffer_callback), chosen_module(pickle_module)
     if protocol >= 4:
-        writer.dump(obj, Sink(file), protocol, module, bool(checksum), buffer_callback)
+        writer.dump(obj, Sink(file), protocol, module, bool(checksum), buffer_callback, compact)
+    elif compact:  # inline, a storage is written before all its tensors are known
+        record = writer.dumps(obj, 4, module, bool(checksum), compact=True)
+        _stock.dump(Call(_record.loads, record), file, protocol)
     else:
         keywords = {} if fix_imports else {"fix_imports": False}  # cloudpickle has no such keyword
         pickler = subclass(module.Pickler)(file, protocol, **keywords)

@@ -14,7 +14,7 @@ from .files.progress import ProgressArgument
 from .files.saving import path_of
 from .formats.base import LoadOptions
 from .formats.snapshot import SnapshotReader
-from .formats.torchzip.split import TorchSplitter
+from .formats.torchzip.compact import splitter_for
 from .overlap import Optimizers, Overlap
 from .pickling.graph import Graph
 from .pickling.pickler import chosen_module, unpickling_module
@@ -32,11 +32,13 @@ class Snapshot:
         pickle_protocol: int = 2,
         *,
         overlap: Optimizers = None,
+        compact: bool = False,
     ) -> None:
         self._module = chosen_module(pickle_module)
-        splitter = TorchSplitter(pickle_protocol, self._module)
+        splitter = splitter_for(pickle_protocol, self._module, compact)
         graph = splitter.graph(obj).frozen()
-        self._held: tuple[Graph, Overlap] | None = graph, Overlap(obj, splitter.storages, overlap)
+        copy = Overlap(obj, splitter.storages, overlap, splitter.boxes)
+        self._held: tuple[Graph, Overlap] | None = graph, copy
 
     def _complete(self) -> tuple[Graph, HostCopy]:
         """References of one's own, so that a `close` on another thread frees nothing in use."""
@@ -88,14 +90,17 @@ class Snapshot:
         self.close()
 
 
-def snapshot(obj: object, *, pickle_module: Any = pickle, overlap: Optimizers = None) -> Snapshot:
+def snapshot(
+    obj: object, *, pickle_module: Any = pickle, overlap: Optimizers = None, compact: bool = False
+) -> Snapshot:
     """Captures an object as it is now. Training may change all of it on the next line.
 
     The host does not wait for GPU tensors: later work on the current streams runs after the copy.
     `overlap` is one optimizer or several, whose parameters and state you promise to change only in
     `step()`. Then only `step()` waits for those, and forward and backward run beside their copy.
+    `compact` is as for `save`.
     """
-    return Snapshot(obj, pickle_module, overlap=overlap)
+    return Snapshot(obj, pickle_module, overlap=overlap, compact=compact)
 
 
 def save_async(
@@ -108,11 +113,12 @@ def save_async(
     progress: ProgressArgument = False,
     fsync: bool = False,
     overlap: Optimizers = None,
+    compact: bool = False,
 ) -> Future[None]:
     """Takes a snapshot, and saves it on a background thread. Exit waits for it.
 
     Saves finish in the order of the calls. While two are pending, a third call waits its turn.
-    `overlap` is as for `snapshot`.
+    `overlap` is as for `snapshot`, and `compact` as for `save`.
     """
     name = path_of(path)
     if name is None:
@@ -122,7 +128,7 @@ def save_async(
     writer = Writer(name, checksum, progress, fsync)
 
     def capture() -> Callable[[], None]:
-        captured = Snapshot(obj, pickle_module, pickle_protocol, overlap=overlap)
+        captured = Snapshot(obj, pickle_module, pickle_protocol, overlap=overlap, compact=compact)
 
         def write() -> None:
             with captured:

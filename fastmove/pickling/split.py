@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from .._wire.tensors import storage_number, tensor_number
 from ..rules import Rule
 from ..rules.context import Description, Reduced
 from ..rules.tensors import check_reach
+from ..tensors.compact import compacted
 from ..tensors.table import Table
 from ..tensors.views import View
+from ..transfer import boxes
 from ..transfer.engine import Pieces, outgoing
 from .explain import raise_explained
 from .graph import Graph
@@ -20,11 +23,17 @@ from .pickler import RuleContext, dump
 
 
 class Splitter(RuleContext):
-    """Numbers each storage once. The graph calls for tensors by their row in the table."""
+    """Numbers each storage once. The graph calls for tensors by their row in the table.
 
-    def __init__(self, protocol: int, pickle_module: Any) -> None:
+    With `compact`, `split` ends by rewriting the table, whose storages are then the `boxes`.
+    """
+
+    def __init__(self, protocol: int, pickle_module: Any, compact: bool = False) -> None:
         super().__init__(protocol, pickle_module)
         self.table = Table()
+        self.boxes: list[boxes.Box] | None = None
+        self._compact = compact
+        self._bare: set[int] = set()  # the storages that the graph holds as such
         self._large = LargeValues(protocol, pickle_module)
         self._numbers: dict[torch.UntypedStorage, int] = {}
         self._devices: list[torch.device] = []
@@ -50,9 +59,17 @@ class Splitter(RuleContext):
         self._devices = [storage.device for storage in self._numbers]
         names = {device: str(device) for device in set(self._devices)}
         self.table.locations = list(map(names.__getitem__, self._devices))
+        if self._compact:
+            if self.table.first_overrun() is not None:
+                raise pickle.PicklingError(
+                    "a storage was shrunk while the object was being pickled"
+                )
+            self.table, self.boxes = compacted(self.table, self._bare)
         return self._large.splice(graph if self.protocol >= 4 else graph.coalesced())
 
     def pieces(self) -> Pieces:
+        if self.boxes is not None:
+            return boxes.outgoing(self.storages, self.boxes)
         return outgoing(self.storages, self._devices, self.table.sizes)
 
     def number(self, storage: torch.UntypedStorage) -> int:
@@ -77,4 +94,5 @@ class Splitter(RuleContext):
         return tensor_number, (len(views) - 1,)
 
     def storage(self, storage: torch.UntypedStorage) -> Reduced:
+        self._bare.add(self.number(storage))
         return storage_number, (self.number(storage),)

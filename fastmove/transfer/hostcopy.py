@@ -8,6 +8,7 @@ from collections.abc import Container, Sequence
 import torch
 
 from . import engine, settings, steady
+from .boxes import Box, outgoing
 from .engine import HOST, Pieces
 from .extension import core
 
@@ -38,13 +39,26 @@ class HostCopy:
     memory, while the caller goes on. The memory returns to the pool with the last reference."""
 
     def __init__(
-        self, storages: Sequence[torch.UntypedStorage], deferred: Container[object] = ()
+        self,
+        storages: Sequence[torch.UntypedStorage],
+        deferred: Container[object] = (),
+        boxes: Sequence[Box] | None = None,
     ) -> None:
-        """The current streams do not wait for the `deferred` storages until `hold_back`."""
-        steady.holding(storages, lambda: self._start(storages, deferred))
+        """The current streams do not wait for the `deferred` storages until `hold_back`.
 
-    def _start(self, storages: Sequence[torch.UntypedStorage], deferred: Container[object]) -> None:
-        live = engine.outgoing(storages)
+        With `boxes` there is a copy of each of those instead. Any with gaps is gathered at once.
+        """
+        steady.holding(storages, lambda: self._start(storages, deferred, boxes))
+
+    def _start(
+        self,
+        storages: Sequence[torch.UntypedStorage],
+        deferred: Container[object],
+        boxes: Sequence[Box] | None,
+    ) -> None:
+        live = outgoing(storages, boxes)
+        if boxes is not None:
+            storages = [storages[box.storage] for box in boxes]
         options = settings.current.options
         self._sizes = live.sizes
         self._addresses = [0] * len(live.sizes)

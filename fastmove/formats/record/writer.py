@@ -32,11 +32,12 @@ class _Record:
         pickle_module: Any,
         checksum: bool,
         buffer_callback: Callable[[pickle.PickleBuffer], Any] | None,
+        compact: bool,
     ) -> None:
         self._checksum = checksum
         self._buffer_callback = buffer_callback
         self._buffer_count = 0
-        self._splitter = Splitter(protocol, pickle_module)
+        self._splitter = Splitter(protocol, pickle_module, compact)
         self._graph = self._splitter.split(
             obj, **({"buffer_callback": self._offer} if buffer_callback else {})
         )
@@ -129,14 +130,21 @@ def dumps(
     pickle_module: Any,
     checksum: bool = True,
     buffer_callback: Any = None,
+    compact: bool = False,
 ) -> bytes:
-    return _Record(obj, protocol, pickle_module, checksum, buffer_callback).deliver(
+    return _Record(obj, protocol, pickle_module, checksum, buffer_callback, compact).deliver(
         _Record.to_bytes
     )
 
 
 def dump(
-    obj: object, sink: Sink, protocol: int, pickle_module: Any, checksum: bool, buffer_callback: Any
+    obj: object,
+    sink: Sink,
+    protocol: int,
+    pickle_module: Any,
+    checksum: bool,
+    buffer_callback: Any,
+    compact: bool,
 ) -> None:
     def write(record: _Record) -> None:
         if record.size <= _SMALL_BYTES:
@@ -144,4 +152,4 @@ def dump(
         else:
             record.write(sink)
 
-    _Record(obj, protocol, pickle_module, checksum, buffer_callback).deliver(write)
+    _Record(obj, protocol, pickle_module, checksum, buffer_callback, compact).deliver(write)

@@ -15,10 +15,16 @@ from ...rules.context import SESSION, Call, Description, Reduced
 from ...tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD
 from ..scan import STORAGE_CLASSES
 
-_CLASSES = {dtype: getattr(torch, name) for dtype, name in STORAGE_CLASSES.items()}
+CLASSES = {dtype: getattr(torch, name) for dtype, name in STORAGE_CLASSES.items()}
 
 # ("storage", its class, key, location, count)
-_Id = tuple[str, type, str, str, int]
+Id = tuple[str, type, str, str, int]
+
+
+def identifier(key: str, dtype: torch.dtype | None, location: str, size: int) -> Id:
+    if dtype is None or dtype not in CLASSES or size % dtype.itemsize:
+        return "storage", torch.UntypedStorage, key, location, size
+    return "storage", CLASSES[dtype], key, location, size // dtype.itemsize
 
 
 class TorchSplitter(Splitter):
@@ -26,10 +32,10 @@ class TorchSplitter(Splitter):
 
     for_torch = True
 
-    def __init__(self, protocol: int, pickle_module: Any) -> None:
-        super().__init__(protocol, pickle_module)
+    def __init__(self, protocol: int, pickle_module: Any, compact: bool = False) -> None:
+        super().__init__(protocol, pickle_module, compact)
         # torch's reader gives a key the dtype with which it first meets it.
-        self._ids: dict[torch.UntypedStorage, _Id] = {}
+        self._ids: dict[torch.UntypedStorage, Id] = {}
         self._sizes: list[int] = []
         self._locations: dict[torch.device, str] = {}
         self._shapes: list[tuple[int, tuple[int, ...], tuple[int, ...]]] = []
@@ -40,11 +46,13 @@ class TorchSplitter(Splitter):
         def persistent_id(value: Any) -> object:
             cls = type(value)
             if cls is untyped:
-                return ids.get(value) or self._declare(value, None)
+                declared = ids.get(value) or self._declare(value, None)
+                return declared and self.bare(value, declared)
             if cls is typed:
                 declared = self._declare(value._untyped_storage, value.dtype)
                 # Under another dtype its rule rewraps it.
-                return declared if declared and declared[1] is _CLASSES.get(value.dtype) else None
+                if declared and declared[1] is CLASSES.get(value.dtype):
+                    return self.bare(value._untyped_storage, declared)
             if (cls is bytes or cls is bytearray) and len(value) >= LARGE_BYTES:
                 return self._large.persistent_id(value)
             return None
@@ -59,11 +67,11 @@ class TorchSplitter(Splitter):
                 "pickle protocol 0 cannot refer to a storage, so the file could not be loaded. "
                 "Leave pickle_protocol at 2."
             )
-        if self.table.sizes != self._sizes:
+        if [storage.nbytes() for storage in self._ids] != self._sizes:
             raise pickle.PicklingError("a storage was resized while the object was being pickled")
         return graph
 
-    def _declare(self, storage: torch.UntypedStorage, dtype: torch.dtype | None) -> _Id | None:
+    def _declare(self, storage: torch.UntypedStorage, dtype: torch.dtype | None) -> Id | None:
         """None for a meta storage."""
         if storage in self._ids:
             return self._ids[storage]
@@ -71,13 +79,18 @@ class TorchSplitter(Splitter):
         location = self._locations.get(device) or self._locations.setdefault(device, str(device))
         if location == "meta":
             return None
-        if dtype is None or dtype not in _CLASSES or size % dtype.itemsize:
-            cls, count = torch.UntypedStorage, size
-        else:
-            cls, count = _CLASSES[dtype], size // dtype.itemsize
         self._sizes.append(size)
-        declared = self._ids[storage] = "storage", cls, str(self.number(storage)), location, count
+        key = str(self.number(storage))
+        declared = self._ids[storage] = identifier(key, dtype, location, size)
         return declared
+
+    def bare(self, storage: torch.UntypedStorage, declared: Id) -> Id:
+        """The persistent id of a storage that the pickler has met."""
+        return declared
+
+    def place(self, storage: torch.UntypedStorage, view: int) -> tuple[Any, ...]:
+        """A tensor's storage, offset, size and stride."""
+        return storage, *self._shapes[view]
 
     def storage(self, storage: torch.UntypedStorage) -> Reduced:
         """Only a meta storage, which has no record, gets here."""
@@ -101,13 +114,11 @@ class TorchSplitter(Splitter):
                 (dtype, *shape[1:], own_grad),
             )
         else:
-            if declared[1] is _CLASSES.get(dtype):
-                function, arguments = _torch.rebuild_tensor_v2, (storage, *shape, own_grad, None)
+            place = self.place(storage, number)
+            if declared[1] is CLASSES.get(dtype):
+                function, arguments = _torch.rebuild_tensor_v2, (*place, own_grad, None)
             else:
-                function, arguments = (
-                    _torch.rebuild_tensor_v3,
-                    (storage, *shape, False, None, dtype),
-                )
+                function, arguments = _torch.rebuild_tensor_v3, (*place, False, None, dtype)
             if flags & (CONJUGATE | NEGATIVE):
                 bits = ("conj", CONJUGATE), ("neg", NEGATIVE)
                 arguments += ({name: True for name, bit in bits if flags & bit},)
