@@ -4,8 +4,10 @@ import gc
 import io
 import pickle
 import random
+import types
 import weakref
 import zipfile
+import zlib
 
 import dill
 import numpy as np
@@ -17,7 +19,7 @@ import fastmove
 from fastmove import pickle as fast
 from fastmove.tensors import compact
 
-from .support import quiet, shares
+from .support import python, quiet, shares
 
 
 @pytest.fixture(autouse=True)
@@ -277,6 +279,33 @@ def test_the_work_for_each_slice_does_not_grow(cut, monkeypatch):
     views = list(cut(torch.randn(2000, 2000)))
     fast.dumps(views, compact=True)
     assert len(views) <= len(calls) < 20 * len(views)
+
+
+@pytest.mark.processes
+def test_a_forked_child_can_gather():
+    python(
+        """
+        import signal
+        warnings.simplefilter("ignore")
+        torch.set_num_threads(2)
+        x = torch.randn(4, 200_000) + 1  # starts torch's threads
+        if not os.fork():
+            signal.alarm(60)
+            loaded = fastmove.pickle.loads(fastmove.pickle.dumps(x[::2, ::3], compact=True))
+            os._exit(loaded.tolist() != x[::2, ::3].tolist())
+        assert os.wait()[1] == 0
+        """
+    )
+
+
+def test_a_pickler_that_hides_its_output_is_refused():
+    class Pickler(pickle.Pickler):
+        def __init__(self, file, protocol):
+            packing = types.SimpleNamespace(write=lambda data: file.write(zlib.compress(data)))
+            super().__init__(packing, protocol)
+
+    with pytest.raises(pickle.PicklingError, match="Use pickle, cloudpickle or dill"):
+        saved([*torch.ones(99)], pickle_module=types.SimpleNamespace(Pickler=Pickler))
 
 
 def test_torchs_own_writer_cannot():

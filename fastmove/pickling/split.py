@@ -55,7 +55,7 @@ class Splitter(RuleContext):
         except Exception:
             raise_explained(obj, self)
         # Only now: a __getstate__ may have resized a storage that was met earlier.
-        self.table.sizes = [storage.nbytes() for storage in self._numbers]
+        self.table.sizes = self._final_sizes = [storage.nbytes() for storage in self._numbers]
         self._devices = [storage.device for storage in self._numbers]
         names = {device: str(device) for device in set(self._devices)}
         self.table.locations = list(map(names.__getitem__, self._devices))

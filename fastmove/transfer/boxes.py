@@ -15,6 +15,7 @@ from .engine import HOST, Pieces
 
 _WINDOW_BYTES = 8 << 20
 _RUN_BYTES = 512  # shorter runs are not worth a copy each from a device
+_SERIAL_ELEMENTS = 32_000
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
@@ -120,4 +121,16 @@ def _pack(box: Box, base: int, to: int) -> None:
         for address, size in ((base + box.start, box.end - box.start), (to, box.size))
     )
     source = source.as_strided([*counts, box.run // word], [*(s // word for s in steps), 1])
-    target.view(source.shape).copy_(source)
+    _copy(target.view(source.shape), source)
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    """In steps too short for torch to use its threads, for which a forked child waits for ever."""
+    if source.numel() <= _SERIAL_ELEMENTS:
+        target.copy_(source)
+    elif len(source) == 1:
+        _copy(target[0], source[0])
+    else:
+        rows = max(_SERIAL_ELEMENTS * len(source) // source.numel(), 1)
+        for row in range(0, len(source), rows):
+            _copy(target[row : row + rows], source[row : row + rows])

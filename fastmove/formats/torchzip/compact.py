@@ -34,17 +34,24 @@ class _CompactSplitter(TorchSplitter):
             del self._blanks  # a cycle would keep the storages alive
         boxes = self.boxes or []
         self.boxes = [boxes[number] for number in self._keys]
+        if len({box.storage for box in self.boxes}) != len(self._ids):
+            raise pickle.PicklingError(
+                "compact=True cannot find the tensors in what this pickle_module wrote. Use "
+                "pickle, cloudpickle or dill."
+            )
         return graph
 
     def _key(self, number: int) -> str:
         return str(self._keys.setdefault(number, len(self._keys)))
 
-    def bare(self, storage: torch.UntypedStorage, declared: Id) -> Id:
+    def _id_of(self, storage: torch.UntypedStorage, dtype: torch.dtype | None) -> Id | None:
+        if (declared := self._declare(storage, dtype)) is None:
+            return None
         number = self.number(storage)
         self._bare.add(number)
         return *declared[:2], self._blanks.new(lambda: encoded(self._key(number))), *declared[3:]
 
-    def place(self, storage: torch.UntypedStorage, view: int) -> tuple[Any, ...]:
+    def _place(self, storage: torch.UntypedStorage, view: int) -> tuple[Any, ...]:
         row, (_, cls, _, location, _) = len(self.table.tensor_views), self._ids[storage]
         self.table.tensor_storages.append(self.number(storage))
         self.table.tensor_views.append(view)

@@ -42,17 +42,16 @@ class TorchSplitter(Splitter):
 
     def graph(self, obj: object) -> Graph:
         ids, untyped, typed = self._ids, torch.UntypedStorage, torch.TypedStorage
+        ready = {} if self._compact else ids
 
         def persistent_id(value: Any) -> object:
             cls = type(value)
             if cls is untyped:
-                declared = ids.get(value) or self._declare(value, None)
-                return declared and self.bare(value, declared)
+                return ready.get(value) or self._id_of(value, None)
             if cls is typed:
-                declared = self._declare(value._untyped_storage, value.dtype)
+                declared = self._id_of(value._untyped_storage, value.dtype)
                 # Under another dtype its rule rewraps it.
-                if declared and declared[1] is CLASSES.get(value.dtype):
-                    return self.bare(value._untyped_storage, declared)
+                return declared if declared and declared[1] is CLASSES.get(value.dtype) else None
             if (cls is bytes or cls is bytearray) and len(value) >= LARGE_BYTES:
                 return self._large.persistent_id(value)
             return None
@@ -67,7 +66,7 @@ class TorchSplitter(Splitter):
                 "pickle protocol 0 cannot refer to a storage, so the file could not be loaded. "
                 "Leave pickle_protocol at 2."
             )
-        if [storage.nbytes() for storage in self._ids] != self._sizes:
+        if self._final_sizes != self._sizes:
             raise pickle.PicklingError("a storage was resized while the object was being pickled")
         return graph
 
@@ -84,11 +83,11 @@ class TorchSplitter(Splitter):
         declared = self._ids[storage] = identifier(key, dtype, location, size)
         return declared
 
-    def bare(self, storage: torch.UntypedStorage, declared: Id) -> Id:
-        """The persistent id of a storage that the pickler has met."""
-        return declared
+    def _id_of(self, storage: torch.UntypedStorage, dtype: torch.dtype | None) -> Id | None:
+        """For a storage that the pickler meets as such."""
+        return self._declare(storage, dtype)
 
-    def place(self, storage: torch.UntypedStorage, view: int) -> tuple[Any, ...]:
+    def _place(self, storage: torch.UntypedStorage, view: int) -> tuple[Any, ...]:
         """A tensor's storage, offset, size and stride."""
         return storage, *self._shapes[view]
 
@@ -114,7 +113,7 @@ class TorchSplitter(Splitter):
                 (dtype, *shape[1:], own_grad),
             )
         else:
-            place = self.place(storage, number)
+            place = self._place(storage, number)
             if declared[1] is CLASSES.get(dtype):
                 function, arguments = _torch.rebuild_tensor_v2, (*place, own_grad, None)
             else:
