@@ -40,6 +40,16 @@ class Graph(list[Any]):
             graph += [b"".join(parts)] if is_short else parts
         return graph
 
+    def pieces(self) -> engine.Pieces | None:
+        """For the engine, unless there is just one part or some have to be converted."""
+        if len(self) == 1 or Stepped in map(type, self):
+            return None
+        pieces = engine.Pieces()
+        for part in self:
+            pieces.add_buffer(part)
+        pieces.offsets = list(accumulate(pieces.sizes[:-1], initial=0))
+        return pieces
+
     def stream(self) -> tuple[int, Iterator[bytes]]:
         """The size of the pickle, and its bytes in bounded steps."""
         parts = [part if type(part) is Stepped else Stepped(part) for part in self]

@@ -5,10 +5,8 @@ from __future__ import annotations
 import pickle
 import struct
 from collections.abc import Callable, Iterable
-from itertools import accumulate
 from typing import Any, TypeVar
 
-from ...pickling.graph import Stepped
 from ...pickling.pickler import unpickling_module
 from ...pickling.split import Splitter
 from ...transfer import buffers, steady
@@ -59,17 +57,14 @@ class _Record:
             self._send_out_of_band(checksum)
 
         # A graph's frames join the transfer, unless it is short or some have to be converted.
-        self._frames = Pieces()
-        self._steps: Iterable[bytes] = ()
-        step_bytes = 0
+        flat = frames.pieces()
+        self._frames = flat or Pieces()
+        self._frame_bytes = sum(self._frames.sizes)
+        self._steps: Iterable[bytes]
         if len(frames) == 1:
             step_bytes, self._steps = len(frames[0]), frames
-        elif Stepped in map(type, frames):
-            step_bytes, self._steps = frames.stream()
         else:
-            for frame in frames:
-                self._frames.add_buffer(frame)
-        *self._frames.offsets, self._frame_bytes = accumulate(self._frames.sizes, initial=0)
+            step_bytes, self._steps = (0, ()) if flat else frames.stream()
         unpickler = unpickling_module(splitter.pickle_module).Unpickler
         needs = None if unpickler in (pickle.Unpickler, pickle._Unpickler) else unpickler.__module__
         index = Index(table, list(self._outside), needs)

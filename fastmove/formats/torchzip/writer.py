@@ -10,7 +10,7 @@ import struct
 import sys
 
 from ...pickling.graph import Graph
-from ...transfer.checksum import crc32
+from ...transfer.checksum import combined, crc32
 from ...transfer.engine import Pieces, Progress
 from ...transfer.media import Sink
 from . import layout
@@ -48,7 +48,8 @@ class Archive:
     """
 
     def __init__(self, graph: Graph, storages: Pieces, alignment: int, byteorder: bool) -> None:
-        graph_bytes, self._graph = graph.stream()
+        graph_bytes, self._steps = graph.stream()
+        self._flat = graph.pieces()
         before = {
             ".format_version": b"1",
             ".storage_alignment": str(alignment).encode(),
@@ -98,7 +99,9 @@ class Archive:
         self.size = position  # without the directory
 
     def write(self, sink: Sink, checksum: bool, progress: Progress) -> None:
+        sink.write(self._graph_header)
         graph_crc, done = self._write_graph(sink, checksum, progress), self._starts[1]
+        sink.write(_DESCRIPTOR_MAGIC + struct.pack("<I", graph_crc) + self._graph_descriptor[8:])
         crcs = sink.move(
             self._pieces,
             self.size - done,
@@ -110,14 +113,15 @@ class Archive:
         sink.write(self._directory([graph_crc, *crcs]))
 
     def _write_graph(self, sink: Sink, checksum: bool, progress: Progress) -> int:
-        sink.write(self._graph_header)
+        if self._flat:
+            crcs = sink.move(self._flat, self._sizes[0], checksum=checksum, progress=progress)
+            return combined(crcs, self._flat.sizes)
         crc = done = 0
-        for step in self._graph:
+        for step in self._steps:
             sink.write(step)
             crc, done = crc32(step, crc) if checksum else 0, done + len(step)
             if progress and done % _REPORT_BYTES < len(step):
                 progress(done)
-        sink.write(_DESCRIPTOR_MAGIC + struct.pack("<I", crc) + self._graph_descriptor[8:])
         return crc
 
     def _directory(self, crcs: list[int]) -> bytes:
