@@ -12,9 +12,10 @@ from . import _torch
 from .files import background
 from .files.progress import ProgressArgument, reporting
 from .files.saving import Target, path_of
-from .formats.torchzip.split import TorchSplitter
+from .formats.torchzip.compact import splitter_for
 from .formats.torchzip.writer import Archive, checked_alignment
 from .loading import load as load  # stored pickles name it here
+from .pickling.graph import Graph
 from .pickling.pickler import chosen_module
 from .transfer import steady
 from .transfer.engine import Pieces
@@ -34,22 +35,29 @@ def save(
     checksum: bool | None = None,
     progress: ProgressArgument = False,
     fsync: bool = False,
+    compact: bool = False,
 ) -> None:
     """Like `torch.save`. A path is replaced atomically: if this fails, the old file stays whole.
 
     `progress` is True for a bar, or a function of the bytes done and their total. `fsync` makes
     the file survive a power loss. `checksum` defaults to torch's `get_crc32_options()`.
+    `compact` writes only the bytes that the tensors reach, so offsets and strides may change.
     """
     module = chosen_module(pickle_module)
     writer = Writer(f, checksum, progress, fsync, not _disable_byteorder_record)
     background.queue.wait_for(path_of(f))
     if not _use_new_zipfile_serialization or getattr(_torch.load_state, "skip_data", False):
+        if compact:
+            raise ValueError(
+                "compact=True does not work with torch's legacy format or under skip_data, where "
+                "torch does the writing. Leave out one or the other."
+            )
         with writer.target.opened() as file:
             _torch_save(obj, file, module, pickle_protocol, _use_new_zipfile_serialization)
         return
-    splitter = TorchSplitter(pickle_protocol, module)
-    pickled = splitter.graph(obj)
-    steady.holding(splitter.storages, lambda: writer.write(pickled, splitter.pieces()))
+    splitter = splitter_for(pickle_protocol, module, compact)
+    graph = splitter.graph(obj)
+    steady.holding(splitter.storages, lambda: writer.write(graph, splitter.pieces()))
 
 
 class Writer:
@@ -69,8 +77,8 @@ class Writer:
         self._progress = progress
         self._layout = checked_alignment(config.save.storage_alignment), byteorder
 
-    def write(self, pickled: bytes, storages: Pieces) -> None:
-        archive = Archive(pickled, storages, *self._layout)
+    def write(self, graph: Graph, storages: Pieces) -> None:
+        archive = Archive(graph, storages, *self._layout)
         with (
             self.target.opened() as file,
             reporting(self._progress, archive.size, "saving") as report,

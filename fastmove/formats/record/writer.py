@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import pickle
 import struct
-from collections.abc import Callable
-from itertools import accumulate
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from ...pickling.pickler import unpickling_module
@@ -31,11 +30,12 @@ class _Record:
         pickle_module: Any,
         checksum: bool,
         buffer_callback: Callable[[pickle.PickleBuffer], Any] | None,
+        compact: bool,
     ) -> None:
         self._checksum = checksum
         self._buffer_callback = buffer_callback
         self._buffer_count = 0
-        self._splitter = Splitter(protocol, pickle_module)
+        self._splitter = Splitter(protocol, pickle_module, compact)
         self._graph = self._splitter.split(
             obj, **({"buffer_callback": self._offer} if buffer_callback else {})
         )
@@ -56,16 +56,19 @@ class _Record:
         if self._buffer_callback:
             self._send_out_of_band(checksum)
 
-        # A graph of one frame is short, and goes out with the header. Others join the transfer.
-        self._short_graph = frames.pop() if len(frames) == 1 else b""
-        self._frames = Pieces()
-        for frame in frames:
-            self._frames.add_buffer(frame)
-        *self._frames.offsets, self._frame_bytes = accumulate(self._frames.sizes, initial=0)
+        # A graph's frames join the transfer, unless it is short or some have to be converted.
+        flat = frames.pieces()
+        self._frames = flat or Pieces()
+        self._frame_bytes = sum(self._frames.sizes)
+        self._steps: Iterable[bytes]
+        if len(frames) == 1:
+            step_bytes, self._steps = len(frames[0]), frames
+        else:
+            step_bytes, self._steps = (0, ()) if flat else frames.stream()
         unpickler = unpickling_module(splitter.pickle_module).Unpickler
         needs = None if unpickler in (pickle.Unpickler, pickle._Unpickler) else unpickler.__module__
         index = Index(table, list(self._outside), needs)
-        graph_bytes = len(self._short_graph) + self._frame_bytes
+        graph_bytes = step_bytes + self._frame_bytes
         self._layout = Layout.of(
             index, splitter.protocol, checksum, self._buffer_count, graph_bytes
         )
@@ -89,7 +92,11 @@ class _Record:
 
     def write(self, sink: Sink | BytesSink) -> None:
         header, head, offsets, ending, _ = self._layout
-        sink.write(head + self._short_graph)
+        sink.write(head)
+        graph_crc = 0
+        for step in self._steps:
+            sink.write(step)
+            graph_crc = crc32(step, graph_crc) if header.checksummed else 0
         pieces, frames = self._data, self._frames
         pieces.offsets = offsets
         if frames.sizes:
@@ -99,7 +106,7 @@ class _Record:
         crcs = sink.move(pieces, length, checksum=bool(header.checksummed))
         trailer = b""
         if header.checksummed:
-            graph_crc = combined(crcs, frames.sizes) if frames.sizes else crc32(self._short_graph)
+            graph_crc = combined(crcs, frames.sizes) if frames.sizes else graph_crc
             del crcs[: len(frames.sizes)]
             for index, crc in self._outside.items():
                 crcs[index] = crc
@@ -118,14 +125,21 @@ def dumps(
     pickle_module: Any,
     checksum: bool = True,
     buffer_callback: Any = None,
+    compact: bool = False,
 ) -> bytes:
-    return _Record(obj, protocol, pickle_module, checksum, buffer_callback).deliver(
+    return _Record(obj, protocol, pickle_module, checksum, buffer_callback, compact).deliver(
         _Record.to_bytes
     )
 
 
 def dump(
-    obj: object, sink: Sink, protocol: int, pickle_module: Any, checksum: bool, buffer_callback: Any
+    obj: object,
+    sink: Sink,
+    protocol: int,
+    pickle_module: Any,
+    checksum: bool,
+    buffer_callback: Any,
+    compact: bool,
 ) -> None:
     def write(record: _Record) -> None:
         if record.size <= _SMALL_BYTES:
@@ -133,4 +147,4 @@ def dump(
         else:
             record.write(sink)
 
-    _Record(obj, protocol, pickle_module, checksum, buffer_callback).deliver(write)
+    _Record(obj, protocol, pickle_module, checksum, buffer_callback, compact).deliver(write)
