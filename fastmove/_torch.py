@@ -44,7 +44,7 @@ NAMES: dict[str, dict[str, str]] = {
     },
     "placing a stock pickle's tensors": {"load_from_bytes": "storage._load_from_bytes"},
     "following torch's skip_data, fake mode and map_location": {
-        "load_state": "serialization._serialization_tls",
+        "serialization_state": "serialization._serialization_tls",
         "active_fake_mode": "_guards.active_fake_mode",
     },
     "CUDA": {

@@ -46,7 +46,9 @@ def save(
     module = chosen_module(pickle_module)
     writer = Writer(f, checksum, progress, fsync, not _disable_byteorder_record)
     background.queue.wait_for(path_of(f))
-    if not _use_new_zipfile_serialization or getattr(_torch.load_state, "skip_data", False):
+    if not _use_new_zipfile_serialization or getattr(
+        _torch.serialization_state, "skip_data", False
+    ):
         if compact:
             raise ValueError(
                 "compact=True does not work with torch's legacy format or under skip_data, where "

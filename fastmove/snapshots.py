@@ -15,6 +15,7 @@ from .files.saving import path_of
 from .formats.base import LoadOptions
 from .formats.snapshot import SnapshotReader
 from .formats.torchzip.compact import splitter_for
+from .into import Keys, fill
 from .overlap import Optimizers, Overlap
 from .pickling.graph import Graph
 from .pickling.pickler import chosen_module, unpickling_module
@@ -61,6 +62,11 @@ class Snapshot:
         module = unpickling_module(self._module)
         options = LoadOptions(placement_for(map_location), pickle_module=module, mmap=share)
         return self._reader().load(options)
+
+    def restore_into(self, target: Any, *, strict: bool = True) -> Keys:
+        """`fastmove.load_into`, from a snapshot of state dicts."""
+        options = LoadOptions(placement_for(), pickle_module=unpickling_module(self._module))
+        return fill(target, self._reader(), options, strict, atomic=False)
 
     def save(
         self,

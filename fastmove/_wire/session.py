@@ -24,7 +24,9 @@ class Session:
         self.announced: tuple[torch.UntypedStorage, object] | None = None
         # The second argument of a stock torch.load that is running, if there is one.
         self._placement = placement_for(
-            None if active_placement() else getattr(_torch.load_state, "map_location", None)
+            None
+            if active_placement()
+            else getattr(_torch.serialization_state, "map_location", None)
         )
 
     @property

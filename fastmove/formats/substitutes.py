@@ -90,7 +90,7 @@ class _FollowingDevices(TorchFunctionMode):
 @contextlib.contextmanager
 def placing_wrappers(placement: Placement) -> Iterator[None]:
     """Places the tensors that have no storage, for which torch asks its own `map_location`."""
-    state = _torch.load_state or types.SimpleNamespace(map_location=None)
+    state = _torch.serialization_state or types.SimpleNamespace(map_location=None)
     previous, state.map_location = state.map_location, DeviceMap(placement)
     try:
         yield

@@ -24,7 +24,7 @@ _torch_load = torch.serialization.load  # `torch.load` itself may have been set 
 def skips_data() -> bool:
     """Whether the caller is in one of torch's modes in which a load reads no data."""
     is_fake = _torch.active_fake_mode and _torch.active_fake_mode()
-    return bool(is_fake or getattr(_torch.load_state, "skip_data", False))
+    return bool(is_fake or getattr(_torch.serialization_state, "skip_data", False))
 
 
 def load(source: Source, where: Any, options: LoadOptions) -> Any:

@@ -72,6 +72,18 @@ def test_a_load_comes_after_queued_work(source, stream, busy):  # noqa: F811
     assert earlier.equal(ones) and target.t0.cpu().equal(source.float())
 
 
+def test_a_snapshot_goes_back_into_the_same_device_memory(stream, busy):  # noqa: F811
+    values = torch.randn(5, 1000)
+    target = holder(row.cuda() for row in values)
+    with fastmove.snapshot(target.state_dict()) as snapshot:
+        busy()
+        target.t3.copy_(torch.zeros(1000).pin_memory(), non_blocking=True)
+        torch.cuda.reset_peak_memory_stats()
+        snapshot.restore_into(target)
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    assert torch.stack(on_host(target)).equal(values)
+
+
 def test_a_pinned_target_waits_for_a_copy_into_it(stream, busy):  # noqa: F811
     pinned, ones = torch.zeros(1000).pin_memory(), torch.ones(1000).cuda()
     busy()

@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+import fastmove
+
 from ..support import assert_same
 from ..training import SCHEDULERS, Trainer
 from .test_modules import into, staged, values  # noqa: F401
@@ -146,3 +148,19 @@ def test_other_objects_and_lists_of_targets():
     into({"all": layers}, {"all": [state, state]})
     assert layers[0].bias.equal(state["bias"]) and layers[1].bias.equal(state["bias"])
     assert layers[1].bias.data_ptr() != layers[0].bias.data_ptr()
+
+
+def test_a_run_goes_back_to_a_snapshot_any_number_of_times():
+    trainer = Trainer(SCHEDULERS["CosineAnnealingLR"])
+    trainer.train(3)
+    weight, runs = trainer.model[0].weight, []
+    with fastmove.snapshot(states(trainer) | {"data": trainer.data.get_state()}) as snapshot:
+        for _ in range(3):
+            runs.append(trainer.train(4))
+            target = parts(trainer) | {"data": None}
+            assert snapshot.restore_into(target) == ([], [])
+            trainer.data.set_state(target["data"])
+        assert snapshot.restore_into({"model": trainer.model}, strict=False).unexpected_keys
+    assert runs[0] == runs[1] == runs[2] and trainer.model[0].weight is weight
+    with pytest.raises(ValueError, match="closed"):
+        snapshot.restore_into(target)
