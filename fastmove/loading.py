@@ -97,6 +97,7 @@ def _reading(f: Any, options: LoadOptions, progress: ProgressArgument) -> Iterat
         with reporting(progress, total, "loading") as options.progress:
             try:
                 yield reader
+                reader.finish()
             except EOFError:
                 if not isinstance(reader, PickleReader):  # then it came from the object's own code
                     raise

@@ -149,6 +149,11 @@ def test_a_missing_key_lists_what_is_there(kind, select, text):
     assert re.search(text, caught.value.args[0])
 
 
+def test_keys_that_are_objects():
+    assert loaded("protocol-5", {np.int64(1): "a", np.str_("b"): "c"}, select=1) == "a"
+    assert loaded("protocol-5", {np.int64(1): "a", np.str_("b"): "c"}, select="b") == "c"
+
+
 def test_objects_are_indexed_by_their_own_method():
     net = torch.nn.Sequential(torch.nn.Linear(1, 2))
     assert loaded("record", {"net": net}, select=("net", 0)).out_features == 2
@@ -229,7 +234,7 @@ def test_a_refusal_names_every_global_before_any_data_is_read(kind):
 def test_a_protocol_that_torch_refuses_reads_no_data():
     file = Counting(saved(torch.randn(1_000_000), pickle_protocol=4))
     with quiet():
-        assert "weights_only=False" in refusal(file)
+        assert "pickle_protocol=2" in refusal(file)
     assert file.total < 200_000
 
 

@@ -21,12 +21,14 @@ def report(path: str, arguments: argparse.Namespace) -> Report:
         "tensors": outcome.tensors,
         "storage_bytes": outcome.data_bytes,
         "left_out": [{"name": name, "reason": what} for name, what in outcome.left_out],
+        "warnings": outcome.warnings,
     }
 
 
 def lines(report: Report) -> Iterator[str]:
     written = f"{counted(report['tensors'], 'tensor')}, {size(report['storage_bytes'])}"
     yield f"{report['output']}: {report['output_format']}, {written}"
+    yield from (f"warning: {text}" for text in report["warnings"])
     reasons: dict[str, list[str]] = {}
     for row in report["left_out"]:
         reasons.setdefault(row["reason"], []).append(row["name"] or "(top level)")

@@ -31,6 +31,7 @@ class Outcome(NamedTuple):
     tensors: int
     data_bytes: int
     left_out: list[tuple[str, str]]  # a name, and what it was
+    warnings: list[str]
 
 
 def format_for(path: str) -> str:
@@ -74,4 +75,9 @@ def convert(
             raise ConversionError(f"its tensors need {size:,} bytes, more than the disk has free.")
         with Target(output, fsync=True).opened() as file:  # it may replace the only other copy
             plan.write(file)
-    return Outcome(survey.format, plan.tensors, size, ledger.left_out)
+    warnings = [
+        f"{name or 'The file'} is an optimizer's state. It is rounded too, with its count of steps, "
+        "and may not resume. Pass --select to take only the weights."
+        for name in (ledger.optimizers if dtype and dtype.itemsize < 4 else ())
+    ]
+    return Outcome(survey.format, plan.tensors, size, ledger.left_out, warnings)

@@ -13,6 +13,7 @@ class ConversionError(Exception):
 class Ledger:
     def __init__(self, room_bytes: int) -> None:
         self.left_out: list[tuple[str, str]] = []
+        self.optimizers: list[str] = []
         self._room = room_bytes
 
     def spend(self, name: str = "", entries: int = 1) -> None:

@@ -103,7 +103,10 @@ class Builder:
             self._module(value, found, state, name, "")
             return state
         if objects.is_dict(value) or value.pairs:
-            return self._mapping(value, found, name)
+            mapping = self._mapping(value, found, name)
+            if isinstance(mapping, dict) and "param_groups" in mapping and mapping.get("state"):
+                self._ledger.optimizers.append(name)
+            return mapping
         if len(self._open) == 1 and found and not value.items:  # it is all that was asked for
             self._leave(name, f"the class {value.maker}, whose attributes are kept as a dict")
             return self._dict(found.items(), name)

@@ -20,7 +20,7 @@ from .saving import path_of
 _IN_A_FOLDER = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
-    *("*.safetensors.index.json", "*.bin.index.json", "*.safetensors"),
+    *("*.safetensors.index.json", "*.bin.index.json", "*.safetensors", "*_model.bin"),
 )
 
 

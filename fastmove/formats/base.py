@@ -52,6 +52,9 @@ class Reader(abc.ABC):
     def measure(self) -> int:
         return self.source.measure()
 
+    def finish(self) -> None:  # noqa: B027
+        """After the last read, leaves a stream where the format's own loader would."""
+
     def load_part(self, options: LoadOptions) -> Any:
         """`load`, and then whatever it has left undone of `select` and `dtype`."""
         others = dtypes.live_tensors() if options.dtype and not options.weights_only else {}

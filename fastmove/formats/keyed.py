@@ -20,7 +20,7 @@ from ..tensors.table import Allocation, Table
 from .base import LoadOptions, TableReader
 from .deferred import exposed_keys
 from .listing.tensors import Lister, Listing
-from .refusal import TRUST, check_globals
+from .refusal import SELECT, TRUST, check_globals
 from .scan import Scan, StorageId, scan, storage_dtype
 from .selection import narrowed
 from .spans import Tally
@@ -46,8 +46,7 @@ class KeyedReader(TableReader):
         self._found = found = scan(self.graph)
         if options.weights_only:
             check_globals(found.globals, self.name, bool(self.depth))
-            if not self.graph.startswith((b"\x80\x02", b"\x80\x03")):
-                # torch refuses most of such a graph's opcodes, so nothing is read ahead.
+            if not self._is_restrictable():  # so nothing is read ahead of the refusal
                 self._found = found = Scan(found.end, False, [], [], [], Table(), set())
         self.table = found.table
         if (overrun := self.table.first_overrun()) is not None:
@@ -60,6 +59,10 @@ class KeyedReader(TableReader):
             and all(name.replace("\n", ".") in _torch.allowed_globals() for name in found.globals)
         )
         return super().load(options)
+
+    def _is_restrictable(self) -> bool:
+        """Whether torch's restricted unpickler knows most opcodes of the graph's protocol."""
+        return self.graph.startswith((b"\x80\x02", b"\x80\x03"))
 
     def fixed(self, options: LoadOptions) -> Container[int]:
         keys, table = self._found.keys, self.table
@@ -145,7 +148,12 @@ class KeyedReader(TableReader):
         except pickle.UnpicklingError as error:
             if not options.weights_only or type(error) is not pickle.UnpicklingError:
                 raise
-            message = f"Weights only load failed for {self.name}: {error}\n{TRUST}"
+            cure = (
+                SELECT
+                if self._is_restrictable()
+                else "weights_only needs a file that was saved with pickle_protocol=2."
+            )
+            message = f"Weights only load failed for {self.name}: {error}\n{cure}\n{TRUST}"
             raise pickle.UnpicklingError(message) from None
         except EOFError:
             raise damaged(self.name, "its pickle ends early") from None

@@ -27,6 +27,7 @@ class LegacyReader(KeyedReader):
     the storages. Then comes each storage, after the count of its elements."""
 
     format = "torch legacy"
+    _end: int | None = None
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
@@ -79,6 +80,10 @@ class LegacyReader(KeyedReader):
         part = typed._untyped_storage[offset * width : (offset + count) * width]
         return typed_storage(part, typed.dtype)
 
+    def finish(self) -> None:
+        if self._end is not None:  # the next object of a stream starts there
+            self.source.seek(self._end)
+
     def span_of(self, key: str) -> int | None:
         return self._numbers.get(key)
 
@@ -98,7 +103,7 @@ class LegacyReader(KeyedReader):
                 raise damaged(self.name, f"storage {key} does not have the size in its pickle")
             offsets.append(position + _COUNT_BYTES)
             position += _COUNT_BYTES + self._stored[key]
-        sizes = [rows[key][0] for key in order]
+        sizes, self._end = [rows[key][0] for key in order], position
         self.spans = Spans(self.source, offsets, sizes, lambda number: f"storage {order[number]}")
 
 

@@ -10,6 +10,10 @@ from collections.abc import Iterable
 from .. import _torch
 
 TRUST = "If you trust the file, pass weights_only=False, which lets it run any code."
+SELECT = (
+    'To load only a part that does not need that, name it with select, as in select="model". '
+    "`fastmove inspect` lists the parts."
+)
 _LISTED = 200
 
 
@@ -35,8 +39,7 @@ def check_globals(names: Iterable[str], file: str, is_selected: bool) -> None:
     text = [
         f"Weights only load failed for {file}: {part} names globals that are not allowed: "
         f"{listing}{more}.",
-        'To load only a part that needs none of them, name it with select, as in select="model". '
-        "`fastmove inspect` lists the parts.",
+        SELECT,
         *(f"{remark}." for remark in list(remarks)[:_LISTED]),
     ]
     is_code = all(part.isidentifier() and part.isascii() for n in refused for part in n.split("."))

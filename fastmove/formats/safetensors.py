@@ -116,9 +116,10 @@ class SafetensorsReader(TableReader):
             [numbers[entry.dtype, entry.shape] for entry in entries],
         )
         self.depth = len(options.select[:1])
-        result = super().load(options)
+        return super().load(options)
+
+    def finish(self) -> None:
         self.source.seek(self.source.measure())
-        return result
 
     def build(self, allocation: Allocation, options: LoadOptions) -> Any:
         tensors = allocation.tensors()

@@ -69,7 +69,7 @@ def _member(outline: Outline, value: Value, path: Path, depth: int, name: str) -
     keys = [outline.literal(each) for each in pairs[:-1:2]]
     if key in keys:
         return pairs[2 * (len(keys) - keys[::-1].index(key)) - 1]  # the last one wins
-    if UNKNOWN in keys and type(key) not in (str, int):
+    if UNKNOWN in keys:  # such as an enum's member, which may equal a text
         return None
     raise no_key(name, path, depth, keys)
 

@@ -3,6 +3,7 @@ object's own `load_state_dict` finish."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 
 import torch
@@ -12,7 +13,7 @@ from ..formats.base import LoadOptions, Reader
 from ..formats.deferred import Deferred
 from ..formats.spans import Tally, resumed
 from ..transfer.engine import Progress
-from .plan import Keys, Plan
+from .plan import Keys, Plan, Trial
 from .targets import check_target, plan_any
 from .writes import Write, by_file, choose_writes, write_all
 
@@ -36,7 +37,7 @@ def fill(target: object, reader: Reader, options: LoadOptions, strict: bool, ato
         halved = report and (lambda done: report(done // 2))
         if checked := _verify(writes, halved):
             progress = resumed(halved, checked)
-    _run_trials(plan)
+    _run_trials(plan.trials)
     try:
         write_all(writes, options.checksum, progress)
     except CorruptDataError as error:
@@ -57,18 +58,25 @@ def _verify(writes: list[Write], progress: Progress) -> int:
     return done
 
 
-def _run_trials(plan: Plan) -> None:
-    tensors = {t for module, _ in plan.trials for t in (*module.parameters(), *module.buffers())}
-    copies = {
+def _run_trials(trials: list[Trial]) -> None:
+    tensors = {t for module, _, _ in trials for t in (*module.parameters(), *module.buffers())}
+    # Extra state and packed weights can only be put back by the module itself.
+    as_they_are = {id(tensor): tensor for tensor in tensors}
+    parts = [part for trial in trials for part in trial.custom]
+    states = copy.deepcopy([part.state_dict(keep_vars=True) for part in parts], dict(as_they_are))
+    values = {
         tensor: tensor.detach().to("cpu", copy=True)
         for tensor in tensors
         if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
     }
     try:
-        for _, load in plan.trials:
-            load()
+        for trial in trials:
+            trial.load()
     except BaseException:
-        for tensor, copy in copies.items():
-            if tensor.shape == copy.shape:  # a hook may have resized it
-                tensor.detach().copy_(copy)
+        for part, state in zip(parts, states):
+            if not as_they_are.keys() >= set(map(id, state.values())):
+                part.load_state_dict(state)
+        for tensor, value in values.items():
+            if tensor.shape == value.shape:  # a hook may have resized it
+                tensor.detach().copy_(value)
         raise

@@ -7,14 +7,14 @@ straight there. One with hooks or methods of its own, and all below it, gets rea
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from .names import bare, grouped, renames
-from .plan import Pair, Plan, mismatch, nothing_matches
+from .plan import Pair, Plan, Trial, mismatch, nothing_matches
 
 _COUNTER = "num_batches_tracked"  # which BatchNorm has had since its version 2
 
@@ -86,9 +86,13 @@ def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str)
     plan.refuse_names(path, [], odd)
 
     # Hooks may rename keys and forgive missing ones, so a mismatch that they can see is not final.
-    is_unsure = custom.keys() != layout.others.keys() or any(
+    used = {prefix for key in custom for prefix in _prefixes(key)} & layout.custom.keys()
+    due = {
+        k: v for k, v in layout.others.items() if plan.strict or not used.isdisjoint(_prefixes(k))
+    }
+    is_unsure = custom.keys() != due.keys() or any(
         mismatch(key, tensor, custom[key])
-        for key, tensor in layout.others.items()
+        for key, tensor in due.items()
         if isinstance(tensor, torch.Tensor)
     )
     if any(each._load_state_dict_post_hooks for each in layout.modules.values()):
@@ -120,7 +124,7 @@ def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str)
         plan.note(path, left, unused)
 
     if is_unsure:
-        plan.trials.append((module, load))
+        plan.trials.append(Trial(module, list(layout.custom.values()), load))
     else:
         plan.steps[0].append(load)
 
@@ -137,13 +141,8 @@ def _renamed(given: Mapping[Any, Any], wanted: dict[str, Any], layout: _Layout) 
     names = renames(given, wanted)
     metadata = dict(getattr(given, "_metadata", None) or {})
     ours = grouped(layout.modules)
-    if names:  # a wrapper and what it wraps have the same bare path, and the latter comes last
-        theirs = grouped(f"{name}." if name else "" for name in metadata)
-        metadata = {
-            new[:-1]: metadata[old[:-1]]
-            for name, paths in ours.items()
-            for new, old in zip(paths[::-1], sorted(theirs.get(name, ()), key=len, reverse=True))
-        }
+    if names:
+        metadata = _moved(metadata, {key: names.get(key, key) for key in given}, wanted, ours)
     for key in given if layout.custom else ():
         if isinstance(key, str) and key not in names and key not in wanted:
             names[key] = _for_a_hook(key, ours, layout)
@@ -158,6 +157,29 @@ def _renamed(given: Mapping[Any, Any], wanted: dict[str, Any], layout: _Layout) 
         name: {k: v for k, v in facts.items() if k != flag} for name, facts in metadata.items()
     }
     return state
+
+
+def _moved(
+    metadata: dict[str, Any],
+    names: dict[Any, Any],
+    wanted: dict[str, Any],
+    ours: dict[str, list[str]],
+) -> dict[str, Any]:
+    """A module with tensors of its own follows them. Of the others that have one bare path, the
+    innermost go together, leaving out the wrappers of `torch.compile`."""
+
+    def inner_first(paths: Collection[str]) -> list[str]:
+        return sorted((p for p in paths if f"{p}_orig_mod." not in paths), key=len, reverse=True)
+
+    theirs = grouped(f"{name}." if name else "" for name in metadata)
+    origins = {
+        new[:-1]: old[:-1]
+        for name, paths in ours.items()
+        for new, old in zip(inner_first(paths), inner_first(theirs.get(name, ())))
+    }
+    owners = ((new, old) for old, new in names.items() if new in wanted)
+    origins |= {new.rpartition(".")[0]: old.rpartition(".")[0] for new, old in owners}
+    return {new: metadata[old] for new, old in origins.items() if old in metadata}
 
 
 def _for_a_hook(key: str, paths: dict[str, list[str]], layout: _Layout) -> str:

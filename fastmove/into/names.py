@@ -40,11 +40,10 @@ def renames(given: Collection[Any], wanted: Collection[Any]) -> dict[str, str]:
 
 
 def _unwrapped(groups: dict[str, list[str]]) -> dict[str, str]:
-    """Each key, by its name without the wrappers that all of them start with."""
+    """Each key, by its name without `torch.compile`'s and those of DDP that all of them start with."""
     keys = [key for group in groups.values() for key in group]
+    paths = [[name for name in key.split(".") if name != "_orig_mod"] for key in keys]
     start = 0
-    for names in zip(*(key.split(".")[:-1] for key in keys)):
-        if names[0] not in _WRAPPERS or len(set(names)) > 1:
-            break
-        start += len(names[0]) + 1
-    return {key[start:]: key for key in keys}
+    while paths and all(len(path) > start + 1 and path[start] == "module" for path in paths):
+        start += 1
+    return {".".join(path[start:]): key for path, key in zip(paths, keys)}

@@ -42,6 +42,14 @@ class Pair(NamedTuple):
     is_replaced: bool = False  # by `load_state_dict`, which would not write into it
 
 
+class Trial(NamedTuple):
+    """A module whose own code may yet refuse the state."""
+
+    module: torch.nn.Module
+    custom: list[torch.nn.Module]  # the parts of it that have such code
+    load: Callable[[], object]
+
+
 @dataclass
 class Plan:
     deferred: Deferred
@@ -51,8 +59,7 @@ class Plan:
     pairs: list[Pair] = field(default_factory=list)  # in the order in which they are written
     # Values that others get to see, and so must be real: on a device, or as `load` gives them.
     wishes: list[tuple[Any, torch.device | None]] = field(default_factory=list)
-    # Modules whose hooks may yet refuse the state. They go first, and are rolled back if one does.
-    trials: list[tuple[torch.nn.Module, Callable[[], object]]] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)  # they go first, and can be rolled back
     # By turn: modules and tensors, then optimizers, which look at their parameters, then the rest.
     steps: dict[int, list[Callable[[], object]]] = field(
         default_factory=lambda: collections.defaultdict(list)

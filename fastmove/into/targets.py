@@ -34,7 +34,7 @@ def _holds_targets(value: Any, in_list: bool = False) -> bool:
     """Whether it is loaded in place. A list of plain tensors, such as of losses, is replaced."""
     if isinstance(value, torch.Tensor):
         return not in_list or isinstance(value, torch.nn.Parameter)
-    if _is_stateful(value):
+    if _is_stateful(value) or isinstance(value, torch.Generator):
         return True
     if isinstance(value, MutableMapping):
         return any(_holds_targets(item, in_list) for item in value.values())
@@ -49,12 +49,18 @@ def plan_any(plan: Plan, target: Any, given: Any, path: str) -> None:
     is_container = not _is_stateful(target)
     if isinstance(target, torch.Tensor):
         _plan_tensor(plan, target, given, path[:-1] or "the tensor")
+    elif isinstance(target, torch.Generator):
+        _plan_generator(plan, target, given, path[:-1] or "the generator")
     elif is_container and isinstance(target, (list, tuple)) and isinstance(given, (list, tuple)):
         _plan_items(plan, target, dict(enumerate(target)), dict(enumerate(given)), path)
     elif (is_container or is_module or is_optimizer or is_training) and not isinstance(
         given, Mapping
     ):
-        cure = "Save its state_dict() instead" if _is_stateful(given) else "Check `select`"
+        cure = (
+            "Save its state_dict(), or run `fastmove convert`"
+            if _is_stateful(given)
+            else "Check `select`"
+        )
         plan.errors.append(
             f"The checkpoint has a {type(given).__name__} for {path[:-1] or 'the target'}, and not "
             f"a state dict. {cure}."
@@ -93,6 +99,13 @@ def _plan_tensor(plan: Plan, tensor: torch.Tensor, given: Any, name: str) -> Non
     plan.steps[0].append(copy)
 
 
+def _plan_generator(plan: Plan, generator: torch.Generator, given: Any, name: str) -> None:
+    state = given.get_state() if isinstance(given, torch.Generator) else given
+    plan.check_tensor(name, generator.get_state(), state)
+    plan.wishes.append((state, torch.device("cpu")))
+    plan.steps[2].append(lambda: generator.set_state(state.cpu()))
+
+
 def _plan_items(
     plan: Plan, target: Any, wanted: Mapping[Any, Any], given: Mapping[Any, Any], path: str
 ) -> None:
@@ -100,13 +113,15 @@ def _plan_items(
     state = {names.get(key, key): value for key, value in given.items()}
     missing = [key for key in wanted if key not in state]
     unexpected = [key for key in state if key not in wanted]
-    if len(missing) == len(wanted) and (wanted or given):
+    targets = {key for key, own in wanted.items() if _holds_targets(own)}
+    needed = (not path and targets) or wanted.keys()  # a step that matches is not yet a load
+    if state.keys().isdisjoint(needed) and (wanted or given):
         plan.errors.append(nothing_matches(path, given, wanted))
         return
     plan.note(path, missing, unexpected)
     plan.refuse_names(path, missing, unexpected)
     for key, own in wanted.items():
-        if key in state and _holds_targets(own):
+        if key in state and key in targets:
             plan_any(plan, own, state[key], f"{path}{key}.")
         elif key in state and not isinstance(target, tuple):
             plan.wishes.append((state[key], None))

@@ -369,3 +369,11 @@ def test_memory_is_bounded(writer, suffix, run, put, tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_rounding_an_optimizer_is_warned_of(run, tmp_path):
+    state = {"state": {0: {"step": torch.tensor(301.0)}}, "param_groups": []}
+    torch.save({"model": {"w": torch.ones(1)}, "adam": state}, tmp_path / "in.pt")
+    convert = "convert", tmp_path / "in.pt", tmp_path / "out.pt", "--dtype", "bf16"
+    assert "adam is an optimizer" in run(*convert)[1]["warnings"][0]
+    assert run(*convert, "--select", "model")[1]["warnings"] == []

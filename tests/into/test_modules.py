@@ -422,3 +422,51 @@ def test_a_tensor_and_a_dict_of_anything():
         target["step"] == 7 and target["log"][0] is target["log"][1] and target["log"][0].sum() == 2
     )
     assert target["deep"]["n"]["a"].data_ptr() == target["log"][0].data_ptr() + 4
+
+
+@pytest.mark.parametrize(
+    ("saving", "loading"), [(compiled, nn.Sequential), (nn.Sequential, compiled)]
+)
+def test_a_wrapper_of_ones_own_keeps_its_version(saving, loading):
+    def make(wrap):
+        outer = Versioned(2, 2)
+        outer.module = compiled(nn.Linear(2, 2)) if wrap is compiled else nn.Linear(2, 2)
+        return outer
+
+    into(target := make(loading), make(saving).state_dict())
+    assert target.seen == 3
+
+
+def test_extra_state_and_packed_weights_are_rolled_back():
+    with quiet():
+        target, state = (
+            nn.Sequential(Extra(), quantized()),
+            nn.Sequential(Extra(), quantized()).state_dict(),
+        )
+        state["0._extra_state"]["scale"] += 1
+        del state["1.1.1.scale"]
+        untouched(target, KeyError, "scale", lambda: into(target, state))
+    assert target[0].seen == [3, 3]
+
+
+def test_a_new_head_with_hooks_costs_nothing(staged):
+    target = nn.Sequential(nn.Linear(2, 2), nn.LazyLinear(3))
+    keys = into(target, nn.Sequential(nn.Linear(2, 2)).state_dict(), strict=False)
+    assert keys.missing_keys == ["1.weight", "1.bias"] and staged == []
+
+
+def test_a_step_alone_is_no_load_and_a_generator_is_set():
+    with pytest.raises(RuntimeError, match="Nothing would be loaded"):
+        into({"model": Net(), "step": 0}, {"weights": Net().state_dict(), "step": 1}, strict=False)
+    source, generator = torch.Generator().manual_seed(5), torch.Generator()
+    into({"data": generator}, {"data": source.get_state()})
+    assert torch.rand(1, generator=generator) == torch.rand(1, generator=source)
+
+
+def test_a_legacy_stream_is_left_at_its_next_object():
+    states = [nn.Linear(2, 2).state_dict() for _ in range(3)]
+    file, layer = io.BytesIO(b"".join(map(WRITERS["legacy"], states))), nn.Linear(2, 2)
+    assert_same(fastmove.load(file, select="weight", weights_only=False), states[0]["weight"])
+    for state in states[1:]:
+        fastmove.load_into(layer, file, weights_only=False)
+        assert_same(layer.state_dict(), state)
