@@ -108,14 +108,28 @@ std::vector<Piece> to_pieces(const std::vector<uintptr_t>& addresses,
   return pieces;
 }
 
+std::unique_ptr<File> file_for(const Job& job, int descriptor, bool writing, bool uncached) {
+  constexpr uint64_t kWorthwhileBytes = 16 << 20;
+  auto file = std::make_unique<File>(descriptor);
+  uint64_t total = 0;
+  for (const Piece& piece : job.pieces) total += piece.size;
+  auto would_win = [&] {
+    return total >= kWorthwhileBytes && (uncached || !writing) && file->is_on_disk() &&
+           (writing || !file->is_cached(job.pieces));
+  };
+  if (job.options.direct_io ? *job.options.direct_io : would_win()) file->try_direct();
+  return file;
+}
+
 // `medium` is None for memory, a file descriptor, or a callable for a Python stream. Offsets count
-// from `base`. With a `length`, all of [0, length) is moved.
+// from `base`. With a `length`, all of [0, length) is moved. `uncached` says that the page cache
+// would be of no use to what is written.
 std::vector<uint32_t> move(bool writing, const std::vector<uintptr_t>& addresses,
                            const std::vector<size_t>& sizes, const std::vector<int>& devices,
                            const std::vector<uint64_t>& offsets, const Streams& streams,
                            py::handle medium, uint64_t base, std::optional<uint64_t> length,
                            uintptr_t gap_contents, int seal_distance, std::optional<Crc32> crc,
-                           const Options& options, py::handle progress) {
+                           const Options& options, py::handle progress, bool uncached) {
   constexpr auto kPollInterval = std::chrono::milliseconds(50);
   constexpr uint64_t kReadThroughBytes = 8192;
   int descriptor = py::isinstance<py::int_>(medium) ? medium.cast<int>() : -1;
@@ -123,7 +137,7 @@ std::vector<uint32_t> move(bool writing, const std::vector<uintptr_t>& addresses
   Job& job = *on_heap;
   job.pieces = to_pieces(addresses, sizes, devices, offsets, base);
   job.gaps = {length.has_value(),        base,
-              base + length.value_or(0), descriptor >= 0 ? kReadThroughBytes : 0,
+              base + length.value_or(0), medium.is_none() ? 0 : kReadThroughBytes,
               as_address(gap_contents),  seal_distance};
   job.streams = to_handles(streams);
   job.crc = crc.value_or(Crc32{});
@@ -143,7 +157,7 @@ std::vector<uint32_t> move(bool writing, const std::vector<uintptr_t>& addresses
   if (medium.is_none()) {
     other = std::make_unique<Memory>();
   } else if (descriptor >= 0) {
-    other = std::make_unique<File>(descriptor);
+    other = file_for(job, descriptor, writing, uncached);
   } else {
     other = std::make_unique<PythonStream>(medium, gil);
   }
@@ -264,7 +278,8 @@ PYBIND11_MODULE(_core, module) {
   module.attr("SOURCE_HASH") = FASTMOVE_SOURCE_HASH;
   py::register_local_exception_translator(translate_errors);
 
-  py::class_<Options>(module, "Options").def(py::init<size_t, size_t, bool, bool>());
+  py::class_<Options>(module, "Options")
+      .def(py::init<size_t, size_t, bool, bool, std::optional<bool>>());
   py::class_<Crc32>(module, "Crc32").def(py::init([](uintptr_t update, uintptr_t combine) {
     return Crc32{reinterpret_cast<decltype(Crc32::update)>(update),
                  reinterpret_cast<decltype(Crc32::combine)>(combine)};

@@ -7,6 +7,43 @@
 
 namespace fastmove {
 
+std::optional<size_t> Sequence::claim(bool wait) {
+  std::unique_lock lock(mutex_);
+  auto is_over = [&] { return cancelled_ || claimed_ == count_; };
+  auto has_room = [&] { return claimed_ < consumed_ + ready_.size(); };
+  if (wait) has_room_.wait(lock, [&] { return is_over() || has_room(); });
+  if (is_over() || !has_room()) return std::nullopt;
+  if (claimed_ + 1 == count_) has_room_.notify_all();
+  return claimed_++;
+}
+
+void Sequence::publish(size_t item) {
+  std::lock_guard lock(mutex_);
+  ready_[item % ready_.size()] = true;
+  if (item == consumed_) has_front_.notify_one();
+}
+
+std::optional<size_t> Sequence::front(bool wait) {
+  std::unique_lock lock(mutex_);
+  auto is_over = [&] { return cancelled_ || consumed_ == count_; };
+  auto is_ready = [&]() -> bool { return ready_[consumed_ % ready_.size()]; };
+  if (wait) has_front_.wait(lock, [&] { return is_over() || is_ready(); });
+  return is_over() || !is_ready() ? std::nullopt : std::optional(consumed_);
+}
+
+void Sequence::pop() {
+  std::lock_guard lock(mutex_);
+  ready_[consumed_++ % ready_.size()] = false;
+  has_room_.notify_one();
+}
+
+void Sequence::cancel() {
+  std::lock_guard lock(mutex_);
+  cancelled_ = true;
+  has_room_.notify_all();
+  has_front_.notify_all();
+}
+
 void run_lanes(size_t count, Tickets& tickets, const std::function<void(size_t)>& work) {
   if (count <= 1) return work(0);
   std::vector<std::exception_ptr> errors(count);

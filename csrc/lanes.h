@@ -3,9 +3,12 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <cstddef>
 #include <functional>
+#include <mutex>
 #include <optional>
+#include <vector>
 
 namespace fastmove {
 
@@ -25,6 +28,29 @@ class Tickets {
   size_t count_;
   std::atomic<size_t> next_{0};
   std::atomic<bool> cancelled_{false};
+};
+
+// Lets lanes prepare items 0, 1, ... count - 1 side by side, while one of them consumes the items
+// in order. At most `window` are prepared and not yet consumed.
+class Sequence {
+ public:
+  Sequence(size_t count, size_t window) : count_(count), ready_(window, false) {}
+
+  // The next item to prepare. Nothing if there is none left, or no room and one may not `wait`.
+  std::optional<size_t> claim(bool wait);
+  void publish(size_t item);
+  // The next item to consume. Nothing if there is none left, or it is not ready and one may not
+  // wait.
+  std::optional<size_t> front(bool wait);
+  void pop();
+  void cancel();
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable has_room_, has_front_;
+  size_t count_, claimed_ = 0, consumed_ = 0;
+  std::vector<bool> ready_;
+  bool cancelled_ = false;
 };
 
 // Calls work(0) on this thread and work(1) ... work(count - 1) on new ones, or on fewer if the

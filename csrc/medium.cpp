@@ -2,10 +2,12 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <system_error>
@@ -18,6 +20,55 @@ void Memory::write(uint64_t offset, const char* data, size_t size) {
 
 void Memory::read(uint64_t offset, char* data, size_t size) {
   std::memcpy(data, reinterpret_cast<const char*>(offset), size);
+}
+
+bool File::is_on_disk() const {
+  // ext4, XFS, Btrfs, F2FS, and a container's overlay, which passes the flag on.
+  constexpr uint32_t kKinds[] = {0xef53, 0x58465342, 0x9123683e, 0xf2f52010, 0x794c7630};
+  struct statfs system;
+  return fstatfs(descriptor_, &system) == 0 &&
+         std::count(std::begin(kKinds), std::end(kKinds), static_cast<uint32_t>(system.f_type));
+}
+
+bool File::is_cached(const std::vector<Piece>& pieces) const {
+  constexpr uint64_t kSamples = 32;
+  uint64_t total = 0, end = 0;
+  for (const Piece& piece : pieces) {
+    total += piece.size;
+    end = std::max(end, piece.offset + piece.size);
+  }
+  void* mapping = mmap(nullptr, end, PROT_READ, MAP_SHARED, descriptor_, 0);
+  if (mapping == MAP_FAILED) return true;
+  auto page = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+  uint64_t step = total / kSamples + 1, next = step / 2, missing = 0;
+  for (const Piece& piece : pieces) {
+    for (; next < piece.size; next += step) {
+      unsigned char resident = 1;
+      mincore(static_cast<char*>(mapping) + (piece.offset + next) / page * page, 1, &resident);
+      missing += !(resident & 1);
+    }
+    next -= piece.size;
+  }
+  munmap(mapping, end);
+  return missing <= kSamples / 2;
+}
+
+bool File::set_direct(bool wanted) noexcept {
+  if (flagged_ == wanted) return true;
+  int flags = fcntl(descriptor_, F_GETFL);
+  flags = wanted ? flags | O_DIRECT : flags & ~O_DIRECT;
+  if (fcntl(descriptor_, F_SETFL, flags) != 0) return false;
+  flagged_ = wanted;
+  return true;
+}
+
+// After a failed call. Some file systems take the flag and then refuse the alignment or the memory.
+bool File::may_retry(bool was_direct) {
+  if (errno == EINTR) return true;
+  if (!was_direct || (errno != EINVAL && errno != EFAULT && errno != EOPNOTSUPP)) return false;
+  set_direct(false);
+  direct_ = false;
+  return true;
 }
 
 // Writing into allocated blocks is faster. Should it fail, the writes say why.
@@ -41,18 +92,35 @@ void File::unreserve() noexcept {
 
 void File::write(uint64_t offset, const char* data, size_t size) {
   for (size_t done = 0; done < size;) {
-    ssize_t count =
-        pwrite(descriptor_, data + done, size - done, static_cast<off_t>(offset + done));
-    if (count < 0 && errno == EINTR) continue;
+    bool direct = direct_;
+    size_t part = size - done;
+    if (direct) {  // what is not whole sectors goes through the cache
+      bool whole = (offset + done) % kSectorBytes == 0 && part >= kSectorBytes;
+      if (whole) part -= part % kSectorBytes;
+      set_direct(whole);
+    }
+    ssize_t count = pwrite(descriptor_, data + done, part, static_cast<off_t>(offset + done));
+    if (count < 0 && may_retry(direct)) continue;
     if (count <= 0) throw std::system_error(count ? errno : ENOSPC, std::generic_category());
     done += static_cast<size_t>(count);
   }
 }
 
 void File::read(uint64_t offset, char* data, size_t size) {
-  for (size_t done = 0; done < size;) {
-    ssize_t count = pread(descriptor_, data + done, size - done, static_cast<off_t>(offset + done));
-    if (count < 0 && errno == EINTR) continue;
+  read_at_least(offset, data, size, size);
+}
+
+const char* File::read_sectors(uint64_t offset, char* buffer, size_t size) {
+  size_t skipped = offset % kSectorBytes, least = skipped + size;
+  read_at_least(offset - skipped, buffer, least, least + -least % kSectorBytes);
+  return buffer + skipped;
+}
+
+void File::read_at_least(uint64_t offset, char* data, size_t least, size_t most) {
+  for (size_t done = 0; done < least;) {
+    bool direct = direct_;
+    ssize_t count = pread(descriptor_, data + done, most - done, static_cast<off_t>(offset + done));
+    if (count < 0 && may_retry(direct)) continue;
     if (count < 0) throw std::system_error(errno, std::generic_category());
     if (count == 0) throw EndOfData(offset + done);
     done += static_cast<size_t>(count);

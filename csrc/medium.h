@@ -1,9 +1,13 @@
 // Where a transfer's bytes go to or come from.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <stdexcept>
+#include <vector>
+
+#include "plan.h"
 
 namespace fastmove {
 
@@ -13,14 +17,20 @@ class EndOfData : public std::runtime_error {
   uint64_t offset;
 };
 
+// Direct I/O takes offsets, sizes and addresses that are multiples of this.
+constexpr size_t kSectorBytes = 4096;
+
+// Unless it is memory, only the calling thread writes to it, and in order.
 class Medium {
  public:
   virtual ~Medium() = default;
 
   // Offsets are addresses, so bytes need no staging on their way.
   virtual bool is_memory() const { return false; }
-  // Only the calling thread may use it, and in the order of the pieces.
+  // Only the calling thread may read it, and in the order of the pieces.
   virtual bool is_sequential() const { return false; }
+  // It bypasses the page cache, and so wants long runs of whole sectors.
+  virtual bool is_direct() const { return false; }
 
   // A hint that this range is about to be written.
   virtual void reserve(uint64_t, uint64_t) {}
@@ -28,6 +38,11 @@ class Medium {
   virtual void unreserve() noexcept {}
   virtual void write(uint64_t offset, const char* data, size_t size) = 0;
   virtual void read(uint64_t offset, char* data, size_t size) = 0;  // all, or EndOfData
+  // Reads into an aligned buffer with two sectors to spare, and returns where in it the bytes are.
+  virtual const char* read_sectors(uint64_t offset, char* buffer, size_t size) {
+    read(offset, buffer, size);
+    return buffer;
+  }
 };
 
 class Memory final : public Medium {
@@ -41,14 +56,31 @@ class Memory final : public Medium {
 class File final : public Medium {
  public:
   explicit File(int descriptor) : descriptor_(descriptor) {}
+  ~File() override { set_direct(false); }
+
+  // Whether it lies on a kind of file system on which direct I/O reaches a disk of this machine.
+  bool is_on_disk() const;
+  // Judged by a sample of the pieces' pages. The kernel says yes of a file that others own.
+  bool is_cached(const std::vector<Piece>& pieces) const;
+  // Bypasses the page cache until the file system refuses that.
+  void try_direct() { direct_ = set_direct(true); }
+
+  bool is_direct() const override { return direct_; }
   void reserve(uint64_t offset, uint64_t size) override;
   void unreserve() noexcept override;
   void write(uint64_t offset, const char* data, size_t size) override;
   void read(uint64_t offset, char* data, size_t size) override;
+  const char* read_sectors(uint64_t offset, char* buffer, size_t size) override;
 
  private:
+  bool set_direct(bool wanted) noexcept;
+  bool may_retry(bool was_direct);
+  void read_at_least(uint64_t offset, char* data, size_t least, size_t most);
+
   int descriptor_;
   bool reserved_ = false;
+  std::atomic<bool> direct_{false};
+  std::atomic<bool> flagged_{false};  // whether the descriptor has O_DIRECT just now
 };
 
 }  // namespace fastmove

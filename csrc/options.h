@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 namespace fastmove {
 
@@ -10,6 +11,7 @@ struct Options {
   size_t threads = 1;  // the caller's included
   bool batch_call = true;
   bool huge_pages = true;
+  std::optional<bool> direct_io = std::nullopt;  // unset: where it is likely to win
   size_t slab_bytes = size_t{1} << 30;  // some kernels refuse to register more than 2 GB at once
 };
 

@@ -15,9 +15,11 @@ namespace fastmove {
 namespace {
 
 constexpr size_t kBlockBytes = size_t{256} << 10;    // copied, then checksummed, within L2
-constexpr size_t kDirectBytes = size_t{32} << 10;    // worth a system call of its own
+constexpr size_t kOwnCallBytes = size_t{32} << 10;   // worth a system call of its own
 constexpr size_t kBytesPerLane = size_t{384} << 10;  // worth starting a thread
 constexpr size_t kHostChunkBytes = size_t{1} << 20;  // staged within cache
+constexpr size_t kHostWriteLanes = 4;   // they prepare chunks faster than one thread writes them
+constexpr size_t kDirectReadLanes = 4;  // at least: they mostly wait for the disk
 
 char* as_address(uint64_t offset) { return reinterpret_cast<char*>(offset); }
 
@@ -25,7 +27,7 @@ char* as_address(uint64_t offset) { return reinterpret_cast<char*>(offset); }
 // heap, for the reason given in lanes.h.
 class Pipeline {
  public:
-  Pipeline(const Job& job, Medium& medium) : job_(job), medium_(medium) {
+  Pipeline(const Job& job, Medium& medium, bool writing) : job_(job), medium_(medium) {
     size_t total_bytes = 0;
     for (const Piece& piece : job.pieces) {
       total_bytes += piece.size;
@@ -33,22 +35,29 @@ class Pipeline {
         streams_.try_emplace(piece.device, piece.device, job.streams.at(piece.device));
       }
     }
-    lanes_ = medium.is_sequential()
-                 ? 1
-                 : std::clamp<size_t>(total_bytes / kBytesPerLane, 1, job.options.threads);
+    bool direct = medium.is_direct(), ordered = writing && !medium.is_memory();
+    size_t threads = job.options.threads;
+    if (ordered && streams_.empty()) threads = std::min(threads, kHostWriteLanes);
+    if (direct) threads = std::max<size_t>(threads, writing ? 2 : kDirectReadLanes);
+    if (!writing && medium.is_sequential()) threads = 1;
+    lanes_ = std::clamp<size_t>(total_bytes / kBytesPerLane, 1, threads);
     size_t chunk_bytes = job.options.chunk_bytes;
-    if (streams_.empty() && (!medium.is_memory() || total_bytes < 4 * lanes_ * chunk_bytes)) {
+    if (streams_.empty() && !direct &&
+        (!medium.is_memory() || total_bytes < 4 * lanes_ * chunk_bytes)) {
       chunk_bytes = std::min(chunk_bytes, kHostChunkBytes);
-      if (lanes_ > 1) chunk_bytes = std::min(chunk_bytes, total_bytes / lanes_ + kDirectBytes);
+      if (lanes_ > 1) chunk_bytes = std::min(chunk_bytes, total_bytes / lanes_ + kOwnCallBytes);
     }
-    plan_ = make_plan(job.pieces, job.gaps, chunk_bytes);
+    size_t to_sector = direct && writing ? -job.gaps.begin % kSectorBytes : 0;
+    plan_ = make_plan(job.pieces, job.gaps, chunk_bytes, to_sector);
     segment_crcs_.resize(plan_.segments.size());
     lanes_ = std::clamp<size_t>(plan_.chunks.size(), 1, lanes_);
 
     if (!streams_.empty()) {
       size_t wanted = std::min(plan_.chunks.size(), std::max<size_t>(2 * lanes_, 4));
       ring_.emplace(wanted, streams_.begin()->first, job.options);
-    } else if (!medium.is_memory()) {
+    } else if (ordered) {
+      ring_.emplace(2 * lanes_ - 1, kHost, job.options);
+    } else if (!medium.is_memory() && !direct) {
       ring_.emplace(lanes_, kHost, job.options);
     }
     if (ring_) lanes_ = std::min(lanes_, ring_->size());
@@ -138,32 +147,36 @@ class Pipeline {
   Medium& medium_;
   Plan plan_;
   size_t lanes_;
-
- private:
   std::map<int, cuda::PrivateStream> streams_;
   std::optional<Ring> ring_;
+
+ private:
   std::optional<Tickets> tickets_;
   std::vector<uint32_t> segment_crcs_;  // each written by the lane that has its chunk
   std::atomic<uint64_t> done_bytes_{0};
 };
 
-class Writer final : public Pipeline {
+// Memory is written in place, in any order.
+class Writer : public Pipeline {
  public:
-  using Pipeline::Pipeline;
+  Writer(const Job& job, Medium& medium) : Pipeline(job, medium, true) {}
 
-  void write_late_seals() {
-    for (const Chunk& chunk : plan_.chunks) {
-      for (size_t i = chunk.first; i < chunk.last; i++) {
-        const Segment& segment = plan_.segments[i];
-        if (segment.role != Role::kSeal || is_known(segment.piece, chunk)) continue;
-        char seal[kSealBytes];
-        store_seal(seal, crc_of(segment.piece));
-        medium_.write(segment.offset, seal, kSealBytes);
-      }
+  // A seal needs its piece's CRC, and so all the chunks up to its own.
+  void store_seals(const Chunk& chunk, char* buffer) const {
+    for (size_t i = chunk.first; job_.gaps.seal_distance >= 0 && i < chunk.last; i++) {
+      const Segment& segment = plan_.segments[i];
+      if (segment.role != Role::kSeal) continue;
+      const Piece& piece = job_.pieces[segment.piece];
+      uint64_t start = piece.offset + piece.size + static_cast<uint64_t>(job_.gaps.seal_distance);
+      uint32_t crc = crc_of(segment.piece) >> 8 * (segment.offset - start);
+      char* to = place_of(segment, buffer);
+      for (size_t j = 0; j < segment.size; j++) to[j] = static_cast<char>(crc >> 8 * j);
     }
   }
 
- private:
+  const std::vector<Chunk>& chunks() const { return plan_.chunks; }
+
+ protected:
   void run_lane(size_t lane, Tickets& tickets) override {
     std::deque<Slot*> free = slots_of(lane);
     std::deque<std::pair<const Chunk*, Slot*>> downloading;
@@ -178,57 +191,109 @@ class Writer final : public Pipeline {
       if (downloading.empty()) return;
       auto [chunk, slot] = downloading.front();
       downloading.pop_front();
-      if (slot) slot->wait();
-      emit(*chunk, slot ? slot->data() : nullptr);
+      assemble(*chunk, slot);
       free.push_back(slot);
       report(lane, *chunk);
     }
   }
 
-  // Assembles the chunk in place if the medium is memory, else in its slot.
-  void emit(const Chunk& chunk, char* buffer) {
+  // In place if the medium is memory, else in the slot.
+  void assemble(const Chunk& chunk, Slot* slot) {
+    if (slot) slot->wait();
+    char* buffer = slot ? slot->data() : nullptr;
     for (size_t i = chunk.first; i < chunk.last; i++) {
       const Segment& segment = plan_.segments[i];
-      char* to = medium_.is_memory() ? as_address(segment.offset) : buffer + segment.staged;
+      char* to = place_of(segment, buffer);
       if (segment.role == Role::kData) {
-        if (medium_.is_memory() && to != segment.address && segment.size >= kDirectBytes) {
+        if (medium_.is_memory() && to != segment.address && segment.size >= kOwnCallBytes) {
           prefault(to, segment.size);
         }
         copy_segment(i, to, segment.device == kHost ? segment.address : buffer + segment.staged);
-      } else if (segment.role == Role::kSeal) {
-        store_seal(to, is_known(segment.piece, chunk) ? crc_of(segment.piece) : 0);
       } else if (segment.address) {
         std::memcpy(to, segment.address, segment.size);
       } else {
         std::memset(to, 0, segment.size);
       }
     }
-    if (!medium_.is_memory()) medium_.write(plan_.segments[chunk.first].offset, buffer, chunk.size);
   }
 
-  // Whether a piece's CRC is complete when the chunk with its seal is assembled.
-  bool is_known(size_t piece, const Chunk& chunk) const {
-    return lanes_ == 1 || plan_.first_segment[piece] >= chunk.first;
+ private:
+  char* place_of(const Segment& segment, char* buffer) const {
+    return medium_.is_memory() ? as_address(segment.offset) : buffer + segment.staged;
+  }
+};
+
+// Files and streams are written in order, which some mounts insist on, and by the calling thread.
+// The other lanes assemble chunks ahead of it, and it helps them when it has nothing to write.
+class OrderedWriter final : public Writer {
+ public:
+  OrderedWriter(const Job& job, Medium& medium)
+      : Writer(job, medium), sequence_(plan_.chunks.size(), ring_->size()) {}
+
+ private:
+  void run_lane(size_t lane, Tickets&) override {
+    try {
+      work(lane);
+    } catch (...) {
+      sequence_.cancel();
+      throw;
+    }
   }
 
-  static void store_seal(char* to, uint32_t crc) {
-    for (size_t i = 0; i < kSealBytes; i++) to[i] = static_cast<char>(crc >> (8 * i));
+  void work(size_t lane) {
+    size_t depth = streams_.empty() ? 1 : ring_->size() / lanes_;
+    std::deque<size_t> downloading;
+    for (;;) {
+      while (lane == 0 && write_next(false)) continue;
+      while (downloading.size() < depth) {
+        auto item = sequence_.claim(lane != 0 && downloading.empty());
+        if (!item) break;
+        queue_device_copies(plan_.chunks[*item], slot_of(*item), cuda::Direction::kToHost);
+        downloading.push_back(*item);
+      }
+      if (!downloading.empty()) {
+        assemble(plan_.chunks[downloading.front()], slot_of(downloading.front()));
+        sequence_.publish(downloading.front());
+        downloading.pop_front();
+      } else if (lane != 0 || !write_next(true)) {
+        return;
+      }
+    }
   }
+
+  bool write_next(bool wait) {
+    auto item = sequence_.front(wait);
+    if (!item) return false;
+    const Chunk& chunk = plan_.chunks[*item];
+    char* buffer = slot_of(*item)->data();
+    store_seals(chunk, buffer);
+    medium_.write(plan_.segments[chunk.first].offset, buffer, chunk.size);
+    sequence_.pop();
+    report(0, chunk);
+    return true;
+  }
+
+  Slot* slot_of(size_t item) { return &(*ring_)[item % ring_->size()]; }
+
+  Sequence sequence_;
 };
 
 class Reader final : public Pipeline {
  public:
-  using Pipeline::Pipeline;
+  Reader(const Job& job, Medium& medium) : Pipeline(job, medium, false) {}
 
  private:
   void run_lane(size_t lane, Tickets& tickets) override {
     std::deque<Slot*> slots = slots_of(lane);
+    Lease sectors;
+    if (direct_)
+      sectors = lease_pageable(job_.options.chunk_bytes + 2 * kSectorBytes, job_.options);
     for (size_t turn = 0; auto ticket = tickets.take(); turn++) {
       const Chunk& chunk = plan_.chunks[*ticket];
       Slot* slot = slots[turn % slots.size()];
       if (slot) slot->wait();
       for (size_t i = chunk.first; i < chunk.last;) {
-        i = fetch(i, chunk.last, slot ? slot->data() : nullptr);
+        i = fetch(i, chunk.last, slot ? slot->data() : nullptr, sectors.data());
       }
       queue_device_copies(chunk, slot, cuda::Direction::kToDevice);
       report(lane, chunk);
@@ -238,22 +303,22 @@ class Reader final : public Pipeline {
     }
   }
 
-  bool is_direct(const Segment& segment) const {
-    return medium_.is_memory() ||
-           (segment.role == Role::kData && segment.device == kHost && segment.size >= kDirectBytes);
+  bool goes_alone(const Segment& segment) const {
+    bool is_large = segment.role == Role::kData && segment.size >= kOwnCallBytes;
+    return medium_.is_memory() || (is_large && segment.device == kHost && !direct_);
   }
 
-  // Reads one large segment to where it belongs, or a run of others through the slot with one
-  // call. Returns the next segment.
-  size_t fetch(size_t first, size_t end, char* buffer) {
+  // Reads one large segment to where it belongs, or a run of others with one call: through the
+  // slot, or for direct I/O through `sectors`. Returns the next segment.
+  size_t fetch(size_t first, size_t end, char* buffer, char* sectors) {
     const std::vector<Segment>& segments = plan_.segments;
     auto target = [&](const Segment& segment) {
       return segment.device == kHost ? segment.address : buffer + segment.staged;
     };
-    if (const Segment& segment = segments[first]; is_direct(segment)) {
+    if (const Segment& segment = segments[first]; goes_alone(segment)) {
       if (segment.role != Role::kData) return first + 1;
       char* to = target(segment);
-      if (segment.device == kHost && segment.size >= kDirectBytes) prefault(to, segment.size);
+      if (segment.device == kHost && segment.size >= kOwnCallBytes) prefault(to, segment.size);
       fill_segment(first, to, [&](size_t start, size_t size) {
         medium_.read(segment.offset + start, to + start, size);
       });
@@ -261,17 +326,24 @@ class Reader final : public Pipeline {
     }
     size_t last = first + 1;
     size_t size = segments[first].size;
-    while (last < end && !is_direct(segments[last]) &&
+    while (last < end && !goes_alone(segments[last]) &&
            segments[last].offset == segments[first].offset + size) {
       size += segments[last++].size;
     }
-    medium_.read(segments[first].offset, buffer + segments[first].staged, size);
+    const char* run = sectors ? medium_.read_sectors(segments[first].offset, sectors, size)
+                              : buffer + segments[first].staged;
+    if (!sectors) medium_.read(segments[first].offset, buffer + segments[first].staged, size);
     for (size_t i = first; i < last; i++) {
-      if (segments[i].role != Role::kData) continue;
-      copy_segment(i, target(segments[i]), buffer + segments[i].staged);
+      const Segment& segment = segments[i];
+      if (segment.role != Role::kData) continue;
+      char* to = target(segment);
+      if (segment.device == kHost && segment.size >= kOwnCallBytes) prefault(to, segment.size);
+      copy_segment(i, to, run + (segment.offset - segments[first].offset));
     }
     return last;
   }
+
+  const bool direct_ = medium_.is_direct();  // as it was planned; the medium may fall back
 };
 
 }  // namespace
@@ -280,12 +352,15 @@ std::vector<uint32_t> write_pieces(const Job& job, Medium& sink) {
   if (!job.gaps.dense && !sink.is_memory()) {
     throw std::invalid_argument("only memory can be written in scattered places");
   }
-  sink.reserve(job.gaps.begin, job.gaps.end - job.gaps.begin);
-  try {
+  if (sink.is_memory()) {
     auto writer = std::make_unique<Writer>(job, sink);
     std::vector<uint32_t> crcs = writer->run();
-    if (job.gaps.seal_distance >= 0) writer->write_late_seals();
+    for (const Chunk& chunk : writer->chunks()) writer->store_seals(chunk, nullptr);
     return crcs;
+  }
+  sink.reserve(job.gaps.begin, job.gaps.end - job.gaps.begin);
+  try {
+    return std::make_unique<OrderedWriter>(job, sink)->run();
   } catch (...) {
     sink.unreserve();
     throw;

@@ -8,8 +8,9 @@ namespace {
 
 class Planner {
  public:
-  Planner(const Gaps& gaps, size_t chunk_bytes)
+  Planner(const Gaps& gaps, size_t chunk_bytes, size_t first_bytes)
       : chunk_bytes_(chunk_bytes),
+        first_bytes_(first_bytes ? std::min(first_bytes, chunk_bytes) : chunk_bytes),
         position_(gaps.begin),
         contents_(const_cast<char*>(gaps.contents)) {}
 
@@ -20,12 +21,13 @@ class Planner {
 
   void add(Role role, size_t piece, int device, char* address, size_t size) {
     while (size > 0) {
-      size_t needed = role == Role::kSeal ? size : 1;
-      if (plan.chunks.empty() || chunk_bytes_ - plan.chunks.back().size < needed) {
+      if (room_ == 0) {
+        room_ = plan.chunks.empty() ? first_bytes_ : chunk_bytes_;
         plan.chunks.push_back({plan.segments.size(), plan.segments.size(), 0});
       }
       Chunk& chunk = plan.chunks.back();
-      size_t part = std::min(size, chunk_bytes_ - chunk.size);
+      size_t part = std::min(size, room_);
+      room_ -= part;
       plan.segments.push_back({role, device, piece, address, part, position_, chunk.size});
       chunk.last++;
       chunk.size += part;
@@ -43,16 +45,18 @@ class Planner {
   }
 
  private:
-  size_t chunk_bytes_;
+  size_t chunk_bytes_, first_bytes_;
+  size_t room_ = 0;  // in the last chunk
   uint64_t position_;
   char* contents_;
 };
 
 }  // namespace
 
-Plan make_plan(const std::vector<Piece>& pieces, const Gaps& gaps, size_t chunk_bytes) {
-  if (chunk_bytes < kSealBytes) throw std::invalid_argument("chunks are too small");
-  Planner planner(gaps, chunk_bytes);
+Plan make_plan(const std::vector<Piece>& pieces, const Gaps& gaps, size_t chunk_bytes,
+               size_t first_bytes) {
+  if (chunk_bytes == 0) throw std::invalid_argument("chunks are too small");
+  Planner planner(gaps, chunk_bytes, first_bytes);
   Plan& plan = planner.plan;
   plan.segments.reserve(2 * pieces.size() + 1);
   plan.first_segment.resize(pieces.size());

@@ -58,7 +58,8 @@ struct Plan {
   std::vector<size_t> last_segment;
 };
 
-// No chunk exceeds `chunk_bytes`. Pieces are cut at chunk borders; seals are not.
-Plan make_plan(const std::vector<Piece>& pieces, const Gaps& gaps, size_t chunk_bytes);
+// No chunk exceeds `chunk_bytes`, and the first has at most `first_bytes`, unless that is zero.
+Plan make_plan(const std::vector<Piece>& pieces, const Gaps& gaps, size_t chunk_bytes,
+               size_t first_bytes = 0);
 
 }  // namespace fastmove

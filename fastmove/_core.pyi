@@ -6,7 +6,9 @@ from typing import Any
 SOURCE_HASH: str
 
 class Options:
-    def __init__(self, chunk_bytes: int, threads: int, batch: bool, huge: bool, /) -> None: ...
+    def __init__(
+        self, chunk_bytes: int, threads: int, batch: bool, huge: bool, direct: bool | None, /
+    ) -> None: ...
 
 class Crc32:
     def __init__(self, update: int, combine: int, /) -> None: ...
@@ -66,6 +68,7 @@ def move(
     crc: Crc32 | None,
     options: Options,
     progress: Callable[[int], object] | None,
+    uncached: bool,
     /,
 ) -> list[int]: ...
 def scan(pickle: bytes, /) -> tuple[Any, ...]: ...

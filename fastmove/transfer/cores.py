@@ -1,4 +1,4 @@
-"""How many cores this process can count on."""
+"""How many cores and how much memory this process can count on."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 # How torchrun, Open MPI, MPICH and Slurm tell a process the number of ranks on its machine.
@@ -23,19 +23,28 @@ def own_share(environment: Mapping[str, str], root: Path = Path("/")) -> int:
     return max(1, math.ceil(min(shared, _quota(root) / ranks)))
 
 
+def memory_bytes(root: Path = Path("/")) -> float:
+    """The machine's memory, or the limit of a cgroup, which counts its page cache too."""
+    limits = _limits(root, "memory", ["memory.limit_in_bytes"], ["memory.max"])
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(n for (n,) in limits)])
+
+
 def _quota(root: Path) -> float:
-    """The least number of cores that this process's cgroup, or one above it, may keep busy."""
-    least, lines = math.inf, []
+    limits = _limits(root, "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
+    return min((quota / period for quota, period in limits if quota > 0), default=math.inf)
+
+
+def _limits(root: Path, kind: str, old: list[str], new: list[str]) -> Iterator[list[int]]:
+    """The numbers in the files of this process's cgroup and those above it, in either version."""
+    lines = []
     with contextlib.suppress(OSError):
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     for _, controllers, name in (line.split(":", 2) for line in lines):
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and kind not in controllers.split(","):
             continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
         own = Path(name.lstrip("/"))
         for group in (own, *own.parents):  # in a container, only the top may be visible
             folder = root / "sys/fs/cgroup" / controllers / group
             with contextlib.suppress(OSError, ValueError):  # no limit is "max" or -1
-                quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
-                least = min(least, quota / period) if quota > 0 else least
-    return least
+                texts = ((folder / file).read_text() for file in (old if controllers else new))
+                yield list(map(int, " ".join(texts).split()))

@@ -154,11 +154,13 @@ def move(
     gaps: bytes | None = None,
     seal_distance: int = -1,
     progress: Progress = None,
+    uncached: bool = False,
 ) -> list[int]:
     """Moves the pieces to or from `base` plus their offsets, and returns their CRCs.
 
     The medium is memory, a file descriptor or a stream's callback. With a `length`, the bytes
     between the pieces are moved too: csrc/plan.h explains `gaps` and `seal_distance`.
+    `uncached` says that the page cache would be of no use to what is written.
     """
     for origins in pieces.origins:
         origins.check()
@@ -177,6 +179,7 @@ def move(
         engine_crc() if checksum else None,
         settings.current.options,
         progress,
+        uncached,
     )
     for origins in pieces.origins:
         origins.check()

@@ -142,8 +142,8 @@ class Stream final : public Medium {
   uint64_t position_ = 0;
 };
 
-enum class Via { kMemory, kFile, kStream };
-constexpr Via kMedia[] = {Via::kMemory, Via::kFile, Via::kStream};
+enum class Via { kMemory, kFile, kDirectFile, kStream };
+constexpr Via kMedia[] = {Via::kMemory, Via::kFile, Via::kDirectFile, Via::kStream};
 
 // Random pieces, and the image that writing them must give.
 struct Case {
@@ -186,10 +186,14 @@ struct Case {
       bytes = stream.bytes;
     } else {
       std::unique_ptr<FILE, int (*)(FILE*)> temporary(std::tmpfile(), std::fclose);
-      File file(fileno(temporary.get()));
-      if (!writing) file.write(0, bytes.data(), bytes.size());
-      CHECK(transfer(moved, file) == sums);
-      file.read(0, bytes.data(), bytes.size());
+      int descriptor = fileno(temporary.get());
+      if (!writing) File(descriptor).write(0, bytes.data(), bytes.size());
+      {
+        File file(descriptor);
+        if (via == Via::kDirectFile) file.try_direct();
+        CHECK(transfer(moved, file) == sums);
+      }
+      File(descriptor).read(0, bytes.data(), bytes.size());
     }
   }
 
@@ -228,9 +232,10 @@ void check_nothing_is_held() {
 
 void test_plans(Random& random) {
   for (int round = 0; round < 200; round++) {
-    size_t chunk_bytes = kSealBytes + random() % 60;
+    size_t chunk_bytes = 1 + random() % 60, first_bytes = random() % 9;
     Case sample(random, {kHost}, random() % 8, 100, {}, round % 4 - 1);
-    Plan plan = make_plan(sample.job.pieces, sample.job.gaps, chunk_bytes);
+    Plan plan = make_plan(sample.job.pieces, sample.job.gaps, chunk_bytes, first_bytes);
+    CHECK(!first_bytes || plan.chunks[0].size <= first_bytes);
     size_t next = 0, offset = 0;
     for (const Chunk& chunk : plan.chunks) {
       CHECK(chunk.first == next && chunk.size > 0 && chunk.size <= chunk_bytes);
@@ -238,7 +243,6 @@ void test_plans(Random& random) {
       for (; next < chunk.last; offset += plan.segments[next++].size) {
         const Segment& segment = plan.segments[next];
         CHECK(segment.offset == offset && segment.staged == offset - start);
-        CHECK(segment.role != Role::kSeal || segment.size == kSealBytes);
       }
       CHECK(chunk.size == offset - start);
     }
@@ -251,12 +255,12 @@ void test_plans(Random& random) {
   CHECK(refused({{&byte, 2, kHost, 0}, {&byte, 1, kHost, 1}}, 64));
   CHECK(refused({{&byte, 1, kHost, 9}}, 64));
   CHECK(refused({{nullptr, 1, kHost, 0}}, 64));
-  CHECK(refused({}, kSealBytes - 1));
+  CHECK(refused({}, 0));
 }
 
 void test_tiny_chunks(Random& random) {
   for (int round = 0; round < 24; round++) {
-    Options options{kSealBytes + random() % 300, 4, round % 2 == 0};
+    Options options{1 + random() % 300, 4, round % 2 == 0};
     auto devices = round % 4 ? kEverywhere : std::vector{kHost};
     Case(random, devices, round % 12, 200, options, round % 3 * 4 - 1).round_trips();
   }
