@@ -10,8 +10,9 @@ from torch.utils.serialization import config
 
 from . import _torch
 from .files import background
+from .files.names import path_of
 from .files.progress import ProgressArgument, reporting
-from .files.saving import Target, path_of
+from .files.saving import StorageOptions, Target
 from .formats.torchzip.compact import splitter_for
 from .formats.torchzip.writer import Archive, checked_alignment
 from .loading import load as load  # stored pickles name it here
@@ -36,30 +37,36 @@ def save(
     progress: ProgressArgument = False,
     fsync: bool = False,
     compact: bool = False,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Like `torch.save`. A path is replaced atomically: if this fails, the old file stays whole.
 
     `progress` is True for a bar, or a function of the bytes done and their total. `fsync` makes
     the file survive a power loss. `checksum` defaults to torch's `get_crc32_options()`.
     `compact` writes only the bytes that the tensors reach, so offsets and strides may change.
+    `f` may be a URL, for whose fsspec back end `storage_options` are.
     """
     module = chosen_module(pickle_module)
-    writer = Writer(f, checksum, progress, fsync, not _disable_byteorder_record)
+    writer = Writer(f, checksum, progress, fsync, storage_options, not _disable_byteorder_record)
     background.queue.wait_for(path_of(f))
-    if not _use_new_zipfile_serialization or getattr(
-        _torch.serialization_state, "skip_data", False
-    ):
-        if compact:
-            raise ValueError(
-                "compact=True does not work with torch's legacy format or under skip_data, where "
-                "torch does the writing. Leave out one or the other."
-            )
-        with writer.target.opened() as file:
-            _torch_save(obj, file, module, pickle_protocol, _use_new_zipfile_serialization)
-        return
-    splitter = splitter_for(pickle_protocol, module, compact)
-    graph = splitter.graph(obj)
-    steady.holding(splitter.storages, lambda: writer.write(graph, splitter.pieces()))
+    by_torch = getattr(_torch.serialization_state, "skip_data", False)
+    by_torch = by_torch or not _use_new_zipfile_serialization
+    if by_torch and compact:
+        raise ValueError(
+            "compact=True does not work with torch's legacy format or under skip_data, where "
+            "torch does the writing. Leave out one or the other."
+        )
+    try:
+        if by_torch:
+            with writer.target.opened() as file:
+                _torch_save(obj, file, module, pickle_protocol, _use_new_zipfile_serialization)
+            return
+        splitter = splitter_for(pickle_protocol, module, compact)
+        graph = splitter.graph(obj)
+        steady.holding(splitter.storages, lambda: writer.write(graph, splitter.pieces()))
+    except BaseException:
+        writer.target.give_up()
+        raise
 
 
 class Writer:
@@ -72,9 +79,10 @@ class Writer:
         checksum: bool | None,
         progress: ProgressArgument,
         fsync: bool,
+        storage_options: StorageOptions,
         byteorder: bool = True,
     ) -> None:
-        self.target = Target(f, fsync)
+        self.target = Target(f, fsync, storage_options)
         self._checksum = bool(config.save.compute_crc32 if checksum is None else checksum)
         self._progress = progress
         self._layout = checked_alignment(config.save.storage_alignment), byteorder
@@ -82,7 +90,7 @@ class Writer:
     def write(self, graph: Graph, storages: Pieces) -> None:
         archive = Archive(graph, storages, *self._layout)
         with (
-            self.target.opened() as file,
+            self.target.opened(archive.size) as file,
             reporting(self._progress, archive.size, "saving") as report,
         ):
-            archive.write(Sink(file), self._checksum, report)
+            archive.write(Sink(file, self.target.fsync), self._checksum, report)

@@ -11,9 +11,10 @@ import torch
 from torch.utils.serialization import config
 
 from .errors import CorruptDataError, warn
+from .files.names import is_url, path_of
 from .files.progress import ProgressArgument, reporting
 from .files.reading import opened
-from .files.saving import path_of
+from .files.saving import StorageOptions
 from .formats.base import LoadOptions, Reader
 from .formats.dtypes import checked_dtype
 from .formats.pickles import PickleReader
@@ -36,12 +37,14 @@ def load(
     progress: ProgressArgument = False,
     select: Any = None,
     dtype: torch.dtype | None = None,
+    storage_options: StorageOptions = None,
     **pickle_load_args: Any,
 ) -> Any:
     """Like `torch.load`, on any machine. The content decides the format, not the name.
 
     `select` is a key, or a tuple of keys and indices: only that part is read, built and judged.
-    Floating-point tensors arrive in `dtype`, if it is given.
+    Floating-point tensors arrive in `dtype`, if it is given. `f` may be a URL, for whose fsspec
+    back end `storage_options` are.
 
     Damage raises CorruptDataError, but `mmap=True` and `checksum=False` skip the check of the
     tensors' data. `weights_only=False` lets the file run code: use it only on what you trust.
@@ -51,10 +54,10 @@ def load(
     options = LoadOptions(placement, weights_only, module, pickle_load_args, checksum=checksum)
     options.select, options.dtype = path_for(select), checked_dtype(dtype)
     check_keywords(options)
-    is_path = path_of(f) is not None
+    is_path = (path := path_of(f)) is not None and not is_url(path)
     if mmap and not is_path:
         raise ValueError("f must be a file path in order to use the mmap argument")
-    with _reading(f, options, progress) as reader:
+    with _reading(f, options, progress, storage_options) as reader:
         if mmap and not reader.can_map:
             raise RuntimeError(
                 f"mmap=True needs torch's zip format, and {reader.name} is a {reader.format} file"
@@ -75,6 +78,7 @@ def load_into(
     weights_only: bool | None = None,
     checksum: bool = True,
     progress: ProgressArgument = False,
+    storage_options: StorageOptions = None,
 ) -> Keys:
     """Like `target.load_state_dict(load(f, select=select))`, with the bytes going straight into
     the target's own tensors. Returns `missing_keys` and `unexpected_keys`.
@@ -85,13 +89,15 @@ def load_into(
     """
     options = LoadOptions(placement_for(), _is_restricted(weights_only, None), checksum=checksum)
     options.select = path_for(select)
-    with _reading(f, options, progress) as reader:
+    with _reading(f, options, progress, storage_options) as reader:
         return fill(target, reader, options, strict, atomic)
 
 
 @contextlib.contextmanager
-def _reading(f: Any, options: LoadOptions, progress: ProgressArgument) -> Iterator[Reader]:
-    with opened(f) as source:
+def _reading(
+    f: Any, options: LoadOptions, progress: ProgressArgument, storage_options: StorageOptions
+) -> Iterator[Reader]:
+    with opened(f, storage_options) as source:
         reader = reader_for(source)
         total = reader.measure() if progress else 0
         with reporting(progress, total, "loading") as options.progress:

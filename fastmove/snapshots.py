@@ -10,8 +10,9 @@ from typing import Any
 
 from .checkpoint import Writer
 from .files import background
+from .files.names import identity_of, is_url, path_of
 from .files.progress import ProgressArgument
-from .files.saving import path_of
+from .files.saving import StorageOptions
 from .formats.base import LoadOptions
 from .formats.snapshot import SnapshotReader
 from .formats.torchzip.compact import splitter_for
@@ -75,11 +76,16 @@ class Snapshot:
         checksum: bool | None = None,
         progress: ProgressArgument = False,
         fsync: bool = False,
+        storage_options: StorageOptions = None,
     ) -> None:
         """Writes what `fastmove.save` would have written."""
-        writer = Writer(path, checksum, progress, fsync)
+        writer = Writer(path, checksum, progress, fsync, storage_options)
         background.queue.wait_for(path_of(path))
-        self._write(writer)
+        try:
+            self._write(writer)
+        except BaseException:
+            writer.target.give_up()
+            raise
 
     def _write(self, writer: Writer) -> None:
         graph, copy = self._complete()
@@ -120,18 +126,19 @@ def save_async(
     fsync: bool = False,
     overlap: Optimizers = None,
     compact: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Future[None]:
     """Takes a snapshot, and saves it on a background thread. Exit waits for it.
 
     Saves finish in the order of the calls. While two are pending, a third call waits its turn.
-    `overlap` is as for `snapshot`, and `compact` as for `save`.
+    `overlap` is as for `snapshot`, and `compact` and `storage_options` as for `save`.
     """
     name = path_of(path)
     if name is None:
         raise TypeError("save_async needs a path. For a stream, use snapshot(obj).save(stream)")
-    if not os.path.isabs(name):  # the folder may change before the save runs
+    if not (os.path.isabs(name) or is_url(name)):  # the folder may change before the save runs
         name = os.path.join(os.getcwd(), name)
-    writer = Writer(name, checksum, progress, fsync)
+    writer = Writer(name, checksum, progress, fsync, storage_options)
 
     def capture() -> Callable[[], None]:
         captured = Snapshot(obj, pickle_module, pickle_protocol, overlap=overlap, compact=compact)
@@ -142,4 +149,4 @@ def save_async(
 
         return write
 
-    return background.queue.submit(os.path.realpath(name), capture)
+    return background.queue.submit(identity_of(name), capture)

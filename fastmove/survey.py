@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from .errors import CorruptDataError, damaged
+from .files.names import is_url, path_of
 from .files.reading import opened
 from .formats.base import Reader
+from .formats.listing import folders
 from .formats.pickles import PickleReader
 from .formats.record.reader import RecordReader
 from .formats.safetensors import SafetensorsReader
@@ -53,16 +55,31 @@ class Survey:
 @contextlib.contextmanager
 def surveying(path: str) -> Iterator[Survey]:
     """Inside the block, a ValueError means that the file is damaged."""
-    mode = os.stat(path).st_mode  # before opening, which blocks on a named pipe
-    if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
-        raise OSError("it is not a regular file")
+    path = path_of(path) or path
+    if not is_url(path):
+        mode = os.stat(path).st_mode  # before opening, which blocks on a named pipe
+        if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+            raise OSError("it is not a regular file")
     with opened(path) as source:
         try:
             yield Survey(source)
         except EOFError:
             raise CorruptDataError(
-                f"{path} is cut short or damaged: a pickle in it ends early. "
+                f"{source.name} is cut short or damaged: a pickle in it ends early. "
                 "Check that it was written and copied completely."
             ) from None
         except ValueError as error:
-            raise damaged(path, str(error)) from None
+            raise damaged(source.name, str(error)) from None
+
+
+def files_below(path: str) -> Iterator[tuple[str, bool]] | None:
+    """Each file in a folder, and whether it may be a checkpoint. None if the path is no folder."""
+    if not is_url(path := path_of(path) or path):
+        files = ((file, folders.is_checkpoint(file)) for file in folders.files_in(path))
+        return files if os.path.isdir(path) else None
+    from .files.remote import Remote  # importing fsspec takes a while
+
+    with contextlib.suppress(OSError, ImportError):  # reading it will say why
+        if (remote := Remote(path, None)).is_folder():  # a look into each would take a request
+            return ((file, folders.is_promising(file.partition("?")[0])) for file in remote.files())
+    return None

@@ -15,7 +15,13 @@ from .support import ROOT, python, quiet
 
 NAMES = {name: path for paths in _torch.NAMES.values() for name, path in paths.items()}
 PYTHONS = {"_fields", "_replace", "_asdict", "_getframe", "_Pickler", "_Unpickler", "_slotnames"}
-PYTHONS |= {"_at_fork_reinit", "_operator", "_Pickler__settings", "_Unpickler__keywords"}
+PYTHONS |= {
+    "_at_fork_reinit",
+    "_register_atexit",
+    "_operator",
+    "_Pickler__settings",
+    "_Unpickler__keywords",
+}
 
 
 @pytest.mark.parametrize("name", NAMES)

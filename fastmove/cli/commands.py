@@ -14,8 +14,10 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from ..conversion import ConversionError, dtype_for, format_for
+from ..files.names import shown
 from ..formats.listing import folders
 from ..formats.listing.selection import MissingKeyError
+from ..survey import files_below
 from . import converting, doctor, inspection, verification
 from .text import Report, counted, show
 
@@ -106,7 +108,7 @@ def _run(argv: list[str]) -> int:
     try:
         arguments = _parser().parse_args(argv)
     except _UsageError as error:
-        _emit({"ok": False, "error": str(error)}, as_json, inspection.lines)
+        _emit({"ok": False, "error": shown(str(error))}, as_json, inspection.lines)
         return UNUSABLE
     except SystemExit:  # after --help or --version
         return FINE
@@ -141,28 +143,30 @@ def _verify(paths: list[str], as_json: bool) -> int:
 
 
 def _verified(path: str, skipped: list[str]) -> Iterator[tuple[int, Report]]:
-    if not os.path.isdir(path):
+    if (files := files_below(path)) is None:
         yield _examine(path, verification.report)
         return
     is_empty = True
-    for file in folders.files_in(path):
-        if folders.is_checkpoint(file):
+    for file, is_checkpoint in files:
+        if is_checkpoint:
             is_empty = False
             yield _examine(file, verification.report)
         elif folders.is_index(file) and (result := _examine(file, verification.structure))[0]:
             is_empty = False
             yield result  # its shards are verified on their own, but one may be missing
         else:
-            skipped.append(file)
+            skipped.append(shown(file))
     if is_empty:
+        path = shown(path)
         error = f"{path} has no checkpoint in it. To check a file whatever it is called, name it."
         yield UNUSABLE, {"ok": False, "path": path, "error": error}
 
 
 def _examine(path: str, examine: Callable[[str], Report], output: str = "") -> tuple[int, Report]:
-    action = f"convert {path} to {output}" if output else f"read {path}"
+    given, path = path, shown(path)
+    action = f"convert {path} to {shown(output)}" if output else f"read {path}"
     try:
-        return FINE, {"ok": True, "path": path, **examine(path)}
+        return FINE, {"ok": True, "path": path, **examine(given)}
     except pickle.UnpicklingError as error:
         code, message = FAILED, str(error) if path in str(error) else f"{path}: {error}"
     except ConversionError as error:
@@ -172,6 +176,8 @@ def _examine(path: str, examine: Callable[[str], Report], output: str = "") -> t
     except OSError as error:
         where = f" ({error.filename})" if output and error.filename else ""
         code, message = UNUSABLE, f"cannot {action}: {error.strerror or error}{where}."
+    except ImportError as error:
+        code, message = UNUSABLE, str(error)
     except MemoryError:
         code, message = UNUSABLE, f"cannot {action}: its structure does not fit in memory."
     return code, {"ok": False, "path": path, "error": message}

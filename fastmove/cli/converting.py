@@ -6,6 +6,7 @@ import argparse
 from collections.abc import Iterator
 
 from ..conversion import convert, dtype_for, format_for
+from ..files.names import shown
 from .text import Report, counted, size
 
 _MAX_NAMES = 20  # for each reason
@@ -16,7 +17,7 @@ def report(path: str, arguments: argparse.Namespace) -> Report:
     outcome = convert(path, arguments.output, arguments.select, dtype, arguments.compact)
     return {
         "format": outcome.format,
-        "output": arguments.output,
+        "output": shown(arguments.output),
         "output_format": format_for(arguments.output),
         "tensors": outcome.tensors,
         "storage_bytes": outcome.data_bytes,

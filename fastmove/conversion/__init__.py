@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..files.names import is_url, path_of
 from ..files.saving import Target
 from ..formats.limits import BYTES_PER_BYTE, FREE_BYTES
 from ..formats.listing.selection import select
@@ -35,9 +36,10 @@ class Outcome(NamedTuple):
 
 
 def format_for(path: str) -> str:
-    if path.lower().endswith(".safetensors"):
+    name = (path.partition("?")[0] if is_url(path) else path).lower()
+    if name.endswith(".safetensors"):
         return "safetensors"
-    if path.lower().endswith(_ZIP_SUFFIXES):
+    if name.endswith(_ZIP_SUFFIXES):
         return "torch zip"
     raise ValueError(f"{path} must end in .safetensors, or for a zip in {', '.join(_ZIP_SUFFIXES)}")
 
@@ -71,12 +73,13 @@ def convert(
             raise ledger.nothing_left()
         size = sum(block.size for block in plan.blocks)
         # A few bytes can describe an expanded tensor that would fill any disk.
-        if size > room and size > shutil.disk_usage(os.path.dirname(output) or ".").free:
+        folder = "" if is_url(output) else os.path.dirname(path_of(output) or output)
+        if size > room and size > shutil.disk_usage(folder or ".").free:
             raise ConversionError(f"its tensors need {size:,} bytes, more than the disk has free.")
-        with Target(output, fsync=True).opened() as file:  # it may replace the only other copy
+        with Target(output, fsync=True).opened(size) as file:  # it may replace the only other copy
             plan.write(file)
     warnings = [
-        f"{name or 'The file'} is an optimizer's state. It is rounded too, with its count of steps, "
+        f"{name or 'The file'} is an optimizer's state. It is rounded too, with its steps, "
         "and may not resume. Pass --select to take only the weights."
         for name in (ledger.optimizers if dtype and dtype.itemsize < 4 else ())
     ]

@@ -32,6 +32,7 @@ class Storages:
             self._checked.add(storage)
         elif storage.span and storage.span[1] not in storage.span[0].deflated:
             spans, number = storage.span
+            spans.locate([number])
             run = Spans(spans.source, [spans.offsets[number] + start], [stop - start], spans.label)
             yield from (part.data for part in run.parts([0], False))
         elif (inline := storage.inline) and type(inline.data) is Blob and not inline.data.codec:

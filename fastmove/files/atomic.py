@@ -1,61 +1,174 @@
-"""Replacing a file so that a reader, or a crash, sees the old contents or the new."""
+"""Replacing a file so that a reader, or a crash, sees the old contents or the new.
+
+Where that cannot be done, the new file is still finished first, and then copied over the old one.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import os
+import shutil
 import stat
+import tempfile
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from ..errors import warn
+from . import leftovers
+from .forks import open_own
 from .turns import Turn
 
 _DESCRIPTOR_PATHS = ("/proc/", "/dev/fd/", "/dev/stdout", "/dev/stderr")
+# How a place says that it does not do something, and not that it has failed to.
+_REFUSALS = {
+    *(errno.EACCES, errno.EBUSY, errno.EEXIST, errno.EINVAL, errno.EISDIR, errno.ENOSYS),
+    *(errno.EOPNOTSUPP, errno.EPERM, errno.EROFS, errno.EXDEV),
+}
+_COPY_BYTES = 4 << 20
+
+_warned: set[str] = set()
 
 
 @contextlib.contextmanager
-def replacing(path: str, turn: Turn, fsync: bool) -> Iterator[BinaryIO]:
-    """Like `open(path, "wb")`, but the old file stays whole unless the block succeeds."""
+def replacing(path: str, turn: Turn, fsync: bool, size: int) -> Iterator[BinaryIO]:
+    """Like `open(path, "wb")`, but the old file stays whole unless the block succeeds.
+
+    `size` is roughly that of the new file, or zero if it is not known.
+    """
     try:
         old = os.stat(path)
     except FileNotFoundError:
         old = None
     special = old is not None and not stat.S_ISREG(old.st_mode)
     if special or not os.path.basename(path) or os.path.abspath(path).startswith(_DESCRIPTOR_PATHS):
-        with open(path, "wb") as file:  # a pipe or a device, or else open's own error
-            yield file
+        with open(path, "wb") as stream:  # a pipe or a device, or else open's own error
+            yield stream
         return
-    if old is not None:
+    if old is not None and not os.access(path, os.W_OK, effective_ids=True):
         os.close(os.open(path, os.O_WRONLY))  # renaming would ignore that it is read-only
 
-    target, temporary = turn.target, turn.temporary
-    folder = os.path.dirname(target)
+    folder, process = os.path.dirname(turn.target), os.getpid()
     try:
-        descriptor, named = _create(folder, temporary)
+        file, refusal = _begin(turn, folder, old is not None, size)
     except OSError as error:
-        hint = "" if old is None else " (replacing it safely needs a new file in its folder)"
-        raise OSError(error.errno, f"{error.strerror}{hint}", path) from None
+        raise OSError(error.errno, error.strerror, path) from None
     try:
-        with open(descriptor, "wb") as file:
-            if old is not None:
-                _inherit(descriptor, target, old)
+        with file:
+            if old is not None and refusal is None:
+                _inherit(file.fileno(), turn.target, old)
             yield file
             file.flush()
             if fsync:
-                os.fsync(descriptor)
-            if not named:
-                _link(descriptor, temporary)
-        turn.replace()
+                os.fsync(file.fileno())
+            if file.name == folder:  # it has no name
+                _name(file, turn.temporary, fsync)
+        if file.name == turn.target:
+            turn.finish(lambda: None)
+        else:
+            refusal = _finish(turn, refusal, fsync)
     except BaseException as error:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
+        if os.getpid() == process and not turn.is_spared:
+            with contextlib.suppress(OSError):
+                os.unlink(turn.temporary)
         if isinstance(error, OSError) and error.errno and error.filename is None:
             error.filename = path
         raise
     if fsync:
-        with _opened(folder) as directory:
+        with _unless_refused(), _opened(folder) as directory:
             os.fsync(directory)
+    if refusal and old is not None and folder not in _warned:
+        _warned.add(folder)
+        warn(
+            f"{path} was saved by overwriting it, because {refusal}. A crash during that would "
+            "have lost the old contents. To be safe, save under a new name or in another folder."
+        )
+
+
+def _begin(turn: Turn, folder: str, exists: bool, size: int) -> tuple[BinaryIO, str | None]:
+    """The file to write, and the reason why it will not be renamed, if that is known."""
+    if os.path.isdir("/proc/self/fd"):
+        with _unless_refused():  # without a name, not even `kill -9` leaves it
+            return open_own(folder, "r+b", os.O_TMPFILE | os.O_RDWR), None
+    try:
+        return _create(turn.temporary), None
+    except OSError as error:
+        if not exists or error.errno not in _REFUSALS:
+            raise
+        refusal = f"its folder takes no new file ({error.strerror})"
+    with contextlib.suppress(OSError):
+        if shutil.disk_usage(scratch := tempfile.gettempdir()).free > size:
+            turn.temporary = os.path.join(scratch, os.path.basename(turn.temporary))
+            file = _create(turn.temporary)
+            os.fchmod(file.fileno(), 0o600)
+            return file, refusal
+    return turn.overwriting(open_own(turn.target, "wb")), refusal
+
+
+def _create(path: str) -> BinaryIO:
+    leftovers.sweep(os.path.dirname(path))
+    file = open_own(path, "xb")
+    leftovers.claim(file.fileno())
+    return file
+
+
+def _name(file: BinaryIO, name: str, fsync: bool) -> None:
+    # Only with a directory descriptor does Python ask for the link to be followed.
+    with _unless_refused(), _opened("/proc/self/fd") as descriptors:
+        os.link(str(file.fileno()), name, src_dir_fd=descriptors)
+        return
+    file.seek(0)
+    with _create(name) as named:
+        _copy(file, named, fsync)
+
+
+def _finish(turn: Turn, refusal: str | None, fsync: bool) -> str | None:
+    """Puts the temporary file in place. Returns the reason if that was not done by renaming."""
+    if refusal is None:
+        try:
+            turn.finish(lambda: os.replace(turn.temporary, turn.target))
+            return None
+        except OSError as error:
+            if error.errno not in _REFUSALS:
+                raise
+            refusal = f"it cannot be replaced by renaming ({error.strerror})"
+        leftovers.sweep(os.path.dirname(turn.temporary))
+    turn.finish(lambda: _overwrite(turn, fsync))
+    return refusal
+
+
+def _overwrite(turn: Turn, fsync: bool) -> None:
+    with open_own(turn.temporary, "rb") as source:
+        turn.is_spared = True  # from here on it may be the only whole copy
+        try:
+            with turn.overwriting(open_own(turn.target, "wb")) as target:
+                _copy(source, target, fsync)
+        except BaseException as error:
+            leftovers.spare(turn.temporary)
+            kept = f"The complete new file is {turn.temporary}: move it to a safe place"
+            if isinstance(error, OSError):
+                raise OSError(error.errno, f"{error.strerror}. {kept}", turn.target) from error
+            warn(f"{turn.target} is only partly written. {kept}.")
+            raise
+    with contextlib.suppress(OSError):  # some mounts delete nothing
+        os.unlink(turn.temporary)
+
+
+def _copy(source: BinaryIO, target: BinaryIO, fsync: bool) -> None:
+    shutil.copyfileobj(source, target, _COPY_BYTES)
+    target.flush()
+    if fsync:
+        with _unless_refused():
+            os.fsync(target.fileno())
+
+
+@contextlib.contextmanager
+def _unless_refused() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _REFUSALS:
+            raise
 
 
 @contextlib.contextmanager
@@ -65,23 +178,6 @@ def _opened(folder: str) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-def _create(folder: str, temporary: str) -> tuple[int, bool]:
-    """A file without a name where that is possible, so that not even `kill -9` leaves it."""
-    if os.path.isdir("/proc/self/fd"):
-        try:
-            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), False
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR, errno.EINVAL):
-                raise
-    return os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666), True
-
-
-def _link(descriptor: int, name: str) -> None:
-    # Only with a directory descriptor does Python ask for the link to be followed.
-    with _opened("/proc/self/fd") as descriptors:
-        os.link(str(descriptor), name, src_dir_fd=descriptors)
 
 
 def _inherit(descriptor: int, target: str, old: os.stat_result) -> None:

@@ -21,6 +21,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from ..errors import warn
+from .names import identity_of, shown
 
 MAX_PENDING = 2
 _RECHECK_S = 0.05
@@ -35,7 +36,8 @@ class _Future(Future[None]):
 
     def fail(self, path: str, error: BaseException) -> None:
         # Numbered, because Python shows a warning with the same text only once.
-        message = f"saving {path} in the background failed: {error!r} (failure {next(_failures)})"
+        message = f"saving {shown(path)} in the background failed: {error!r}"
+        message += f" (failure {next(_failures)})"
         if multiprocessing.util.is_exiting():
             warn(message, RuntimeWarning)
         else:  # unlike weakref's finalizers, these also run when a worker process exits
@@ -90,8 +92,11 @@ class _Queue:
     def wait_for(self, path: str | None) -> None:
         """Returns once the saves to this path that have been asked for are over."""
         if path is not None and (jobs := self._pending()):
-            path = os.path.realpath(path)
+            path = identity_of(path)
             self._await([job for job in jobs if job.path == path], 0)
+
+    def wait_for_all(self) -> None:
+        self._await(self._pending(), 0)
 
     def _pending(self) -> list[_Job]:
         for job in self._jobs[:]:

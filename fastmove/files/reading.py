@@ -1,4 +1,4 @@
-"""Opening what is to be loaded, which is a path, a model's folder or a stream."""
+"""Opening what is to be loaded, which is a path, a URL, a model's folder or a stream."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from typing import Any
 from ..formats.selection import listed
 from ..transfer.media import Source, name_of, open_source
 from . import background
-from .saving import path_of
+from .forks import open_own
+from .names import is_url, path_of, shown
+from .saving import StorageOptions
 
 # In the order in which Hugging Face's libraries prefer them.
 _IN_A_FOLDER = (
@@ -25,7 +27,7 @@ _IN_A_FOLDER = (
 
 
 @contextlib.contextmanager
-def opened(f: Any) -> Iterator[Source]:
+def opened(f: Any, storage_options: StorageOptions = None) -> Iterator[Source]:
     """A source that can seek. Pending saves to a path finish first."""
     path = path_of(f)
     if path is None and not hasattr(f, "read"):
@@ -34,19 +36,32 @@ def opened(f: Any) -> Iterator[Source]:
         yield _source(f)
         return
     with contextlib.ExitStack() as files:
+        yield _open_url(path, storage_options, files) if is_url(path) else _open_path(path, files)
 
-        def open_path(path: str) -> Source:
-            background.queue.wait_for(path)
-            return _source(files.enter_context(open(path, "rb")))
 
-        path = _checkpoint_in(path) if os.path.isdir(path) else path
-        source = open_path(path)
-        source.beside = lambda name: open_path(os.path.join(os.path.dirname(path), name))
-        yield source
+def _open_path(path: str, files: contextlib.ExitStack) -> Source:
+    background.queue.wait_for(path)
+    if os.path.isdir(path):
+        return _open_path(os.path.join(path, _checkpoint_in(path, os.listdir(path))), files)
+    source = _source(files.enter_context(open_own(path, "rb")))
+    source.beside = lambda name: _open_path(os.path.join(os.path.dirname(path), name), files)
+    return source
+
+
+def _open_url(url: str, options: StorageOptions, files: contextlib.ExitStack) -> Source:
+    from .remote import Remote, folder_of, joined  # importing fsspec takes a while
+
+    background.queue.wait_for(url)
+    remote = Remote(url, options)
+    if remote.is_folder():
+        return _open_url(joined(url, _checkpoint_in(remote.name, remote.names())), options, files)
+    source = _source(files.enter_context(remote.reading()))
+    source.beside = lambda name: _open_url(joined(folder_of(url), name), options, files)
+    return source
 
 
 def _source(file: Any) -> Source:
-    name = name_of(file)
+    name = shown(name_of(file))
     if not (file.seekable() if hasattr(file, "seekable") else hasattr(file, "seek")):
         file = io.BytesIO(file.read())  # a zip's directory comes last
     source = open_source(file)
@@ -54,11 +69,11 @@ def _source(file: Any) -> Source:
     return source
 
 
-def _checkpoint_in(folder: str) -> str:
-    """The weights in a Hugging Face folder."""
-    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+def _checkpoint_in(folder: str, names: list[str]) -> str:
+    """The name of the weights in a Hugging Face folder."""
+    names = sorted(name for name in names if not name.startswith("."))
     found = next(filter(None, (fnmatch.filter(names, pattern) for pattern in _IN_A_FOLDER)), [])
     if len(found) == 1 and not re.search(r"-\d+-of-\d+", found[0]):  # a shard without its index
-        return os.path.join(folder, found[0])
+        return found[0]
     has = f"has {listed(found)} and no index for them all" if found else "has no model's weights"
     raise IsADirectoryError(errno.EISDIR, f"The folder {has}. Name the file to load", folder)

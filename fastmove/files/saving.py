@@ -1,39 +1,56 @@
-"""Opening the target of a save, which is a path or a stream."""
+"""Opening the target of a save, which is a path, a URL or a stream."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .atomic import replacing
+from .names import is_url, path_of
 from .turns import Turn
 
-
-def path_of(target: object) -> str | None:
-    return os.fsdecode(target) if isinstance(target, (str, bytes, os.PathLike)) else None
+StorageOptions = Mapping[str, Any] | None
 
 
 class Target:
     """Where one save goes. Making it takes that save's turn among those to the same path."""
 
-    def __init__(self, f: Any, fsync: bool) -> None:
-        self._stream, self._fsync = f, fsync
+    def __init__(self, f: Any, fsync: bool, storage_options: StorageOptions = None) -> None:
+        self._stream, self.fsync = f, fsync
         self._path = path_of(f)
         self._turn = None if self._path is None else Turn(self._path)
         if self._path is None and not hasattr(f, "write"):
             raise TypeError(f"cannot save to {type(f).__name__}: pass a path or a binary stream")
+        self._remote = None
+        self._is_whole = getattr(f, "loc", None) == 0  # an fsspec stream with nothing in it yet
+        if self._path is not None and is_url(self._path):
+            from .remote import Remote  # importing fsspec takes a while
+
+            self._remote = Remote(self._path, storage_options)
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[Any]:
-        if self._path is not None and self._turn:
-            with replacing(self._path, self._turn, self._fsync) as file:
+    def opened(self, size: int = 0) -> Iterator[Any]:
+        """`size` is roughly that of the file, if it is known."""
+        if self._remote and self._turn:
+            with self._remote.replacing(self._turn) as upload:
+                yield upload
+        elif self._path is not None and self._turn:
+            with replacing(self._path, self._turn, self.fsync, size) as file:
                 yield file
-            return
-        descriptor = self._stream.fileno() if self._fsync else None  # fails before any write
-        yield self._stream
-        if hasattr(self._stream, "flush"):
-            self._stream.flush()
-        if descriptor is not None:
-            os.fsync(descriptor)
+        else:
+            descriptor = self._stream.fileno() if self.fsync else None  # fails before any write
+            yield self._stream
+            if hasattr(self._stream, "flush"):
+                self._stream.flush()
+            if descriptor is not None:
+                os.fsync(descriptor)
+
+    def give_up(self) -> None:
+        """After a failure. Closing an fsspec stream would replace its object with half a file."""
+        if self._is_whole and "fsspec" in sys.modules:
+            from .remote import abandon
+
+            abandon(self._stream)

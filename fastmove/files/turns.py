@@ -8,9 +8,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import threading
 import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .forks import disconnect
+from .leftovers import new_name
+from .names import identity_of
+
+T = TypeVar("T")
 
 _replacing = threading.RLock()
 _unfinished: list[weakref.ref[Turn]] = []  # in the order of the calls
@@ -20,31 +27,39 @@ class Turn:
     """One save's place in the order, from its call until it is freed."""
 
     def __init__(self, path: str) -> None:
-        self.target = os.path.realpath(path)
-        name = f".fastmove-{secrets.token_hex(8)}.tmp"
-        self.temporary = os.path.join(os.path.dirname(self.target), name)
+        self.target = identity_of(path)
+        self.temporary = os.path.join(os.path.dirname(self.target), new_name())
+        self.is_spared = False  # whether the temporary file is to outlast a failure
         self._overtaken = False
+        self._overwritten: Any = None
         _unfinished.append(weakref.ref(self, _unfinished.remove))
 
-    def replace(self) -> None:
-        """Moves the finished temporary file into place, unless a later save has got there."""
+    def overwriting(self, file: T) -> T:
+        """For the target itself. Once this save is overtaken, the rest of it goes nowhere."""
+        self._overwritten = file
+        if self._overtaken:
+            self._overtake()
+        return file
+
+    def finish(self, publish: Callable[[], object]) -> None:
+        """Calls what puts the finished file into place, unless a later save has got there."""
         if threading.get_ident() == threading.main_thread().ident:
             with _replacing:
-                return self._replace()
+                return self._finish(publish)
         # Not for ever: a signal handler that has interrupted the holder may be waiting for this.
         held = _replacing.acquire(timeout=1)
         try:
-            return self._replace()
+            return self._finish(publish)
         finally:
             if held:
                 _replacing.release()
 
-    def _replace(self) -> None:
+    def _finish(self, publish: Callable[[], object]) -> None:
         try:
             if self._overtaken:
-                os.unlink(self.temporary)
+                self._overtake()
                 return
-            os.replace(self.temporary, self.target)
+            publish()
         except FileNotFoundError:
             if self._overtaken:
                 return
@@ -58,6 +73,8 @@ class Turn:
 
     def _overtake(self) -> None:
         self._overtaken = True
+        if self._overwritten and not self._overwritten.closed:
+            disconnect(self._overwritten, "wb")
         with contextlib.suppress(OSError):  # it may be between its check and its renaming
             os.unlink(self.temporary)
 

@@ -12,6 +12,7 @@ import bisect
 import contextlib
 import pickle
 import pickletools
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,9 +63,7 @@ class Outline:
         self._changers: dict[Value, list[_Run]] = {}  # later runs that fetch it and change it
         self._literals: dict[Value, Any] = {}
         # The opcodes that a cut rewrites: where each starts and ends, and its value or else -1.
-        self._note_starts: list[int] = []
-        self._note_ends: list[int] = []
-        self._note_values: list[Value] = []
+        self._note_starts, self._note_ends, self._note_values = (array("q") for _ in range(3))
         self.root = self._parse()
 
     @staticmethod

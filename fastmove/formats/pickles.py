@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -50,7 +49,7 @@ class PickleReader(Reader):
         innocent, file = Exception(), self.source.file
         if (error := _diagnosed(innocent, self._head, self.name)) is not innocent:
             raise error
-        self._lister = Lister(file, os.fstat(file.fileno()).st_size)
+        self._lister = Lister(file, self.source.measure() + file.tell() - self.source.position)
         try:
             return Listing(self._lister.run(), self._lister.tensors, self._lister.globals)
         except ValueError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -49,26 +50,52 @@ class Spans:
         self, numbers: Sequence[int], pieces: Pieces, checksum: bool, progress: Progress = None
     ) -> None:
         """Reads each span into its piece, which has the same size or else is empty."""
-        wanted = [i for i, size in enumerate(pieces.sizes) if size]
-        if self.deflated:
-            for i in (i for i in wanted if numbers[i] in self.deflated):
+        wanted = sorted((i for i, size in enumerate(pieces.sizes) if size), key=numbers.__getitem__)
+        checksum = checksum and self._has_crcs()
+        self.source.expect(self.extent(numbers[i]) for i in wanted)
+        for is_deflated, run in itertools.groupby(wanted, lambda i: numbers[i] in self.deflated):
+            indices = list(run)
+            if not is_deflated:
+                self._read_stored(
+                    [numbers[i] for i in indices], pieces.select(indices), checksum, progress
+                )
+                continue
+            for i in indices:
                 for _, start, data in self._inflated(numbers[i], checksum):
                     piece = Pieces([pieces.addresses[i] + start], [len(data)], [pieces.devices[i]])
                     buffers.fill(piece, [data], checksum=False)
-            wanted = [i for i in wanted if numbers[i] not in self.deflated]
-        wanted.sort(key=numbers.__getitem__)
-        ordered = [numbers[i] for i in wanted]
-        pieces = pieces.select(wanted)
-        pieces.offsets = [self.offsets[number] for number in ordered]
-        checksum = checksum and self._has_crcs()
-        crcs = move(self.source, pieces, checksum, progress)
+
+    def _read_stored(
+        self, ordered: list[int], pieces: Pieces, checksum: bool, progress: Progress
+    ) -> None:
+        crcs = self._move(ordered, [0] * len(ordered), pieces, checksum, progress)
         if checksum and crcs != [self.crcs[number] for number in ordered]:
             for number, crc in zip(ordered, crcs):
                 self._check(number, crc)
 
+    def _move(
+        self,
+        numbers: list[int],
+        starts: list[int],
+        pieces: Pieces,
+        checksum: bool,
+        progress: Progress,
+    ) -> list[int]:
+        """Fills each piece from its span, so far into it."""
+        pieces.offsets = [self.offsets[number] + start for number, start in zip(numbers, starts)]
+        return move(self.source, pieces, checksum, progress)
+
+    def extent(self, number: int) -> tuple[int, int]:
+        """The start and the end of all that has to be read for a span."""
+        return self.offsets[number], self.offsets[number] + self.sizes[number]
+
+    def locate(self, numbers: Iterable[int]) -> None:
+        """Makes sure of their offsets, in a format where these are at first only likely."""
+
     def contents(self, number: int, checksum: bool) -> bytes:
         if number in self.deflated:
             return b"".join(part.data for part in self._inflated(number, checksum))
+        self.locate([number])
         data = read_at(self.source, self.offsets[number], self.sizes[number])
         if checksum:
             self._check(number, crc32(data))
@@ -81,18 +108,16 @@ class Spans:
         and all parts but the last have a multiple of 64 bytes."""
         checksum = checksum and self._has_crcs()
         buffer, crc = buffers.scratch(batch_bytes), 0
-        address = buffers.address_of(buffer)
+        address, numbers = buffers.address_of(buffer), list(numbers)
+        self.source.expect(map(self.extent, numbers))
         for batch in self._batches(numbers, batch_bytes):
             if isinstance(batch, int):
                 yield from self._inflated(batch, checksum)
                 continue
-            pieces = Pieces(
-                [address + at for _, _, _, at in batch],
-                [size for _, _, size, _ in batch],
-                [HOST] * len(batch),
-                [self.offsets[number] + start for number, start, _, _ in batch],
-            )
-            for (number, start, size, at), own in zip(batch, move(self.source, pieces, checksum)):
+            ordered, starts, sizes, places = map(list, zip(*batch)) if batch else [[]] * 4
+            pieces = Pieces([address + at for at in places], sizes, [HOST] * len(batch))
+            crcs = self._move(ordered, starts, pieces, checksum, None)
+            for (number, start, size, at), own in zip(batch, crcs):
                 crc = combined((crc, own), (start, size)) if start else own
                 if checksum and start + size == self.sizes[number]:
                     self._check(number, crc)
@@ -119,6 +144,7 @@ class Spans:
         yield rows
 
     def _inflated(self, number: int, checksum: bool) -> Iterator[Part]:
+        self.locate([number])
         inflater, size = zlib_ng.decompressobj(-15), self.sizes[number]
         at, end = self.offsets[number], self.offsets[number] + self.deflated[number]
         start, crc, held = 0, 0, b""
@@ -153,6 +179,7 @@ class Spans:
             done += len(part.data)
             if progress:
                 progress(done)
+        self.locate(numbers)
         tally.checked += len(with_crc)
         tally.unchecked += sum(1 for n in numbers if self.sizes[n] and n not in with_crc)
         return done
@@ -165,6 +192,7 @@ class Spans:
         # By descriptor: the path may have been replaced since the file was opened.
         path = f"/proc/self/fd/{self.source.descriptor}"
         whole = torch.UntypedStorage.from_file(path, shared, self.source.measure())
+        self.locate(numbers := list(numbers))
         rows = ((n, self.offsets[n], self.sizes[n]) for n in numbers)
         return [
             None
@@ -182,8 +210,7 @@ class Spans:
 
 
 def read_at(source: Source, offset: int, size: int) -> bytes:
-    source.seek(offset)
-    data = bytes(source.read(size))
+    data = source.read_at(offset, size)
     if len(data) < size:
         raise cut_short(source.name, f"the part at byte {offset:,}", size, len(data))
     return data

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import sys
 from concurrent.futures import Future
 from types import FrameType
 from typing import Any
 
-from fsspec.core import url_to_fs  # type: ignore[import-untyped]
-from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
@@ -22,12 +23,20 @@ __all__ = ["CheckpointIO"]
 class CheckpointIO(TorchCheckpointIO):
     """Writes Lightning's usual files with `fastmove.save`, or `save_async` if `background`.
 
-    Paths that are not on a local file system are left to Lightning's own plugin.
+    `storage_options` are for the fsspec back end of a URL.
     """
 
-    def __init__(self, *, background: bool = False, fsync: bool = False) -> None:
+    _options: dict[str, Any] | None = None  # an older release's pickles lack it
+
+    def __init__(
+        self,
+        *,
+        background: bool = False,
+        fsync: bool = False,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
         self._background = background
-        self._fsync = fsync
+        self._fsync, self._options = fsync, storage_options
         self._pending: list[Future[None]] = []  # saves and removals, in the order that they end
         self._process = os.getpid()
 
@@ -37,34 +46,38 @@ class CheckpointIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
-        local = _local(path)
-        in_background = self._background and local is not None and not _trainer_is_idle()
+        options = storage_options or self._options
+        filesystem, name, target = _resolved(path, options)
+        if storage_options is not None and isinstance(filesystem, LocalFileSystem):
+            raise TypeError(f"storage_options are for URLs, and {name} is a local path")
+        in_background = self._background and not _trainer_is_idle()
         self._collect(block=not in_background)
-        if local is None or storage_options is not None:
-            super().save_checkpoint(checkpoint, path, storage_options)
-            return
-        os.makedirs(os.path.dirname(local), exist_ok=True)
+        if not filesystem.async_impl:  # an object store has no folders
+            filesystem.makedirs(posixpath.dirname(name), exist_ok=True)
+        how: dict[str, Any] = {"fsync": self._fsync, "storage_options": options}
         if in_background:
-            self._pending.append(save_async(checkpoint, local, fsync=self._fsync))
+            self._pending.append(save_async(checkpoint, target, **how))
         else:
-            save(checkpoint, local, fsync=self._fsync)
+            save(checkpoint, target, **how)
 
     def load_checkpoint(
         self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None
     ) -> dict[str, Any]:
         self.wait()
-        local = _local(path)
-        if local is None:
-            return super().load_checkpoint(path, map_location, weights_only)  # type: ignore[arg-type]
-        return load(local, map_location, weights_only=weights_only)
+        target, options = _resolved(path, self._options)[2], self._options
+        return load(target, map_location, weights_only=weights_only, storage_options=options)
 
     def remove_checkpoint(self, path: Any) -> None:
         """Removes the file once the pending saves, which supersede it, have succeeded."""
-        local = _local(path)
-        self._collect(block=local is None)
-        remove = super().remove_checkpoint
+        filesystem, name, _ = _resolved(path, self._options)
+        self._collect(block=False)
+
+        def remove() -> None:
+            if filesystem.exists(name):
+                filesystem.rm(name, recursive=True)
+
         if not self._pending:
-            remove(path)
+            remove()
             return
         earlier = list(self._pending)
         removal: Future[None] = Future()
@@ -73,7 +86,7 @@ class CheckpointIO(TorchCheckpointIO):
             try:
                 # Through the base class, so that a failure still counts as unreported.
                 if not any(Future.exception(future) for future in earlier):
-                    remove(local)  # type: ignore[arg-type]
+                    remove()
                 removal.set_result(None)
             except BaseException as error:
                 removal.set_exception(error)
@@ -98,10 +111,10 @@ class CheckpointIO(TorchCheckpointIO):
             self._pending.pop(0).result()
 
 
-def _local(path: Any) -> str | None:
-    """The absolute path that Lightning would use, if it is on a local file system."""
-    filesystem, name = url_to_fs(str(path))
-    return name if isinstance(filesystem, LocalFileSystem) else None
+def _resolved(path: Any, options: dict[str, Any] | None) -> tuple[Any, str, str]:
+    """The file system that Lightning would use, the name in it, and the absolute path or URL."""
+    filesystem, name = url_to_fs(str(path), **(options or {}))
+    return filesystem, name, name if isinstance(filesystem, LocalFileSystem) else str(path)
 
 
 def _trainer_is_idle() -> bool:

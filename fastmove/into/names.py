@@ -40,7 +40,7 @@ def renames(given: Collection[Any], wanted: Collection[Any]) -> dict[str, str]:
 
 
 def _unwrapped(groups: dict[str, list[str]]) -> dict[str, str]:
-    """Each key, by its name without `torch.compile`'s and those of DDP that all of them start with."""
+    """Each key, by its name without any `_orig_mod` and the `module` that all start with."""
     keys = [key for group in groups.values() for key in group]
     paths = [[name for name in key.split(".") if name != "_orig_mod"] for key in keys]
     start = 0

@@ -7,14 +7,16 @@ import fcntl
 import io
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from . import buffers, engine
+from . import buffers, cores, engine
 from .engine import Pieces, Progress
 from .extension import core
 
 _STEP_BYTES = 64 << 20
+_TAIL_BYTES = 1 << 20
+_UNPACKING = ("bz2", "compression", "gzip", "lzma", "zipfile")  # their seeking reads all it passes
 _BUFFERED = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
 
 
@@ -28,13 +30,22 @@ def _descriptor(file: Any) -> int | None:
     return raw.fileno()
 
 
+def _reads_into(cls: type) -> bool:
+    """Whether `readinto` is sure to give what `read` gives. Wrappers often override only one."""
+    for base in cls.__mro__:
+        if "readinto" in vars(base) or "read" in vars(base):
+            return "readinto" in vars(base) and base is not io.RawIOBase
+    return False
+
+
 class Sink:
     """Appends to anything that has a `write` method."""
 
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: Any, durable: bool = False) -> None:
+        """`durable` says that the file will be synced."""
         if not hasattr(file, "write"):
             raise TypeError(f"file must have a 'write' method, and {type(file).__name__} has none")
-        self._file = file
+        self._file, self._durable = file, durable
 
     def write(self, data: bytes | memoryview) -> None:
         if not isinstance(self._file, io.RawIOBase):
@@ -53,7 +64,10 @@ class Sink:
             return engine.move(pieces, self._write_from, 0, length, writing=True, **how)
         self._file.flush()
         start = self._file.tell()
-        crcs = engine.move(pieces, descriptor, start, length, writing=True, **how)
+        uncached = self._durable or (length > _STEP_BYTES and length > cores.memory_bytes() / 2)
+        crcs = engine.move(
+            pieces, descriptor, start, length, writing=True, uncached=uncached, **how
+        )
         self._file.seek(start + length)
         return crcs
 
@@ -93,6 +107,7 @@ class BytesSink:
 class Source:
     """Reads from a stream. Positions count from where the stream stood at first."""
 
+    seeks_dearly = True
     beside: Callable[[str], Source] | None = None  # opens another file of the same folder
 
     def __init__(self, file: Any, name: str, head: bytes = b"") -> None:
@@ -102,6 +117,7 @@ class Source:
         self.position = 0
         self.file = file
         self._head = head
+        self._tail = b""  # its last bytes
 
     def read(self, size: int) -> bytes | memoryview:
         """Fewer bytes only at the end. Memory is taken as the data arrives, not up front."""
@@ -123,10 +139,31 @@ class Source:
         """The size of a stream that can seek."""
         if self.size is None:
             here = self.file.tell()
-            self.file.seek(0, os.SEEK_END)
+            if type(self.file).__module__.partition(".")[0] in _UNPACKING:
+                while data := self.file.read(_TAIL_BYTES):  # as seeking would, but keeping some
+                    self._tail = self._tail[-_TAIL_BYTES:] + data
+            else:
+                self.file.seek(0, os.SEEK_END)
             self.size = self.file.tell() - here + self.position
             self.file.seek(here)
         return self.size
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        """Fewer bytes only at the end. It may or may not move the position."""
+        if self._tail and (start := offset + len(self._tail) - self.measure()) >= 0:
+            return self._tail[start : start + size]
+        self.seek(offset)
+        return bytes(self.read(size))
+
+    def keep_from(self, offset: int) -> None:
+        """Holds a stream's bytes from there to its end, since going back to them may be dear."""
+        missing = self.measure() - len(self._tail) - max(offset, 0)
+        if self.seeks_dearly and missing > 0:
+            data = self.read_at(max(offset, 0), missing)
+            self._tail = data + self._tail if len(data) == missing else b""
+
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """A hint of the starts and ends of what is about to be read, in that order."""
 
     def move(
         self, pieces: Pieces, length: int | None, checksum: bool, progress: Progress = None
@@ -135,6 +172,8 @@ class Source:
         without one their offsets are positions. Raises EOFError(position) if the data ends."""
         medium, origin = self._medium()
         start = self.position if length is not None else 0
+        if length:
+            self.expect([(start, start + length)])
         try:
             crcs = engine.move(
                 pieces,
@@ -158,7 +197,7 @@ class Source:
     def _read_into(self, offset: int, address: int, size: int) -> int:
         self.seek(offset)
         with buffers.view_of(address, size) as view:
-            if type(self.file) not in (io.FileIO, *_BUFFERED):
+            if not _reads_into(type(self.file)):
                 data = self.read(size)
                 view[: len(data)] = data
                 return len(data)
@@ -169,7 +208,23 @@ class Source:
         return done
 
 
+class RangedSource(Source):
+    """For a file that fetches ahead what it is told to expect."""
+
+    def __init__(self, file: Any, name: str, head: bytes) -> None:
+        self.origin: int = file.seek(-len(head), os.SEEK_CUR)
+        super().__init__(file, name)
+
+    def seek(self, position: int) -> None:
+        self.position = self.file.seek(self.origin + position) - self.origin
+
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+        self.file.expect((self.origin + start, self.origin + end) for start, end in ranges)
+
+
 class FileSource(Source):
+    seeks_dearly = False
+
     def __init__(self, file: Any, name: str, head: bytes, descriptor: int) -> None:
         if file.writable():
             file.flush()
@@ -184,6 +239,8 @@ class FileSource(Source):
 
 class MemorySource(Source):
     """The engine cannot see where memory ends: check pieces against `size` first."""
+
+    seeks_dearly = False
 
     def __init__(self, data: Any, name: str, file: io.BytesIO | None = None) -> None:
         super().__init__(file, name)
@@ -223,6 +280,8 @@ def open_source(file: Any, head: bytes = b"") -> Source:
     if type(file) is io.BytesIO:
         file.seek(-len(head), os.SEEK_CUR)
         return MemorySource(file.getvalue(), name, file)  # shared, where getbuffer() would copy
+    if hasattr(type(file), "expect") and isinstance(file, io.RawIOBase):
+        return RangedSource(file, name, head)
     descriptor = _descriptor(file)
     if descriptor is None:
         return Source(file, name, head)

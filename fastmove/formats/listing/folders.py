@@ -46,10 +46,14 @@ def is_index(path: str) -> bool:
     return path.endswith((".safetensors.index.json", ".bin.index.json"))
 
 
+def is_promising(path: str) -> bool:
+    return bool(_PROMISING.search(os.path.basename(path).lower()))
+
+
 def is_checkpoint(path: str) -> bool:
     """Whether its name or its first bytes say so. What cannot be read may be one."""
     name = os.path.basename(path).lower()
-    if _PROMISING.search(name) or os.path.isdir(path):
+    if is_promising(path) or os.path.isdir(path):
         return True
     if name.endswith(_LOOKALIKES) or not os.path.isfile(path):
         return False

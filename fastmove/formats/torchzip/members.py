@@ -6,12 +6,11 @@ import struct
 from collections.abc import Sequence
 
 from ...errors import CorruptDataError, cut_short, damaged
-from ...transfer import buffers
-from ...transfer.engine import HOST, Pieces
 from ...transfer.media import Source
-from ..spans import Spans, move, read_at
+from ..spans import read_at
 from . import layout
-from .layout import CENTRAL, CENTRAL_MAGIC, END, END_64, LOCAL, LOCAL_MAGIC, LOCATOR, MAX_32
+from .layout import CENTRAL, CENTRAL_MAGIC, END, END_64, LOCAL, LOCATOR, MAX_32
+from .spans import MemberSpans
 
 MAX_DIRECTORY_BYTES = 1 << 30
 # A compressed file may unpack to this many bytes, plus this multiple of its own size.
@@ -19,10 +18,12 @@ FREE_EXPANSION_BYTES = 256 << 20
 MAX_EXPANSION = 100
 
 _STORED, _DEFLATED = 0, 8
+_NEAR_BYTES = 2048
+_DESCRIBED = 1 << 3  # a descriptor follows its data
 _UNREADABLE_FLAGS = 0x2061  # encryption and patches
 
-# The offset of its local header, its name, stored size, size, CRC and method.
-_Entry = tuple[int, bytes, int, int, int, int]
+# The offset of its local header, its name, stored size, size, CRC, method and flags.
+_Entry = tuple[int, bytes, int, int, int, int, int]
 
 
 class Members:
@@ -35,11 +36,13 @@ class Members:
         self.source = source
         self.name = source.name
         self._size = source.measure()
+        source.keep_from(self._size - _NEAR_BYTES)
         count, size, start = self._read_end()
+        source.keep_from(start - _NEAR_BYTES)  # with the small members that come last
         entries = self._parse_directory(read_at(self.source, start, size), count)
         folder = entries[0][1].partition(b"/")[0] + b"/"
         entries.sort()
-        starts, names, self._stored, sizes, crcs, methods = zip(*entries)
+        starts, names, self._stored, sizes, crcs, methods, flags = zip(*entries)
         if not all(name.startswith(folder) for name in names):
             raise CorruptDataError(
                 f"{self.name} is a zip but not a torch checkpoint, whose records all lie in one "
@@ -58,13 +61,14 @@ class Members:
                 "times its size. If you trust it, zip it again without compression."
             )
         labels = self.names  # not through `self`: a cycle would keep the file's bytes alive
-        self.spans = Spans(
+        self.spans = MemberSpans(
             source,
-            self._locate(starts, start),
+            self._likely_offsets(starts, start, flags),
             sizes,
             lambda number: f"record {labels[number]}",
             [crc or None for crc in crcs],  # torch writes zeros when told not to compute them
             {number: self._stored[number] for number, method in enumerate(methods) if method},
+            borders=[*starts, start],
         )
 
     def _read_end(self) -> tuple[int, int, int]:
@@ -119,7 +123,7 @@ class Members:
                 at += extra + comment
                 if method or stored != size or flags & _UNREADABLE_FLAGS:
                     self._check_compression(name, flags, method, stored, size)
-                entries.append((start, name, stored, size, crc, method))
+                entries.append((start, name, stored, size, crc, method, flags))
             if at > len(directory):
                 raise struct.error
         except struct.error:
@@ -136,29 +140,21 @@ class Members:
         if method == _STORED or size > 1032 * stored:  # the most that deflate can do
             raise damaged(self.name, f"record {name!r} cannot hold {size:,} bytes in {stored:,}")
 
-    def _locate(self, starts: Sequence[int], end: int) -> list[int]:
-        """Where each member's data starts. No two overlap, so the file bounds their total size."""
-        limits = [*starts[1:], end]
-        for name, start, limit in zip(self.names, starts, limits):
-            if start + LOCAL.size > limit:
-                raise damaged(
-                    self.name, f"record {name} overlaps another, or lies outside the file"
-                )
-        count = len(starts)
-        headers = bytearray(LOCAL.size * count)
-        first = buffers.address_of(headers)
-        addresses = list(range(first, first + len(headers), LOCAL.size))
-        pieces = Pieces(addresses, [LOCAL.size] * count, [HOST] * count, list(starts))
-        move(self.source, pieces, checksum=False)
+    def _likely_offsets(self, starts: Sequence[int], end: int, flags: Sequence[int]) -> list[int]:
+        """Of each member's data. No two overlap, so the file bounds their total size."""
         offsets = []
-        rows = zip(self.names, LOCAL.iter_unpack(headers), starts, self._stored, limits)
-        for name, header, start, stored, limit in rows:
-            offset = start + LOCAL.size + header[6] + header[7]
-            if header[0] != LOCAL_MAGIC:
-                raise damaged(self.name, f"record {name} has no header")
-            if offset + stored > limit:
-                raise cut_short(self.name, f"record {name}", stored, limit - offset)
-            offsets.append(offset)
+        for name, start, limit, stored, own in zip(
+            self.names, starts, [*starts[1:], end], self._stored, flags
+        ):
+            first = start + LOCAL.size
+            if first + stored > limit:
+                if first > limit:
+                    raise damaged(
+                        self.name, f"record {name} overlaps another, or lies outside the file"
+                    )
+                raise cut_short(self.name, f"record {name}", stored, limit - first)
+            descriptor = 0 if not own & _DESCRIBED else 16 if max(start, stored) < MAX_32 else 24
+            offsets.append(max(first, limit - descriptor - stored))
         return offsets
 
 

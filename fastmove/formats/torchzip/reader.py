@@ -23,6 +23,10 @@ from ..spans import Tally
 from .members import Members
 
 _NEWEST_VERSION = 10  # of torch's own container
+_SMALL = {
+    *("version", ".data/version", ".data/serialization_id"),
+    *(".format_version", ".storage_alignment", "byteorder"),
+}
 
 
 class ZipReader(KeyedReader):
@@ -60,7 +64,9 @@ class ZipReader(KeyedReader):
         old_dtypes: Mapping[int, torch.dtype],
     ) -> Allocation:
         allocation = super().fetch(table, numbers, options, old_dtypes)
-        if any(options.placement.route(name).device == META for name in set(table.locations)):
+        devices = {options.placement.route(name).device for name in set(table.locations)}
+        if META in devices and options.deferred is None:
+            self.spans.locate(numbers)
             for index, number in enumerate(numbers):
                 if (storage := allocation.storage(index)).device == META:
                     storage._checkpoint_offset = self.spans.offsets[number]  # as torch does
@@ -73,7 +79,7 @@ class ZipReader(KeyedReader):
         self.read_graph(True)
         listing = super().listing()
         if self._is_script:
-            graph = self._read_pickle("constants.pkl", True)
+            graph = self._member("constants.pkl", True)
             lister = Lister(io.BytesIO(graph), len(graph))
             constants = lister.run()
             for key, storage in lister.keyed.items():
@@ -91,37 +97,36 @@ class ZipReader(KeyedReader):
 
     def read_graph(self, checksum: bool) -> None:
         """Reads `data.pkl`, after the checks that torch makes of the other small members."""
-        version = self._small(".data/version", checksum) or self._small("version", checksum)
+        names = sorted(self._numbers.keys() & {"data.pkl", *_SMALL}, key=self._numbers.__getitem__)
+        self._small = {name: self._member(name, checksum) for name in names}  # in one pass
+        version = self._small.get(".data/version") or self._small.get("version")
         if "data.pkl" not in self._numbers or version is None:
             raise CorruptDataError(
                 f"{self.name} is a zip but not a torch checkpoint: it lacks data.pkl or version."
             )
-        alignment = self._small(".storage_alignment", checksum) or b"0"
+        alignment = self._small.get(".storage_alignment", b"0")
         if not (version.strip().isdigit() and int(version) > 0 and alignment.isdigit()):
             raise damaged(self.name, "its version or its alignment is not a number")
         if int(version) > _NEWEST_VERSION:
             raise CorruptDataError(f"{self.name} has zip version {int(version)}. Upgrade fastmove.")
-        if self._small("byteorder", checksum) not in (None, b"little", b"big"):
+        if self._small.get("byteorder") not in (None, b"little", b"big"):
             raise damaged(self.name, "its byte order is neither little nor big")
         for name in (".data/serialization_id", ".format_version"):
-            if not (self._small(name, checksum) or b"").isascii():
+            if not self._small.get(name, b"").isascii():
                 raise damaged(self.name, f"record {name} is not text")
-        self.graph = self._read_pickle("data.pkl", checksum)
+        self.graph = self._small.pop("data.pkl")
 
-    def _read_pickle(self, name: str, checksum: bool) -> bytes:
-        graph = self.spans.contents(self._numbers[name], checksum)
-        check_opcodes(graph, self.source.measure(), self.name)
-        return graph
+    def _member(self, name: str, checksum: bool) -> bytes:
+        number = self._numbers[name]
+        if name in _SMALL and not 0 < self.spans.sizes[number] <= 64:
+            raise damaged(self.name, f"record {name} has {self.spans.sizes[number]:,} bytes")
+        data = self.spans.contents(number, checksum)
+        check_opcodes(data, self.source.measure(), self.name)
+        return data
 
     def _needs_byte_swap(self) -> bool:
-        order = self._small("byteorder", False)
+        order = self._small.get("byteorder")
         if order is None:
             default = torch.serialization.get_default_load_endianness()
             order = (default.name.lower() if default else "little").encode()
         return order not in (sys.byteorder.encode(), b"native")
-
-    def _small(self, name: str, checksum: bool) -> bytes | None:
-        number = self._numbers.get(name)
-        if number is not None and not 0 < self.spans.sizes[number] <= 64:
-            raise damaged(self.name, f"record {name} has {self.spans.sizes[number]:,} bytes")
-        return None if number is None else self.spans.contents(number, checksum)

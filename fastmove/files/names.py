@@ -1,0 +1,35 @@
+"""What a name stands for, a local path or a URL, and how to show it."""
+
+from __future__ import annotations
+
+import os
+import re
+
+_URL = re.compile(r"[A-Za-z][\w+.-]+(::[A-Za-z][\w+.-]+)*://")
+_USER = re.compile(r"(?<=://)(?:[^/:@\s]*:\S*|[^/@\s]*)@")
+_QUERY = re.compile(r"(?<=\?)[^\s'\"]*=[^\s'\"]*")
+
+
+def path_of(target: object) -> str | None:
+    """A local path or a URL, or None for a stream."""
+    if not isinstance(target, (str, bytes, os.PathLike)):
+        return None
+    name = os.fsdecode(target)
+    if name.startswith(("file://", "local://")) and is_url(name):
+        return os.path.expanduser(name.partition("://")[2])
+    return name
+
+
+def is_url(name: str) -> bool:
+    """Not if it leads into a local folder, such as one that is called "s3:"."""
+    return "://" in name and bool(_URL.match(name)) and not os.path.isdir(os.path.dirname(name))
+
+
+def identity_of(name: str) -> str:
+    """The same for all names of one file, as far as that can be told."""
+    return name if is_url(name) else os.path.realpath(name)
+
+
+def shown(text: str) -> str:
+    """With no user, password or query in any URL. A query may hold a signature or a token."""
+    return _QUERY.sub("***", _USER.sub("***@", text)) if "://" in text else text

@@ -1,0 +1,219 @@
+import json
+import pickle
+import threading
+import traceback
+import tracemalloc
+
+import fsspec
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import fastmove
+from fastmove.cli import main
+
+from .. import s3
+from ..files_of import WRITERS
+from ..support import Net, assert_same, mixed, python
+
+s3fs = pytest.importorskip("s3fs")
+pytest.importorskip("moto")
+
+
+@pytest.fixture(scope="module")
+def options():
+    with s3.serving() as options:
+        yield options
+
+
+@pytest.fixture
+def fs(options):
+    return fsspec.filesystem("s3", **options, use_listings_cache=False)
+
+
+@pytest.fixture
+def url(tmp_path):
+    return f"s3://bucket/{tmp_path.name}/f.pt"
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    ranges, fetch = [], s3fs.S3FileSystem._cat_file
+
+    async def recording(self, path, version_id=None, start=None, end=None):
+        ranges.append((start, end))
+        return await fetch(self, path, version_id, start, end)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_cat_file", recording)
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
+    yield ranges
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
+
+
+def test_every_entry_point(options, url, fs):
+    how, net = {"storage_options": options}, Net()
+    for number, save in enumerate(
+        (
+            lambda obj: fastmove.save(obj, url, fsync=True, **how),
+            lambda obj: fastmove.save(obj, url, _use_new_zipfile_serialization=False, **how),
+            lambda obj: fastmove.save_async(obj, url, **how),  # which a load waits for
+            lambda obj: fastmove.snapshot(obj).save(url, **how),
+        )
+    ):
+        save(obj := {"model": Net().state_dict(), "number": number})
+        fastmove.load_into(net, url, select="model", weights_only=False, **how)
+        assert_same(net.state_dict(), obj["model"])
+        with fs.open(url) as file:
+            assert_same(torch.load(file, weights_only=False), obj)
+    with pytest.raises(ValueError, match="file path"):
+        fastmove.load(url, mmap=True, **how)
+
+
+@pytest.mark.parametrize("write", [*WRITERS.values(), pickle.dumps, safetensors.torch.save])
+def test_each_byte_is_fetched_once(options, url, fs, fetched, write):
+    obj = {f"t{i:02}": torch.randn(10 if i % 2 else 300_000) for i in range(20)}
+    fs.pipe(url, data := write(obj))
+    assert_same(fastmove.load(url, weights_only=False, storage_options=options), obj)
+    slack = 1.5 if write is WRITERS["legacy"] else 1.01  # torch reads it, after our checks
+    assert sum(end - start for start, end in fetched) <= slack * len(data) and len(fetched) < 40
+
+
+def test_select_fetches_its_part_in_a_few_requests_at_a_time(options, url, fetched, monkeypatch):
+    obj = {name: [torch.randn(20_000) for _ in range(100)] for name in "abc"}
+    fastmove.save(obj, url, storage_options=options)
+    fs, together = fsspec.filesystem("s3", **options), threading.Barrier(2, timeout=60)
+    fetch, large = fs.cat_file, []
+
+    def meeting(path, start, end):
+        if end - start > 1 << 20 and large.append(start) is None and len(large) <= 2:
+            together.wait()
+        return fetch(path, start=start, end=end)
+
+    monkeypatch.setattr(fs, "cat_file", meeting)
+    assert_same(fastmove.load(url, select="b", storage_options=options), obj["b"])
+    assert (
+        sum(end - start for start, end in fetched) < 8.4e6 and len(fetched) < 10 and len(large) > 2
+    )
+
+
+def failing(done, total):
+    if done == total:
+        raise KeyboardInterrupt
+
+
+def test_a_failed_upload_leaves_the_old_object(options, url, fs):
+    large = torch.zeros(14 << 20)  # more than one part
+    for target in (url, url.replace("s3:", "memory:")):
+        how = {"storage_options": options if target == url else None}
+        fastmove.save("old", target, **how)
+        with pytest.raises(KeyboardInterrupt):
+            fastmove.save(large, target, progress=failing, **how)
+        assert fastmove.load(target, **how) == "old"
+    assert len(fsspec.filesystem("memory").ls(url[4:].rpartition("/")[0])) == 1
+    for obj, error in ((large, KeyboardInterrupt), (threading.Lock(), TypeError)):
+        with (
+            pytest.raises((error, pickle.PicklingError)),
+            fsspec.open(url, "wb", **options) as file,
+        ):
+            fastmove.save(obj, file, progress=failing)
+    assert fastmove.load(url, storage_options=options) == "old"
+    assert fs.list_multipart_uploads("bucket") == []
+
+
+@pytest.mark.processes
+def test_a_killed_upload_and_one_that_is_pending_at_exit(options, url):
+    named = options | {"endpoint_url": options["endpoint_url"].replace("127.0.0.1", "localhost")}
+    start = f"how = dict(storage_options={named})\n"
+    python(
+        start
+        + "fastmove.save_async(7, sys.argv[1], progress=lambda *_: __import__('time').sleep(1), **how)",
+        url,
+    )
+    kill = "lambda done, total: done == total and os.kill(os.getpid(), 9)"
+    code = f"fastmove.save(torch.zeros(14 << 20), sys.argv[1], progress={kill}, **how)"
+    assert python(start + code, url, check=False).returncode == -9
+    assert fastmove.load(url, storage_options=options) == 7
+
+
+def test_an_upload_takes_bounded_memory(options, url):
+    tensor, how = torch.zeros(16 << 20), options | {"default_block_size": 5 << 20}
+    fastmove.save(1, url, storage_options=how)
+    tracemalloc.start()
+    try:
+        fastmove.save(tensor, url, storage_options=how)
+        assert tracemalloc.get_traced_memory()[1] < tensor.nbytes / 2
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("write", [WRITERS["torch"], safetensors.torch.save])
+@pytest.mark.parametrize("size", [1_000_000, 5])
+def test_an_object_that_is_replaced_during_a_load(options, url, fs, write, size):
+    def replace(done, total):
+        if not done:
+            fs.pipe(url, write({"w": torch.ones(size)}))
+
+    fs.pipe(url, write({"w": torch.zeros(1_000_000)}))
+    with pytest.raises(fastmove.CorruptDataError, match="was replaced"):
+        fastmove.load(url, progress=replace, storage_options=options)
+
+
+def test_shards_and_the_command_line(options, url, fs, capsys, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", options)
+    folder, state = url.rpartition("/")[0], dict(nn.Linear(2, 3).state_dict())
+    for key, tensor in state.items():
+        fs.pipe(f"{folder}/{key}.safetensors", safetensors.torch.save({key: tensor}))
+    index = {"weight_map": {key: f"{key}.safetensors" for key in state}}
+    fs.pipe(f"{folder}/model.safetensors.index.json", json.dumps(index).encode())
+    fs.pipe(f"{folder}/two.pkl", fastmove.pickle.dumps(mixed()) * 2 + pickle.dumps(state))
+    assert_same(fastmove.load(folder), state)
+    for output in (url, f"{folder}/whole.safetensors"):
+        assert main(["convert", folder, output]) == main(["inspect", output]) == 0
+        assert_same(dict(sorted(fastmove.load(output).items())), dict(sorted(state.items())))
+    capsys.readouterr()
+    assert main(["verify", folder]) == 0 and capsys.readouterr().out.count("ok  ") == 5
+
+
+def test_the_lightning_plugin(options, url, fs):
+    pytest.importorskip("lightning")
+    from fastmove.integrations.lightning import CheckpointIO
+
+    plugin = CheckpointIO(background=True, storage_options=options)
+    plugin.save_checkpoint({"w": torch.ones(2)}, url)
+    assert_same(plugin.load_checkpoint(url), {"w": torch.ones(2)})
+    plugin.remove_checkpoint(url)
+    assert not fs.exists(url)
+
+
+@pytest.mark.parametrize("call", [fastmove.load, lambda url, **how: fastmove.save(1, url, **how)])
+def test_no_message_shows_a_credential(options, call, capsys, monkeypatch):
+    async def refusing(self, method, *arguments, **keywords):
+        raise PermissionError(f"{self.secret} may not reach http://me:{s3.SECRET}@host/a?sig=Zq8x")
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", refusing)
+    monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", fsspec.asyn.sync_wrapper(refusing))
+    how = options | {"skip_instance_cache": True}
+    signed = f"{options['endpoint_url']}/bucket/none".replace("//", "//me:Zq8x@") + "?sig=Zq8x"
+    for url, own in (("s3://bucket/f", how), (f"nowhere://me:{s3.SECRET}@b/f", {}), (signed, {})):
+        with pytest.raises((OSError, ImportError)) as caught:
+            call(url, storage_options=own)
+        text = "".join(traceback.format_exception(caught.value)[1:])
+        assert "s3cr3t" not in text and "Zq8x" not in text and caught.value.__context__ is None
+    assert main(["--json", "inspect", signed]) == main(["verify", signed]) == 2
+    assert "Zq8x" not in "".join(capsys.readouterr())
+
+
+def test_a_missing_back_end_or_object_is_named(options, url):
+    with pytest.raises(ImportError, match="ocifs"):
+        fastmove.load("oci://bucket/f")
+    with pytest.raises(FileNotFoundError, match=url):
+        fastmove.load(url, storage_options=options)
+
+
+def test_local_names_that_look_like_urls(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "s3:" / "bucket").mkdir(parents=True)
+    for name in ("s3://bucket/f", "run::1?a=b", "c:f", f"file://{tmp_path}/g"):
+        fastmove.save(name, name)
+        assert fastmove.load(name) == torch.load(name.removeprefix("file://")) == name
