@@ -68,7 +68,8 @@ def main(arguments: list[str] | None = None) -> None:
         from .results import collect  # imports torch, which a report does not need
 
         plan = PLANS[options.mode or "quick"]
-        if absent := set(options.workload) - {*plan.cpu, *plan.gpu, *plan.simulated, "sweep"}:
+        planned = {*plan.cpu, *plan.gpu, *plan.simulated, "sweep", *plan.jobs}
+        if absent := {*options.workload, *options.job} - planned:
             parser.error(f"{', '.join(sorted(absent))} needs --full")
         selection = Selection(tuple(options.workload), tuple(options.job), tuple(options.contender))
         keep = functools.partial(_write, source=source)

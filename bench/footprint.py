@@ -1,8 +1,12 @@
-"""Host memory beyond the object, for the largest workload, with a new process for each call."""
+"""Peak host memory, with a new process for each call."""
 
 from __future__ import annotations
 
+import contextlib
 import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,18 +14,63 @@ from typing import Any
 import fastmove
 
 from . import children, machine, workloads
+from .contenders import HEATS
+from .contenders.base import Step
 from .equality import WrongResultError
+from .measure import Entry, cycle
+from .plans import BUFFER_JOBS, LOAD_JOBS
 
 WORKLOAD = "5gb"
 PAIRS = ("pickle.dump", "pickle.load"), ("save", "load")
+ROWS = {"gpt2": LOAD_JOBS, "buffers": BUFFER_JOBS}  # whose entries get `fresh_peak_bytes`
+
+
+def _isolated(function: Callable, shrink: int) -> Callable:
+    # Shrunk figures mean nothing, so they are not worth an import of torch each.
+    return partial(children.call, function) if shrink == 1 else function
+
+
+def add_peaks(name: str, rows: dict[str, list[Entry]], shrink: int, directory: Path) -> None:
+    def add(job: str, entry: Entry) -> None:
+        if entry["role"] != "limit" and "not_run" not in entry:
+            entry |= _isolated(measure_step, shrink)(name, job, entry["name"], shrink, directory)
+
+    entries = [(job, entry) for job in ROWS.get(name, ()) for entry in rows.get(job, ())]
+    # Nothing is timed here, and most of a child's life is importing torch, so two may overlap.
+    with ThreadPoolExecutor(2 if shrink == 1 else 1) as pool:
+        list(pool.map(lambda pair: add(*pair), entries))
+
+
+def measure_step(workload: str, job: str, name: str, shrink: int, directory: Path) -> Entry:
+    """One checked cycle. A write is charged for what it leaves running in the background too."""
+    heat = next(heat for jobs, heat in HEATS.items() if job in jobs)
+    contenders = heat(workloads.build(workload, shrink), directory)
+    (contender,) = (c for c in contenders for s in c.steps if (s.job, s.name) == (job, name))
+    found: Entry = {}
+
+    def settled() -> Any:
+        contender.settle(written := contender.write.call())
+        return written
+
+    @contextlib.contextmanager
+    def probe(step: Step) -> Iterator[None]:
+        resident, read = machine.reset_peak(), machine.read_bytes()
+        yield
+        if step.job == job:
+            found["read_bytes"] = read and machine.read_bytes() - read
+            found["fresh_peak_bytes"] = resident and max(
+                machine.resident_bytes("VmHWM") - resident, 0
+            )
+
+    cycle(replace(contender, write=replace(contender.write, call=settled)), probe)
+    return found
 
 
 def run(shrink: int, directory: Path) -> list[dict[str, Any]]:
+    """Memory beyond the object, for the largest workload."""
     found, path = [], directory / "footprint"
-    # Shrunk figures mean nothing, so they are not worth four imports of torch.
-    isolated = partial(children.call, measure) if shrink == 1 else measure
     for pair in PAIRS:
-        results = [isolated(call, shrink, path) for call in pair]
+        results = [_isolated(measure, shrink)(call, shrink, path) for call in pair]
         path.unlink()
         if len({result.pop("digest") for result in results}) > 1:
             raise WrongResultError(f"{pair[1]}: result differs from the original")

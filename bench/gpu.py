@@ -16,7 +16,7 @@ from typing import Any
 
 from . import children, measure, suite
 from .contenders import HEATS
-from .plans import MAIN, STEP_JOBS, TUNING_JOBS, Plan, Selection
+from .plans import LOAD_JOBS, LOADING, MAIN, STEP_JOBS, TUNING_JOBS, Plan, Selection
 
 DEVICE = "cuda:0"
 HEAT_LIMIT_S = 240
@@ -29,9 +29,10 @@ def heats(plan: Plan, selection: Selection) -> Iterator[Heat]:
     memory = next(jobs for jobs in HEATS if "dumps" in jobs)
     first = [("sweep", ("copy",)), *((name, memory) for name in MAIN)]
     first += [("gpt2", TUNING_JOBS), ("small", TUNING_JOBS), ("gpt2", STEP_JOBS)]
+    first += [(name, (job,)) for name in LOADING for job in LOAD_JOBS]
     rest = [(name, jobs) for name in plan.gpu for jobs in HEATS if {"dumps", "stall"} & {*jobs}]
     for name, jobs in dict.fromkeys(first + rest + [("7b", STEP_JOBS)] * ("7b" in plan.gpu)):
-        if selection.has_workload(name) and any(map(selection.has_job, jobs)):
+        if selection.has_workload(name) and selection.has_heat(jobs, plan):
             yield name, jobs
 
 

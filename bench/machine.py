@@ -37,6 +37,11 @@ def resident_bytes(field: str = "VmRSS") -> int:
     return int(_field("/proc/self/status", rf"^{field}:\s*(\d+)") or 0) << 10
 
 
+def read_bytes() -> int | None:
+    """What system calls have read so far, cached or not. Mapped pages do not count."""
+    return int(count) if (count := _field("/proc/self/io", r"^rchar: (\d+)")) else None
+
+
 def _trim_heap() -> None:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

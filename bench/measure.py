@@ -97,7 +97,7 @@ class Stopwatch:
         gc.collect()
         if first := step not in self.peaks:
             fastmove.empty_cache()
-        if self.nbytes >= TINY_BYTES:
+        if step.job and self.nbytes >= TINY_BYTES:
             machine.level_memory(self.nbytes)
         if first:
             resident = machine.reset_peak()

@@ -33,6 +33,19 @@ def llama_shapes(width: int = 4096, hidden: int = 11008, layers: int = 32) -> Sh
     return shapes
 
 
+def shaped_like(state: dict[str, torch.Tensor]) -> nn.Module:
+    """A tree of modules with these keys, shapes and devices. Its values are not initialised."""
+    root = nn.Module()
+    for key, tensor in state.items():
+        module, (*path, leaf) = root, key.split(".")
+        for name in path:
+            if not hasattr(module, name):
+                module.add_module(name, nn.Module())
+            module = getattr(module, name)
+        module.register_parameter(leaf, nn.Parameter(torch.empty_like(tensor)))
+    return root
+
+
 def _convolution(inputs: int, outputs: int, size: int) -> list[nn.Module]:
     return [nn.Conv2d(inputs, outputs, size, bias=False), nn.BatchNorm2d(outputs)]
 

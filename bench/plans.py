@@ -8,15 +8,21 @@ from itertools import product
 DROP_IN_JOBS = ("plain-dumps", "plain-dump", "plain-loads")
 STEP_JOBS = ("step", "step-host")
 TUNING_JOBS = ("tune-dumps", "tune-loads")
-JOBS = ("dumps", "loads", "save", "load", "snapshot", "restore", "stall", "copy", "memory")
-JOBS += DROP_IN_JOBS + STEP_JOBS + TUNING_JOBS
+QUICK_JOBS = ("dumps", "loads", "save", "load", "snapshot", "restore", "stall", "copy", "memory")
+QUICK_JOBS += DROP_IN_JOBS + STEP_JOBS + TUNING_JOBS
+SELECT, DTYPE, INTO = LOAD_JOBS = ("load-select", "load-dtype", "load-into")
+BUFFER_JOBS = ("buffer-stall", "buffer-save", "buffer-dump")
+JOBS = QUICK_JOBS + LOAD_JOBS + BUFFER_JOBS
 
 MAIN = ("gpt2", "mixed", "small")
 WITH_TENSORS = (*MAIN, "resnet50", "trainer", "one")
 DROP_IN = (*MAIN, "roots")
-COMMON = (*WITH_TENSORS, "plain", "plain-bytes", "roots")
+COMMON = (*WITH_TENSORS, "plain", "plain-bytes", "roots", "buffers")
+LOADING = ("gpt2", "small")
 GROWTH = ("5gb", "100k")
 TENTH = ", a tenth"  # ends the name of a contender that gets a tenth of a growth workload
+NOT_ATOMIC = "fastmove, atomic off"
+BUFFER_KINDS = ("tensor", "NumPy array", "bytes")
 SIMULATED = ("mixed", "small", "module-1k", "1gib")
 VERY_SLOW_S = 10
 
@@ -32,6 +38,7 @@ class Plan:
     sweep_counts: tuple[int, ...]
     sweep_bytes: tuple[int, ...]
     simulated: tuple[str, ...] = SIMULATED
+    jobs: tuple[str, ...] = JOBS
     footprint: bool = False
     shrink: int = 1
     omit: tuple[tuple[str, str], ...] = ()  # workloads and contenders that take too long
@@ -56,6 +63,7 @@ PLANS = {
         sweep_counts=(1, 10, 100, 1000),
         sweep_bytes=(4 << 10, 64 << 10, 1 << 20),
         simulated=("small", "module-1k"),
+        jobs=QUICK_JOBS,
         omit=tuple(product(("gpt2", "small"), ("tensorizer", "pickle 4", "torch, CRC off"))),
     ),
     "full": Plan(
@@ -97,6 +105,9 @@ class Selection:
 
     def has_job(self, job: str | None) -> bool:
         return job is not None and (not self.jobs or job in self.jobs)
+
+    def has_heat(self, jobs: tuple[str, ...], plan: Plan) -> bool:
+        return any(job in plan.jobs and self.has_job(job) for job in jobs)
 
     def has_contender(self, name: str) -> bool:
         return not self.contenders or any(part in name for part in self.contenders)

@@ -6,7 +6,16 @@ import collections
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .plans import DROP_IN, DROP_IN_JOBS, STEP_JOBS, TENTH, TUNING_JOBS
+from .plans import (
+    BUFFER_JOBS,
+    DROP_IN,
+    DROP_IN_JOBS,
+    INTO,
+    LOAD_JOBS,
+    STEP_JOBS,
+    TENTH,
+    TUNING_JOBS,
+)
 from .targets import RIVALS, Results, Target, judge, lost_s
 
 START, END = "<!-- results:start -->", "<!-- results:end -->"
@@ -144,13 +153,14 @@ def _counts(rows: list[dict], names: Sequence[str] = ()) -> str:
         (
             *(row["title"], row["job"], e["name"], f"{e['host_waits']:,}", f"{e['copy_calls']:,}"),
             *(_megabytes(e["pageable_bytes"]), f"{e['pinned_allocs']:,}"),
+            _megabytes(e.get("device_peak_bytes")),
         )
         for row in rows
         for e in ran(row)
-        if row["job"] != "copy" and (not names or e["name"] in names)
+        if row["job"] != "copy" and (not names or e["name"] in names or row["job"] == INTO)
     )
     header = "Workload", "Job", "Contender", "Host waits", "Copy calls", "Pageable MB"
-    return _table((*header, "Pinned allocations"), lines)
+    return _table((*header, "Pinned allocations", "New device MB"), lines)
 
 
 def _batching(results: Results, level: str) -> str:
@@ -218,6 +228,47 @@ def _footprint(results: Results, level: str) -> str:
     return _section(f"{level} Host memory", table)
 
 
+def _time_and_peak(results: Results, jobs: Sequence[str]) -> str:
+    """A line for each row, and a column for each contender."""
+
+    def cell(row: dict, name: str) -> str:
+        for entry in (
+            e for e in ran(row) if name == ("Limit" if e["role"] == "limit" else e["name"])
+        ):
+            peak = entry.get("fresh_peak_bytes")
+            return duration(entry["median_s"]) + (
+                "" if peak is None else f" / {peak / 1e6:,.0f} MB"
+            )
+        return "-"
+
+    rows = [row for job in jobs for row in results["timings"] if row["job"] == job]
+    entries = [e for role in ("ours", "peer", "limit") for row in rows for e in ran(row, role)]
+    names = dict.fromkeys("Limit" if e["role"] == "limit" else e["name"] for e in entries)
+    lines = ((row["job"], label(row), *(cell(row, name) for name in names)) for row in rows)
+    return _table(("Job", "Workload", *names), lines)
+
+
+PEAK_NOTE = "Warm median / peak host memory that the call adds in a new process."
+LOADING_NOTE = (
+    f"{PEAK_NOTE} The peak includes the result and mapped pages. `load-select` takes the weights "
+    "from a file that also has two optimizer moments, `load-dtype` turns float32 into bfloat16, "
+    "and `load-into` fills a model, with a raw read into existing memory as its limit (on a GPU, "
+    "one pinned copy)."
+)
+BUFFERS_NOTE = (
+    f"{PEAK_NOTE} The jobs are `save_async` (the time until it returns, the peak until the file "
+    "is written), `save` and `fastmove.pickle.dump`."
+)
+
+
+def _loading(results: Results, level: str) -> str:
+    return _section(f"{level} Loading", LOADING_NOTE, _time_and_peak(results, LOAD_JOBS))
+
+
+def _buffers(results: Results, level: str) -> str:
+    return _section(f"{level} Arrays and bytes", BUFFERS_NOTE, _time_and_peak(results, BUFFER_JOBS))
+
+
 def _not_run(results: Results) -> str:
     places = collections.defaultdict(dict)
     for row in results["timings"] + results["counts"]:
@@ -235,6 +286,8 @@ def full(results: Results) -> str:
     parts = (
         _section("# Benchmark results", _setting(results), results["method"]),
         _section("## Overview", OVERVIEW_NOTE, overview),
+        _loading(results, "##"),
+        _buffers(results, "##"),
         _section("## Targets", tally(targets), _targets(targets)),
         _section("## All timings", _timings(results["timings"])),
         _footprint(results, "##"),
@@ -261,7 +314,7 @@ def summary(results: Results) -> str:
     counted = [
         row
         for row in results["counts"]
-        if row["workload"] in ("small", "module-1k") and row["job"] in ("dumps", "loads")
+        if row["workload"] in ("small", "module-1k") and row["job"] in ("dumps", "loads", INTO)
     ]
     timed = [
         row
@@ -273,6 +326,8 @@ def summary(results: Results) -> str:
     parts = (
         _setting(results),
         _section("### Speed", OVERVIEW_NOTE, overview),
+        _loading(results, "###"),
+        _buffers(results, "###"),
         _section("### Targets", tally(targets)),
         missed,
         _footprint(results, "###"),

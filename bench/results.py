@@ -31,8 +31,10 @@ METHOD = (
     "with checksums on. Every file is written to a new path without fsync and read from the page "
     "cache. Loads marked mmap touch every page but own no memory; all others read into memory "
     "of their own. Loads use weights_only=True for dicts of tensors unless marked otherwise or "
-    "mapped. A stall is the time until the call returns. Simulated devices give counts from "
-    "the second call, and no times."
+    "mapped. A stall is the time until the call returns. The load- jobs write their files once: "
+    "fastmove and torch read the same one, from torch.save. The peaks under Loading and under "
+    "Arrays and bytes come from a new process for each contender. Simulated devices give counts "
+    "from the second call, and no times."
 )
 
 
@@ -50,7 +52,10 @@ def collect(
         keep({**results, "elapsed_s": round(default_timer() - start)})
 
     def race(workload: Workload, contenders: list[Contender]) -> dict[str, list[measure.Entry]]:
-        return measure.race(contenders, plan, workload.on_gpu, workload.nbytes)
+        rows = measure.race(contenders, plan, workload.on_gpu, workload.nbytes)
+        # Now, while the contenders' files exist.
+        footprint.add_peaks(workload.name, rows, plan.shrink, directory)
+        return rows
 
     start = default_timer()
     results: dict[str, Any] = {

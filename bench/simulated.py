@@ -17,14 +17,15 @@ from tests import cudasim
 from . import children, measure, suite
 from .contenders import HEATS
 from .contenders.base import Contender, Step
-from .plans import STEP_JOBS, TUNING_JOBS, Plan, Selection
+from .plans import DTYPE, INTO, NOT_ATOMIC, SELECT, STEP_JOBS, TUNING_JOBS, Plan, Selection
 from .workloads import Workload
 
 COUNTERS = ("host_waits", "copy_calls", "batch_calls", "pageable_bytes", "pinned_allocs")
 
-# The large workloads answer one question each, so they run only these writers.
+# The large workloads answer one question each, so they run only the contenders with these steps.
 ONLY = {
-    "small": {("dumps", "fastmove"), ("dumps", "pickle 5")},
+    "small": {("dumps", "fastmove"), ("dumps", "pickle 5")}
+    | {(INTO, name) for name in ("fastmove", NOT_ATOMIC, "torch", "torch, mmap", "safetensors")},
     "1gib": {("dumps", "fastmove")},
 }
 
@@ -40,7 +41,8 @@ def run(plan: Plan, selection: Selection, directory: Path) -> dict[str, Any]:
 
 
 def count_all(plan: Plan, selection: Selection, directory: Path) -> dict[str, Any]:
-    heats = {jobs: heat for jobs, heat in HEATS.items() if jobs not in (STEP_JOBS, TUNING_JOBS)}
+    only_timed = STEP_JOBS, TUNING_JOBS, (SELECT,), (DTYPE,)
+    heats = {jobs: heat for jobs, heat in HEATS.items() if jobs not in only_timed}
     rows = suite.run(plan.simulated, "cuda:0", plan, selection, directory, count, heats)
     return {"counts": [*rows, *suite.sweep("cuda:0", plan, selection, count)]}
 
@@ -48,17 +50,20 @@ def count_all(plan: Plan, selection: Selection, directory: Path) -> dict[str, An
 def count(workload: Workload, contenders: list[Contender]) -> dict[str, list[measure.Entry]]:
     """Counts each contender's second cycle."""
     if only := ONLY.get(workload.name):
-        contenders = [c for c in contenders if (c.write.job, c.write.name) in only]
+        contenders = [c for c in contenders if any((s.job, s.name) in only for s in c.steps)]
     counts: dict[Step, measure.Entry] = {}
 
     @contextlib.contextmanager
     def probe(step: Step) -> Iterator[None]:
         torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        allocated = torch.cuda.memory_allocated()
         with cudasim.counting() as grown:
             yield
         # The peak is the first cycle's. Later a write would be charged for what a read pinned.
         counts.setdefault(step, {"pool_pinned_peak_bytes": pool_usage()[1]})
         counts[step] |= {name: grown[name] for name in COUNTERS}
+        counts[step]["device_peak_bytes"] = torch.cuda.max_memory_allocated() - allocated
 
     failures = {}
     for index, contender in enumerate(contenders):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from . import workloads
-from .contenders import HEATS, batching, drop_in
+from .contenders import HEATS, SOLE_HEAT, batching
 from .contenders.base import Contender
 from .measure import Entry
 from .plans import TENTH, Plan, Selection
@@ -69,18 +69,19 @@ def run(
     judge: Judge,
     among: dict[tuple[str, ...], Any] = HEATS,
 ) -> list[Row]:
-    heats = [heat for jobs, heat in among.items() if any(map(selection.has_job, jobs))]
+    heats = [heat for jobs, heat in among.items() if selection.has_heat(jobs, plan)]
     found: list[Row] = []
     for name in filter(selection.has_workload, names if heats else ()):
         print(f"{device}: {name}", file=sys.stderr, flush=True)
         workload, title = workloads.build(name, plan.shrink, device), workloads.BUILDERS[name][0]
-        for heat in [h for h in heats if name != "roots" or h is drop_in.contenders]:
+        for heat in [h for h in heats if SOLE_HEAT.get(name, h) is h]:
             contenders = [_unless_omitted(c, name, plan) for c in heat(workload, directory)]
             if workload.for_growth:  # in the same race, so that both meet the same machine
                 contenders += map(_as_tenth, heat(workload.tenth(), directory))
             for row in _rows(workload, title, contenders, selection, judge):
                 merge(found, row)
-        del workload, contenders
+            del contenders
+        del workload
     return found
 
 

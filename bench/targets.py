@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .plans import MAIN, TENTH
+from .plans import BUFFER_JOBS, BUFFER_KINDS, DTYPE, INTO, MAIN, NOT_ATOMIC, SELECT, TENTH
 
 Results = dict[str, Any]
 
@@ -37,7 +37,8 @@ def find_row(rows: list[dict], device: str, workload: str, job: str) -> dict | N
 
 def _least(row: dict | None, names: tuple[str, ...], field: str = "median_s") -> float | None:
     entries = row["entries"] if row else ()
-    return min((e[field] for e in entries if e["name"] in names and field in e), default=None)
+    values = (e.get(field) for e in entries if e["name"] in names)
+    return min((value for value in values if value is not None), default=None)
 
 
 def _ratio(above: float | None, below: float | None) -> float | None:
@@ -55,6 +56,7 @@ RIVALS = {
     "the raw write": ("raw file", "raw file, threaded"),
     "one pinned copy": ("one pinned copy",),
     "the stager": ("DCP stager",),
+    "a tensor": ("tensor",),
 }
 
 
@@ -100,6 +102,9 @@ def _cpu(results: Results) -> Iterator[Target]:
         (memory, ("one",), "stock pickle", ">=", 1),
         (files, ("one",), "torch", ">=", 1),
         (memory, ("plain", "plain-bytes"), "stock pickle", "<=", 1.5),
+        ((INTO,), ("gpt2",), "torch", ">=", 1.7),
+        ((INTO,), ("gpt2",), "torch", ">=", 3, NOT_ATOMIC),
+        *((BUFFER_JOBS[:1], ("buffers",), "a tensor", "<=", 2, kind) for kind in BUFFER_KINDS[1:]),
     ):
         yield from _speed(results, *specification)
     for what, workload in (("bytes", "5gb"), ("tensors", "100k")):
@@ -112,13 +117,41 @@ def _cpu(results: Results) -> Iterator[Target]:
         yield Target("host memory beyond a 5 GB object", call, beyond.get(call), "<=", 300, " MB")
 
 
+def _peaks(results: Results) -> Iterator[Target]:
+    def beyond(what: str, case: str, row: dict | None, name: str, allowed: float | None) -> Target:
+        peak = _least(row, (name,), "fresh_peak_bytes")
+        excess = None if peak is None or allowed is None else max(peak - allowed, 0) / (1 << 20)
+        return Target(f"{name} peak beyond {what}", case, excess, "<=", 64, " MiB")
+
+    # A share is of the float32 weights, which are a third of `select`'s file.
+    for what, job, name, share in (
+        ("1.1x its result", SELECT, "fastmove", 1.1),
+        ("1.1x its result", DTYPE, "fastmove", 1.1 / 2),
+        ("the model", INTO, "fastmove", 0),
+        ("the model", INTO, NOT_ATOMIC, 0),
+    ):
+        row = find_row(results["timings"], "cpu", "gpt2", job)
+        yield beyond(what, f"{job} gpt2", row, name, row and share * row["bytes"])
+    # The graph has to fit in the 1% too.
+    row = find_row(results["timings"], "cpu", "gpt2", SELECT)
+    read = _ratio(_least(row, ("fastmove",), "read_bytes"), row and row["bytes"])
+    yield Target("fastmove bytes read against the part", f"{SELECT} gpt2", read, "<=", 1.01)
+    for job in BUFFER_JOBS:
+        row = find_row(results["timings"], "cpu", "buffers", job)
+        tensor = _least(row, RIVALS["a tensor"], "fresh_peak_bytes")
+        for kind in BUFFER_KINDS[1:]:
+            yield beyond("a tensor's", f"{job} buffers", row, kind, tensor)
+
+
 def _counts(results: Results) -> Iterator[Target]:
     def counted(workload: str, job: str, name: str, field: str) -> float | None:
         return _least(find_row(results["counts"], "cuda", workload, job), (name,), field)
 
     bounds = {"host_waits": 50, "copy_calls": 200, "pageable_bytes": 0, "pinned_allocs": 0}
+    in_place = {"device_peak_bytes": 0, "pageable_bytes": 0, "host_waits": 50}
     for workload, jobs, name, limits in (
         ("small", ("dumps", "loads"), "fastmove", bounds),
+        ("small", (INTO,), "fastmove", in_place),
         ("module-1k", ("dumps", "loads"), "Module", {"host_waits": 10}),
         ("mixed", ("stall",), "snapshot", {"host_waits": 0, "pinned_allocs": 0}),
     ):
@@ -162,4 +195,4 @@ def _gpu(results: Results) -> Iterator[Target]:
 def judge(results: Results) -> list[Target]:
     if results["gpu"] == "rehearsal":  # its times are the simulator's
         results = {**results, "timings": []}
-    return [*_cpu(results), *_counts(results), *_gpu(results)]
+    return [*_cpu(results), *_peaks(results), *_counts(results), *_gpu(results)]

@@ -116,6 +116,7 @@ BUILDERS: dict[str, tuple[str, Builder]] = {
         "16 MB of bytes, no tensors",
         lambda s, d: [random.Random(0).randbytes(16_000_000 // s)],
     ),
+    "buffers": ("100 MiB in one piece", lambda s, d: uniform(1, (100 << 20) // s, d)),
     "5gb": ("100 tensors of 50 MB", lambda s, d: uniform(100, 50_000_000 // s, d)),
     "100k": ("100,000 tensors of 4 KiB", lambda s, d: uniform(100_000 // s, 4096, d)),
     "7b": ("7B parameters in bf16", _7b),

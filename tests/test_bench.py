@@ -11,10 +11,10 @@ import torch
 import fastmove
 from bench import children, gpu, measure, report, targets, workloads
 from bench.__main__ import main
-from bench.contenders import memory
+from bench.contenders import loading, memory
 from bench.contenders.base import Contender, Step
 from bench.equality import WrongResultError, check
-from bench.plans import PLANS, Selection
+from bench.plans import BUFFER_JOBS, LOAD_JOBS, NOT_ATOMIC, PLANS, Selection
 
 from . import cudasim
 
@@ -101,6 +101,62 @@ def test_one_wrong_bit_ends_the_run(name, tmp_path, monkeypatch):
     ours = memory.contenders(workloads.build(name, SMOKE.shrink), tmp_path)[:1]
     with pytest.raises(WrongResultError, match="fastmove: result"):
         measure.race(ours, SMOKE, on_gpu=False)
+
+
+def test_loading_rows_have_peers_and_peaks(results, output):
+    for job in LOAD_JOBS:
+        row = targets.find_row(results["timings"], "cpu", "gpt2", job)
+        assert {e.get("not_run") for e in row["entries"]} <= {None, "not installed"}
+        entries = {e["name"]: e for e in report.ran(row) if "fresh_peak_bytes" in e}
+        assert {"fastmove", "torch", "torch, mmap"} <= set(entries)
+        assert entries["fastmove"]["read_bytes"] >= row["bytes"]
+    text = (output / "results.md").read_text(encoding="utf-8")
+    for page in (text, report.summary(results)):
+        assert all(f"\n| {job} | " in page for job in LOAD_JOBS + BUFFER_JOBS)
+
+
+@pytest.mark.parametrize(("extra", "verdict"), [(0, "met"), (1, "missed")])
+def test_verdicts_on_peaks(results, extra, verdict):
+    mib = 1 << 20
+    for workload, job, peaks in (
+        ("gpt2", "load-select", {"fastmove": 174 + extra}),
+        ("gpt2", "load-dtype", {"fastmove": 119 + extra}),
+        ("gpt2", "load-into", {"fastmove": 64 + extra, NOT_ATOMIC: 64 + extra}),
+        *(
+            ("buffers", job, {"tensor": 9, "NumPy array": 73 + extra, "bytes": 73 + extra})
+            for job in BUFFER_JOBS
+        ),
+    ):
+        row = targets.find_row(results["timings"], "cpu", workload, job)
+        row["bytes"] = 100 * mib
+        for entry in row["entries"]:
+            entry["fresh_peak_bytes"] = peaks.get(entry["name"], 0) * mib
+    assert [t.verdict for t in targets.judge(results) if "peak beyond" in t.group] == [verdict] * 10
+
+
+def test_the_stored_results_render():
+    stored = json.loads((Path(report.__file__).parent / "results/results.json").read_text())
+    assert "GPT-2 small" in report.full(stored) and "GPT-2 small" in report.summary(stored)
+
+
+def test_a_load_into_that_does_nothing_ends_the_run(tmp_path, monkeypatch):
+    def only_the_first(model, name, atomic=True, load_into=fastmove.load_into):
+        return atomic and load_into(model, name)
+
+    monkeypatch.setattr(fastmove, "load_into", only_the_first)
+    honest, idle, *_ = loading.into(workloads.build("gpt2", SMOKE.shrink), tmp_path)
+    measure.race([honest], SMOKE, on_gpu=False)
+    with pytest.raises(WrongResultError, match=NOT_ATOMIC):
+        measure.race([idle], SMOKE, on_gpu=False)
+
+
+def test_loading_is_left_to_the_full_plan(tmp_path, capsys):
+    chosen = Selection(jobs=LOAD_JOBS)
+    assert len(list(gpu.heats(PLANS["full"], chosen))) == 6
+    assert not list(gpu.heats(PLANS["quick"], chosen))
+    with pytest.raises(SystemExit):
+        main(["--job", "load-into", "--output", str(tmp_path)])
+    assert "load-into needs --full" in capsys.readouterr().err
 
 
 def test_a_peer_that_copies_nothing_gets_no_time():

@@ -1,7 +1,7 @@
 """Everything that is measured, in heats: lists of contenders that are timed side by side."""
 
-from ..plans import DROP_IN_JOBS, STEP_JOBS, TUNING_JOBS
-from . import drop_in, files, memory, snapshots, steps, tuning
+from ..plans import BUFFER_JOBS, DROP_IN_JOBS, DTYPE, INTO, SELECT, STEP_JOBS, TUNING_JOBS
+from . import buffers, drop_in, files, loading, memory, snapshots, steps, tuning
 
 # The jobs that a heat has rows for, and the function that builds it.
 HEATS = {
@@ -11,4 +11,10 @@ HEATS = {
     ("snapshot", "restore", "stall"): snapshots.contenders,
     STEP_JOBS: steps.contenders,
     TUNING_JOBS: tuning.contenders,
+    (SELECT,): loading.select,
+    (DTYPE,): loading.dtype,
+    (INTO,): loading.into,
+    BUFFER_JOBS: buffers.contenders,
 }
+# These workloads exist for one heat each.
+SOLE_HEAT = {"roots": drop_in.contenders, "buffers": buffers.contenders}

@@ -6,6 +6,7 @@ import mmap
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -71,6 +72,12 @@ def host_copy(workload: Workload) -> Contender:
     return Contender("limit", out, (back,), partial(_compare, source=source))
 
 
+def _read(path: Path, target: np.ndarray, threads: int) -> np.ndarray:
+    with open(path, "rb", buffering=0) as file:
+        _each(lambda at, part: os.preadv(file.fileno(), [part], at), _slices([target]), threads)
+    return target
+
+
 def raw_file(workload: Workload, path: Path, threads: int) -> Contender:
     source, name = _source(workload), "raw file" if threads == 1 else "raw file, threaded"
 
@@ -79,22 +86,24 @@ def raw_file(workload: Workload, path: Path, threads: int) -> Contender:
             os.posix_fallocate(file.fileno(), 0, workload.nbytes)
             _each(lambda at, part: os.pwrite(file.fileno(), part, at), source, threads)
 
-    def read(written: None) -> np.ndarray:
-        target = _fresh(workload.nbytes)
-        with open(path, "rb", buffering=0) as file:
-            _each(lambda at, part: os.preadv(file.fileno(), [part], at), _slices([target]), threads)
-        return target
-
     return Contender(
         "limit",
         Step("save", name, write),
-        (Step("load", name, read),),
+        (Step("load", name, lambda _: _read(path, _fresh(workload.nbytes), threads)),),
         partial(_compare, source=source),
         discard=lambda _: path.unlink(missing_ok=True),
     )
 
 
-def pinned_copy(workload: Workload, out_job: str, back_job: str | None) -> Contender:
+def raw_read_into(workload: Workload, path: Path, job: str) -> Contender:
+    """Into memory that is already faulted in, as a model's is."""
+    raw, target = raw_file(workload, path, THREADS), _fresh(workload.nbytes)
+    read = Step(job, "raw read", lambda _: _read(path, target, THREADS))
+    write = replace(raw.write, job=None)
+    return replace(raw, write=write, reads=(read,), settle=lambda _: target.fill(0))
+
+
+def pinned_copy(workload: Workload, out_job: str | None, back_job: str | None) -> Contender:
     """One copy over the link each way, between buffers that already exist."""
     pinned = torch.zeros(workload.nbytes, dtype=torch.uint8, pin_memory=True)
     maker = workload.device if has_real_gpu() else "cpu"
