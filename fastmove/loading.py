@@ -97,7 +97,8 @@ def load_into(
 def _reading(
     f: Any, options: LoadOptions, progress: ProgressArgument, storage_options: StorageOptions
 ) -> Iterator[Reader]:
-    with opened(f, storage_options) as source:
+    whole = not options.select and str(options.placement.where) != "meta"
+    with opened(f, storage_options, whole) as source:
         reader = reader_for(source)
         total = reader.measure() if progress else 0
         with reporting(progress, total, "loading") as options.progress:

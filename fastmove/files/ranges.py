@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 _GAP_BYTES = 16 << 10  # cheaper to fetch than a request is to make
-_LEAST_BYTES, _MOST_BYTES = 2 << 20, 32 << 20  # of one of several requests
+_LEAST_BYTES, _MOST_BYTES = 8 << 20, 64 << 20  # of one of several requests
 
 Range = tuple[int, int]  # a start and an end
 
@@ -25,8 +25,9 @@ class RangedFile(io.RawIOBase):
     """What it is told to `expect` is fetched ahead of the reader, and dropped once it is passed."""
 
     def __init__(
-        self, fetch: Callable[[int, int], bytes], size: int, name: str, requests: int
+        self, fetch: Callable[[int, int], bytes], size: int, name: str, requests: int, whole: bool
     ) -> None:
+        """`whole` says that all of it will be read."""
         self.name, self._fetch, self._size, self._requests = name, fetch, size, requests
         self._pool = ThreadPoolExecutor(requests, "fastmove-fetch")
         self._position = 0
@@ -34,12 +35,18 @@ class RangedFile(io.RawIOBase):
         self._ahead: collections.deque[_Block] = collections.deque()
         # Every format starts with what it is, and a zip ends with its directory.
         edge = min(max(size >> 8, _GAP_BYTES), 1 << 20, size)
-        edges = (0, edge), (max(edge, size - edge), size)
-        self._edges = [self._request(start, end) for start, end in edges if start < end]
+        first = [(0, edge), (max(edge, size - edge), size)]
+        if whole and size <= requests * _MOST_BYTES:  # then nothing waits for those
+            first = list(self._split(0, size, size))
+        self._kept = [self._request(start, end) for start, end in first if start < end]
         self._latest: list[_Block] = []  # what was last fetched unannounced
 
     def _request(self, start: int, end: int) -> _Block:
         return _Block(start, end, self._pool.submit(self._fetch, start, end))
+
+    def _split(self, start: int, end: int, total: int) -> Iterator[Range]:
+        step = min(max(-(-total // self._requests), _LEAST_BYTES), _MOST_BYTES)
+        return ((at, min(at + step, end)) for at in range(start, end, step))
 
     def expect(self, ranges: Iterable[Range]) -> None:
         """The reader is about to go through these, in this order."""
@@ -50,13 +57,12 @@ class RangedFile(io.RawIOBase):
                 start = runs.pop()[0]
             runs.append((start, min(end, self._size)))
         total = sum(end - start for start, end in runs)
-        step = min(max(-(-total // self._requests), _LEAST_BYTES), _MOST_BYTES)
         for start, end in (part for run in runs for part in self._lacking(*run)):
-            self._planned += ((at, min(at + step, end)) for at in range(start, end, step))
+            self._planned += self._split(start, end, total)
         self._drop(0)
 
     def _lacking(self, start: int, end: int) -> Iterator[Range]:
-        for held in sorted((block.start, block.end) for block in self._edges + self._latest):
+        for held in sorted((block.start, block.end) for block in self._kept + self._latest):
             if start < min(held[0], end):
                 yield start, min(held[0], end)
             start = max(start, held[1])
@@ -73,7 +79,7 @@ class RangedFile(io.RawIOBase):
             self._ahead.append(self._request(*self._planned.popleft()))
 
     def _block_at(self, position: int, size: int) -> _Block:
-        for block in self._edges + self._latest:
+        for block in self._kept + self._latest:
             if block.start <= position < block.end:
                 return block
         self._drop(position)
@@ -118,6 +124,6 @@ class RangedFile(io.RawIOBase):
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-        self._edges, self._latest = [], []
+        self._kept, self._latest = [], []
         self._ahead.clear()
         super().close()

@@ -27,8 +27,9 @@ _IN_A_FOLDER = (
 
 
 @contextlib.contextmanager
-def opened(f: Any, storage_options: StorageOptions = None) -> Iterator[Source]:
-    """A source that can seek. Pending saves to a path finish first."""
+def opened(f: Any, storage_options: StorageOptions = None, whole: bool = False) -> Iterator[Source]:
+    """A source that can seek. Pending saves to a path finish first. `whole` is a hint that all of
+    it will be read."""
     path = path_of(f)
     if path is None and not hasattr(f, "read"):
         raise TypeError(f"cannot load from {type(f).__name__}: pass a path or a binary stream")
@@ -36,7 +37,11 @@ def opened(f: Any, storage_options: StorageOptions = None) -> Iterator[Source]:
         yield _source(f)
         return
     with contextlib.ExitStack() as files:
-        yield _open_url(path, storage_options, files) if is_url(path) else _open_path(path, files)
+        yield (
+            _open_url(path, storage_options, files, whole)
+            if is_url(path)
+            else _open_path(path, files)
+        )
 
 
 def _open_path(path: str, files: contextlib.ExitStack) -> Source:
@@ -48,15 +53,18 @@ def _open_path(path: str, files: contextlib.ExitStack) -> Source:
     return source
 
 
-def _open_url(url: str, options: StorageOptions, files: contextlib.ExitStack) -> Source:
+def _open_url(
+    url: str, options: StorageOptions, files: contextlib.ExitStack, whole: bool
+) -> Source:
     from .remote import Remote, folder_of, joined  # importing fsspec takes a while
 
     background.queue.wait_for(url)
     remote = Remote(url, options)
     if remote.is_folder():
-        return _open_url(joined(url, _checkpoint_in(remote.name, remote.names())), options, files)
-    source = _source(files.enter_context(remote.reading()))
-    source.beside = lambda name: _open_url(joined(folder_of(url), name), options, files)
+        name = _checkpoint_in(remote.name, remote.names())
+        return _open_url(joined(url, name), options, files, whole)
+    source = _source(files.enter_context(remote.reading(whole)))
+    source.beside = lambda name: _open_url(joined(folder_of(url), name), options, files, False)
     return source
 
 

@@ -83,7 +83,7 @@ class Remote:
         return [joined(self._url, posixpath.relpath(path, self._path)) for path in paths]
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[Any]:
+    def reading(self, is_whole: bool) -> Iterator[Any]:
         """The block ends with an error if the object has been replaced meanwhile."""
         before = getattr(self, "_before", None) or self._info()
         size, whole = before.get("size"), list[bytes]()
@@ -106,7 +106,7 @@ class Remote:
             file.name = self.name
         else:
             is_safe = self._fs.async_impl or not _THREAD_SAFE.isdisjoint(_protocols(self._fs))
-            file = RangedFile(fetch, size, self.name, _REQUESTS if is_safe else 1)
+            file = RangedFile(fetch, size, self.name, _REQUESTS if is_safe else 1, is_whole)
         try:
             with file:
                 yield file

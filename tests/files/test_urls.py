@@ -71,7 +71,9 @@ def test_every_entry_point(options, url, fs):
 
 
 @pytest.mark.parametrize("write", [*WRITERS.values(), pickle.dumps, safetensors.torch.save])
-def test_each_byte_is_fetched_once(options, url, fs, fetched, write):
+@pytest.mark.parametrize("most", [1 << 20, 64 << 20], ids=["large", "small"])
+def test_each_byte_is_fetched_once(options, url, fs, fetched, write, most, monkeypatch):
+    monkeypatch.setattr("fastmove.files.ranges._MOST_BYTES", most)
     obj = {f"t{i:02}": torch.randn(10 if i % 2 else 300_000) for i in range(20)}
     fs.pipe(url, data := write(obj))
     assert_same(fastmove.load(url, weights_only=False, storage_options=options), obj)
@@ -80,6 +82,7 @@ def test_each_byte_is_fetched_once(options, url, fs, fetched, write):
 
 
 def test_select_fetches_its_part_in_a_few_requests_at_a_time(options, url, fetched, monkeypatch):
+    monkeypatch.setattr("fastmove.files.ranges._LEAST_BYTES", 2 << 20)
     obj = {name: [torch.randn(20_000) for _ in range(100)] for name in "abc"}
     fastmove.save(obj, url, storage_options=options)
     fs, together = fsspec.filesystem("s3", **options), threading.Barrier(2, timeout=60)
@@ -125,11 +128,8 @@ def test_a_failed_upload_leaves_the_old_object(options, url, fs):
 def test_a_killed_upload_and_one_that_is_pending_at_exit(options, url):
     named = options | {"endpoint_url": options["endpoint_url"].replace("127.0.0.1", "localhost")}
     start = f"how = dict(storage_options={named})\n"
-    python(
-        start
-        + "fastmove.save_async(7, sys.argv[1], progress=lambda *_: __import__('time').sleep(1), **how)",
-        url,
-    )
+    slowly = "lambda *_: __import__('time').sleep(1)"
+    python(start + f"fastmove.save_async(7, sys.argv[1], progress={slowly}, **how)", url)
     kill = "lambda done, total: done == total and os.kill(os.getpid(), 9)"
     code = f"fastmove.save(torch.zeros(14 << 20), sys.argv[1], progress={kill}, **how)"
     assert python(start + code, url, check=False).returncode == -9
