@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from . import _record, _torch
 from ._wire import objects, session
 from .errors import CorruptDataError
+from .files.saving import giving_up
 from .formats import sniff
 from .formats.base import LoadOptions
 from .formats.inline.context import Handles, InlineContext, Ledger
@@ -100,15 +101,24 @@ def dump(
 ) -> None:
     """Like `pickle.dump`. The tensors are streamed, so memory does not grow with the object."""
     protocol, module = _protocol(protocol, buffer_callback), chosen_module(pickle_module)
-    if protocol >= 4:
-        writer.dump(obj, Sink(file), protocol, module, bool(checksum), buffer_callback, compact)
-    elif compact:  # inline, a storage is written before all its tensors are known
-        record = writer.dumps(obj, 4, module, bool(checksum), compact=True)
-        _stock.dump(Call(_record.loads, record), file, protocol)
-    else:
-        keywords = {} if fix_imports else {"fix_imports": False}  # cloudpickle has no such keyword
-        pickler = subclass(module.Pickler)(file, protocol, **keywords)
-        dump_inline(pickler, pickler.dump, obj, InlineContext(protocol, module, checksum, Ledger()))
+    give_up = giving_up(file)
+    try:
+        if protocol >= 4:
+            writer.dump(obj, Sink(file), protocol, module, bool(checksum), buffer_callback, compact)
+        elif compact:  # inline, a storage is written before all its tensors are known
+            record = writer.dumps(obj, 4, module, bool(checksum), compact=True)
+            _stock.dump(Call(_record.loads, record), file, protocol)
+        else:
+            keywords = (
+                {} if fix_imports else {"fix_imports": False}
+            )  # cloudpickle has no such keyword
+            pickler = subclass(module.Pickler)(file, protocol, **keywords)
+            dump_inline(
+                pickler, pickler.dump, obj, InlineContext(protocol, module, checksum, Ledger())
+            )
+    except BaseException:
+        give_up()
+        raise
 
 
 def loads(

@@ -52,7 +52,7 @@ def replacing(path: str, turn: Turn, fsync: bool, size: int) -> Iterator[BinaryI
     try:
         file, refusal = _begin(turn, folder, old is not None, size)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
+        raise OSError(error.errno, error.strerror, path) if error.errno else error from None
     try:
         with file:
             if old is not None and refusal is None:
@@ -63,7 +63,7 @@ def replacing(path: str, turn: Turn, fsync: bool, size: int) -> Iterator[BinaryI
                 os.fsync(file.fileno())
             if file.name == folder:  # it has no name
                 _name(file, turn.temporary, fsync)
-        if file.name == turn.target:
+        if file.name in (turn.target, os.devnull):
             turn.finish(lambda: None)
         else:
             refusal = _finish(turn, refusal, fsync)
@@ -102,7 +102,7 @@ def _begin(turn: Turn, folder: str, exists: bool, size: int) -> tuple[BinaryIO, 
             file = _create(turn.temporary)
             os.fchmod(file.fileno(), 0o600)
             return file, refusal
-    return turn.overwriting(open_own(turn.target, "wb")), refusal
+    return turn.open_target(), refusal
 
 
 def _create(path: str) -> BinaryIO:
@@ -132,7 +132,6 @@ def _finish(turn: Turn, refusal: str | None, fsync: bool) -> str | None:
             if error.errno not in _REFUSALS:
                 raise
             refusal = f"it cannot be replaced by renaming ({error.strerror})"
-        leftovers.sweep(os.path.dirname(turn.temporary))
     turn.finish(lambda: _overwrite(turn, fsync))
     return refusal
 
@@ -140,18 +139,18 @@ def _finish(turn: Turn, refusal: str | None, fsync: bool) -> str | None:
 def _overwrite(turn: Turn, fsync: bool) -> None:
     with open_own(turn.temporary, "rb") as source:
         turn.is_spared = True  # from here on it may be the only whole copy
+        leftovers.spare(turn.temporary, turn.target)
         try:
-            with turn.overwriting(open_own(turn.target, "wb")) as target:
+            with turn.open_target() as target:
                 _copy(source, target, fsync)
         except BaseException as error:
-            leftovers.spare(turn.temporary)
             kept = f"The complete new file is {turn.temporary}: move it to a safe place"
             if isinstance(error, OSError):
                 raise OSError(error.errno, f"{error.strerror}. {kept}", turn.target) from error
             warn(f"{turn.target} is only partly written. {kept}.")
             raise
-    with contextlib.suppress(OSError):  # some mounts delete nothing
-        os.unlink(turn.temporary)
+    leftovers.remove(turn.temporary)
+    leftovers.sweep(os.path.dirname(turn.temporary), turn.target)
 
 
 def _copy(source: BinaryIO, target: BinaryIO, fsync: bool) -> None:

@@ -13,20 +13,28 @@ import weakref
 from typing import Any
 
 _files: weakref.WeakSet[Any] = weakref.WeakSet()
-_opening = threading.RLock()  # a fork waits for a file that is being opened
+_opening: list[tuple[int, threading.Lock]] = []  # by which thread, and held meanwhile
 
 
 def open_own(path: str, mode: str, flags: int | None = None) -> Any:
     """Like `open`, but of no use in a forked child. `flags` replace those that `mode` implies."""
-    with _opening if not _may_block(path) else contextlib.nullcontext():
-        file = open(path, mode, opener=lambda _, own: os.open(path, flags or own, 0o666))  # noqa: SIM115
-        _files.add(file)
-    return file
+    entry = threading.get_ident(), threading.Lock()
+    with entry[1]:
+        try:
+            _opening.append(entry)
+            file = open(path, mode, opener=lambda _, own: os.open(path, flags or own, 0o666))  # noqa: SIM115
+            _files.add(file)
+            return file
+        finally:
+            with contextlib.suppress(ValueError):
+                _opening.remove(entry)
 
 
-def _may_block(path: str) -> bool:
-    """Opening a pipe waits for its other end, which may be a child that is yet to be forked."""
-    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+def _before_fork() -> None:
+    """Not for long: opening a pipe waits for its other end, which may be this very child."""
+    for thread, lock in _opening[:]:
+        if thread != threading.get_ident() and lock.acquire(timeout=1):
+            lock.release()
 
 
 def disconnect(file: Any, mode: str) -> None:
@@ -36,12 +44,10 @@ def disconnect(file: Any, mode: str) -> None:
 
 
 def _in_child() -> None:
-    _opening._at_fork_reinit()  # type: ignore[attr-defined]
+    _opening.clear()
     for file in [file for file in _files if not file.closed]:
         disconnect(file, "rb")  # so that writing fails
     _files.clear()
 
 
-os.register_at_fork(
-    before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_in_child
-)
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)

@@ -11,12 +11,14 @@ import re
 import secrets
 import stat
 import time
+from pathlib import Path
 
 _NAME = re.compile(r"\.fastmove-(?:([0-9a-f]{12})-(\d{1,8})-)?[0-9a-f]{16}\.tmp")
+_KEEP = ".keep"
 _IDLE_S = 24 * 3600  # after which a writer on another host is taken to be dead
 _SHARE = 20  # sweeping takes at most this fraction of the time, however large the folder
 
-_next_sweep: dict[str, float] = {}
+_next_sweep: dict[tuple[str, str], float] = {}
 
 
 @functools.lru_cache(maxsize=1)
@@ -40,28 +42,43 @@ def claim(descriptor: int) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def spare(path: str) -> None:
-    """Marks a file that is complete, and that its user has been told of, as one to keep."""
+def spare(path: str, target: str) -> None:
+    """Marks a complete file as one to keep until its target has been saved. With a second file,
+    because some mounts can neither rename nor change a mode."""
     with contextlib.suppress(OSError):
-        os.chmod(path, stat.S_IMODE(os.stat(path).st_mode) & 0o444)
+        Path(path + _KEEP).write_bytes(os.fsencode(target))
 
 
-def sweep(folder: str) -> None:
+def remove(path: str) -> None:
+    for name in (path, path + _KEEP):
+        with contextlib.suppress(OSError):  # some mounts delete nothing
+            os.unlink(name)
+
+
+def sweep(folder: str, saved: str = "") -> None:
+    """`saved` is a target that has just been written."""
     start = time.monotonic()
-    if start < _next_sweep.get(folder, 0):
+    if start < _next_sweep.get((folder, saved), 0):
         return
     with contextlib.suppress(OSError):
-        for match in filter(None, map(_NAME.fullmatch, os.listdir(folder))):
+        names = set(os.listdir(folder))
+        for match in filter(None, map(_NAME.fullmatch, names)):
             with contextlib.suppress(OSError):
-                if _is_dead(path := os.path.join(folder, match[0]), match[1], match[2]):
-                    os.unlink(path)
-    _next_sweep.clear()
-    _next_sweep[folder] = start + _SHARE * (time.monotonic() - start)
+                path, is_spared = os.path.join(folder, match[0]), match[0] + _KEEP in names
+                if is_spared and not (
+                    saved and Path(path + _KEEP).read_bytes() == os.fsencode(saved)
+                ):
+                    continue
+                if _is_dead(path, match[1], match[2]):
+                    remove(path)
+    if len(_next_sweep) > 100:
+        _next_sweep.clear()
+    _next_sweep[folder, saved] = start + _SHARE * (time.monotonic() - start)
 
 
 def _is_dead(path: str, host: str | None, pid: str) -> bool:
     found = os.lstat(path)
-    if not (stat.S_ISREG(found.st_mode) and found.st_mode & 0o222):
+    if not stat.S_ISREG(found.st_mode):
         return False
     if host == _host(os.getpid()):
         try:

@@ -6,8 +6,10 @@ import os
 import re
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+(::[A-Za-z][\w+.-]+)*://")
-_USER = re.compile(r"(?<=://)(?:[^/:@\s]*:\S*|[^/@\s]*)@")
-_QUERY = re.compile(r"(?<=\?)[^\s'\"]*=[^\s'\"]*")
+_USER = re.compile(
+    r"(?<=://)(?:[^/:@]*:(?!\d+[/?]).*|[^/]*)@", re.DOTALL
+)  # a password may have a /
+_QUERY = re.compile(r"(://.*?\?).*", re.DOTALL)
 
 
 def path_of(target: object) -> str | None:
@@ -31,5 +33,5 @@ def identity_of(name: str) -> str:
 
 
 def shown(text: str) -> str:
-    """With no user, password or query in any URL. A query may hold a signature or a token."""
-    return _QUERY.sub("***", _USER.sub("***@", text)) if "://" in text else text
+    """With no user or password in a URL, and cut off at its query, which may hold a token."""
+    return _QUERY.sub(r"\1***", _USER.sub("***@", text)) if "://" in text else text

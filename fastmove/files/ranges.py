@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 _GAP_BYTES = 16 << 10  # cheaper to fetch than a request is to make
-_LEAST_BYTES, _MOST_BYTES = 8 << 20, 64 << 20  # of one of several requests
+_LEAST_BYTES, _MOST_BYTES = 8 << 20, 32 << 20  # of one of several requests
 
 Range = tuple[int, int]  # a start and an end
 

@@ -70,11 +70,20 @@ def _open_url(
 
 def _source(file: Any) -> Source:
     name = shown(name_of(file))
-    if not (file.seekable() if hasattr(file, "seekable") else hasattr(file, "seek")):
+    if not _can_seek(file):
         file = io.BytesIO(file.read())  # a zip's directory comes last
     source = open_source(file)
     source.name = name
     return source
+
+
+def _can_seek(file: Any) -> bool:
+    if type(file).__module__ == "gzip":  # it always says yes
+        file = getattr(file, "fileobj", file)
+    try:
+        return bool(file.seekable() if hasattr(file, "seekable") else hasattr(file, "seek"))
+    except AttributeError:  # a member of a tar that is itself a stream
+        return False
 
 
 def _checkpoint_in(folder: str, names: list[str]) -> str:

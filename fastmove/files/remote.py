@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import io
 import os
 import posixpath
 import re
 import threading
-import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -39,6 +39,7 @@ class Remote:
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         self.name, self._url, self._options = shown(url), url, dict(options or {})
+        self._before: dict[str, Any] = {}
         self._fs, self._path = self._call(fsspec.url_to_fs, url, **self._options)
 
     def _call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -50,8 +51,8 @@ class Remote:
 
     def _explained(self, error: Exception) -> Exception:
         text = shown(str(error.strerror if getattr(error, "strerror", None) else error))  # type: ignore[attr-defined]
-        query = urllib.parse.urlsplit(self._url.rpartition("::")[2]).query
-        for secret in (*_secrets(self._options, False), *re.findall("=([^&]+)", query)):
+        query = self._url.partition("?")[2]
+        for secret in (*_secrets(self._options, False), query, *re.findall("=([^&]+)", query)):
             text = text.replace(secret, "***") if len(secret) > 3 else text
         if isinstance(error, ImportError):
             return ImportError(f"{self.name} needs a package that is not installed. {text}")
@@ -85,21 +86,28 @@ class Remote:
     @contextlib.contextmanager
     def reading(self, is_whole: bool) -> Iterator[Any]:
         """The block ends with an error if the object has been replaced meanwhile."""
-        before = getattr(self, "_before", None) or self._info()
+        if _is_cache(self._fs):  # its copy may be of another version than the one that it describes
+            with self._call(self._fs.open, self._path, "rb") as cached:
+                yield cached
+            return
+        before = self._before or self._info()
         size, whole = before.get("size"), list[bytes]()
+        # The base class's method opens a file, which would read ahead.
+        is_plain = getattr(self._fs.cat_file, "__func__", None) is AbstractFileSystem.cat_file
+        get = functools.partial(
+            self._fs.cat_file, self._path, **({"cache_type": "none"} if is_plain else {})
+        )
 
         def fetch(start: int, end: int) -> bytes:
-            data = (
-                whole[0]
-                if whole
-                else self._call(self._fs.cat_file, self._path, start=start, end=end)
-            )
+            data = whole[0] if whole else self._call(get, start=start, end=end)
             if len(data) == size != end - start:  # a server that ignores ranges
                 whole[:], data = [data], data[start:end]
             if len(data) != end - start:
                 raise CorruptDataError(f"{self.name} was cut short while it was being read.")
             return data
 
+        if size and "http" in _protocols(self._fs):
+            fetch(0, 1)  # or such a server would send all of it for each of the first requests
         file: Any
         if size is None:
             file = io.BytesIO(self._call(self._fs.cat_file, self._path))
@@ -135,6 +143,8 @@ class Remote:
         is_store = fs.async_impl or "hf" in _protocols(fs) or not can_move
         path = self._path
         if not is_store:
+            if self._call(fs.isdir, path):
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.name)
             path = posixpath.join(posixpath.dirname(path), os.path.basename(turn.temporary))
         file = self._call(fs.open, path, "wb", **({"autocommit": False} if is_store else {}))
         with contextlib.suppress(ValueError):  # the file system is shared, and would hold it
@@ -143,7 +153,13 @@ class Remote:
 
         def publish() -> None:
             nonlocal is_published
-            self._call(file.commit) if is_store else self._call(fs.mv, path, self._path)
+            if is_store:
+                self._call(file.commit)
+            elif type(fs).mv is base.mv:  # which takes names for patterns
+                self._call(fs.cp_file, path, self._path)
+                self._call(fs.rm_file, path)
+            else:
+                self._call(fs.mv, path, self._path)
             is_published = True
 
         try:
@@ -158,6 +174,9 @@ class Remote:
                     file.close()
                     fs.rm_file(path)
             fs.invalidate_cache(self._path)
+            if _is_cache(fs):
+                with contextlib.suppress(Exception):
+                    fs.pop_from_cache(self._path)
 
 
 class _Upload(io.BufferedIOBase):
@@ -182,13 +201,22 @@ def abandon(file: Any) -> None:
 
 def joined(folder: str, name: str) -> str:
     """A query, such as a token for the whole folder, stays at the end."""
-    path, mark, query = folder.partition("?")
+    path, mark, query = _split_query(folder)
     return f"{path.rstrip('/')}/{name}{mark}{query}"
 
 
 def folder_of(url: str) -> str:
-    path, mark, query = url.partition("?")
+    path, mark, query = _split_query(url)
     return f"{path.rpartition('/')[0]}{mark}{query}"
+
+
+def _split_query(url: str) -> tuple[str, str, str]:
+    """An object store's key may have a question mark."""
+    return url.partition("?") if re.search("https?://", url) else (url, "", "")
+
+
+def _is_cache(fs: Any) -> bool:
+    return hasattr(type(fs), "pop_from_cache")
 
 
 def _protocols(fs: Any) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .atomic import replacing
@@ -24,8 +24,8 @@ class Target:
         self._turn = None if self._path is None else Turn(self._path)
         if self._path is None and not hasattr(f, "write"):
             raise TypeError(f"cannot save to {type(f).__name__}: pass a path or a binary stream")
+        self.give_up = giving_up(f)
         self._remote = None
-        self._is_whole = getattr(f, "loc", None) == 0  # an fsspec stream with nothing in it yet
         if self._path is not None and is_url(self._path):
             from .remote import Remote  # importing fsspec takes a while
 
@@ -48,9 +48,12 @@ class Target:
             if descriptor is not None:
                 os.fsync(descriptor)
 
-    def give_up(self) -> None:
-        """After a failure. Closing an fsspec stream would replace its object with half a file."""
-        if self._is_whole and "fsspec" in sys.modules:
-            from .remote import abandon
 
-            abandon(self._stream)
+def giving_up(stream: Any) -> Callable[[], None]:
+    """What to call if a save to this stream fails. Closing an fsspec stream that holds nothing else
+    would replace its object with half a file."""
+    if "fsspec" not in sys.modules or type(getattr(stream, "loc", None)) is not int or stream.loc:
+        return lambda: None
+    from .remote import abandon
+
+    return lambda: abandon(stream)

@@ -13,13 +13,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .forks import disconnect
+from .forks import disconnect, open_own
 from .leftovers import new_name
 from .names import identity_of
 
 T = TypeVar("T")
 
-_replacing = threading.RLock()
+_replacing, _emptying = threading.RLock(), threading.RLock()
 _unfinished: list[weakref.ref[Turn]] = []  # in the order of the calls
 
 
@@ -34,25 +34,25 @@ class Turn:
         self._overwritten: Any = None
         _unfinished.append(weakref.ref(self, _unfinished.remove))
 
-    def overwriting(self, file: T) -> T:
-        """For the target itself. Once this save is overtaken, the rest of it goes nowhere."""
-        self._overwritten = file
+    def open_target(self) -> Any:
+        """Empties the target, to write it in place. That ends any earlier save's claim to it, and
+        once a later one does the same, the rest of this one goes nowhere."""
+        return _locked(_emptying, self._open_target)
+
+    def _open_target(self) -> Any:
         if self._overtaken:
-            self._overtake()
-        return file
+            return open(os.devnull, "wb")
+        self._overtake_earlier()
+        self._overwritten = open_own(self.target, "wb")
+        if self._overtaken:  # by a signal handler, whose file may just have been emptied
+            self._overwritten.close()
+            self._overtaken = False
+            return self._open_target()
+        return self._overwritten
 
     def finish(self, publish: Callable[[], object]) -> None:
         """Calls what puts the finished file into place, unless a later save has got there."""
-        if threading.get_ident() == threading.main_thread().ident:
-            with _replacing:
-                return self._finish(publish)
-        # Not for ever: a signal handler that has interrupted the holder may be waiting for this.
-        held = _replacing.acquire(timeout=1)
-        try:
-            return self._finish(publish)
-        finally:
-            if held:
-                _replacing.release()
+        _locked(_replacing, lambda: self._finish(publish))
 
     def _finish(self, publish: Callable[[], object]) -> None:
         try:
@@ -64,6 +64,9 @@ class Turn:
             if self._overtaken:
                 return
             raise
+        self._overtake_earlier()
+
+    def _overtake_earlier(self) -> None:
         for reference in _unfinished[:]:
             earlier = reference()
             if earlier is self:
@@ -73,11 +76,27 @@ class Turn:
 
     def _overtake(self) -> None:
         self._overtaken = True
-        if self._overwritten and not self._overwritten.closed:
-            disconnect(self._overwritten, "wb")
+        with contextlib.suppress(ValueError):  # it is closed
+            if self._overwritten:
+                disconnect(self._overwritten, "wb")
         with contextlib.suppress(OSError):  # it may be between its check and its renaming
-            os.unlink(self.temporary)
+            if not self.is_spared:
+                os.unlink(self.temporary)
+
+
+def _locked(lock: Any, work: Callable[[], T]) -> T:
+    if threading.get_ident() == threading.main_thread().ident:
+        with lock:
+            return work()
+    # Not for ever: a signal handler that has interrupted the holder may be waiting for this.
+    held = lock.acquire(timeout=1)
+    try:
+        return work()
+    finally:
+        if held:
+            lock.release()
 
 
 os.register_at_fork(after_in_child=_unfinished.clear)  # they are the parent's to finish
 os.register_at_fork(after_in_child=_replacing._at_fork_reinit)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_emptying._at_fork_reinit)  # type: ignore[attr-defined]

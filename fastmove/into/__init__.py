@@ -25,6 +25,14 @@ _PARTLY = "The target is partly overwritten: load another checkpoint into it bef
 def fill(target: object, reader: Reader, options: LoadOptions, strict: bool, atomic: bool) -> Keys:
     check_target(target)
     plan = Plan(Deferred(), strict)
+    try:
+        return _fill(plan, target, reader, options, atomic)
+    finally:  # these refer to the plan, and that cycle would keep the state and the target alive
+        plan.steps.clear()
+        plan.trials.clear()
+
+
+def _fill(plan: Plan, target: object, reader: Reader, options: LoadOptions, atomic: bool) -> Keys:
     state = reader.load_part(dataclasses.replace(options, deferred=plan.deferred))
     plan_any(plan, target, state, "")
     if plan.errors:

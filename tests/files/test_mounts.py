@@ -6,7 +6,9 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -131,15 +133,52 @@ def test_a_failed_overwrite_keeps_the_new_file_and_names_it(place, monkeypatch):
     def full(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    path = place("tmpfile", "rename")
+    path, copy = place("tmpfile", "rename"), shutil.copyfileobj
     monkeypatch.setattr(shutil, "copyfileobj", full)
     with pytest.raises(OSError, match=r"No space.*complete new file") as caught:
         fastmove.save("new", path)
-    (kept,) = path.parent.glob(".fastmove*")
-    assert str(kept) in str(caught.value) and torch.load(kept) == "new"
-    os.utime(kept, (0, 0))
-    monkeypatch.setattr(leftovers, "_host", lambda pid: "")
-    assert not leftovers._is_dead(str(kept), "other", "1")
+    (kept,) = path.parent.glob(".fastmove*.tmp")
+    assert str(kept) in str(caught.value)
+    monkeypatch.setattr(shutil, "copyfileobj", copy)
+    monkeypatch.setattr(leftovers, "_is_dead", lambda *_: True)
+    monkeypatch.setattr(leftovers, "_SHARE", 0)
+    leftovers._next_sweep.clear()
+    fastmove.save("other", path.with_name("g"))
+    assert torch.load(kept) == "new"
+    with pytest.warns(UserWarning, match="overwriting"):
+        fastmove.save("newer", path)
+    assert sorted(left(path)) == ["f", "g"]
+
+
+@pytest.mark.parametrize("first", ["earlier", "later"])
+def test_two_threads_that_overwrite_one_file(place, monkeypatch, first):
+    """The first to copy stops halfway, until the other's save is over."""
+    path, copy, begun = place("rename"), shutil.copyfileobj, threading.Event()
+    halfway, over = threading.Event(), threading.Event()
+
+    def pausing(source, target, size):
+        if not halfway.is_set():
+            target.write(source.read(1 << 20))
+            halfway.set()
+            assert over.wait(60)
+        copy(source, target, size)
+
+    def save(name):
+        def progress(done, total):
+            begun.set()
+            assert name == first or halfway.wait(60)
+
+        fastmove.save([name, torch.randn(900_000)], path, progress=progress)
+        if name != first:
+            over.set()
+
+    monkeypatch.setattr(shutil, "copyfileobj", pausing)
+    monkeypatch.setattr("fastmove.files.atomic.warn", lambda text: None)
+    with ThreadPoolExecutor(2) as pool:
+        earlier = pool.submit(save, "earlier")
+        assert begun.wait(60)
+        pool.submit(save, "later").result(), earlier.result()
+    assert fastmove.load(path)[0] == "later" and left(path) == ["f"]
 
 
 def test_a_handler_that_saves_during_an_overwrite_wins(place, monkeypatch):

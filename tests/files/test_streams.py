@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import tarfile
 import threading
 import zipfile
 
@@ -125,3 +126,20 @@ def test_other_threads_help_but_never_call_the_stream(tune):
     fastmove.save(obj, Stream())
     assert callers == {threading.get_ident()} and max(counts) > counts[0]
     assert_same(fastmove.load(io.BytesIO(b"".join(parts))), obj)
+
+
+def test_streams_that_only_seem_to_seek():
+    class Pipe(io.BytesIO):
+        seek = None
+
+        def seekable(self):
+            return False
+
+    data, packed = saved(tensor := torch.randn(9)), io.BytesIO()
+    assert_same(fastmove.load(gzip.GzipFile(fileobj=Pipe(gzip.compress(data)))), tensor)
+    with tarfile.open(mode="w", fileobj=packed) as archive:
+        member = tarfile.TarInfo("f")
+        member.size = len(data)
+        archive.addfile(member, io.BytesIO(data))
+    with tarfile.open(mode="r|", fileobj=Pipe(packed.getvalue())) as archive:
+        assert_same(fastmove.load(archive.extractfile(archive.next())), tensor)

@@ -1,5 +1,8 @@
+import functools
+import http.server
 import json
 import pickle
+import re
 import threading
 import traceback
 import tracemalloc
@@ -120,6 +123,11 @@ def test_a_failed_upload_leaves_the_old_object(options, url, fs):
             fsspec.open(url, "wb", **options) as file,
         ):
             fastmove.save(obj, file, progress=failing)
+    with (
+        pytest.raises((TypeError, pickle.PicklingError)),
+        fsspec.open(url, "wb", **options) as file,
+    ):
+        fastmove.pickle.dump(threading.Lock(), file)
     assert fastmove.load(url, storage_options=options) == "old"
     assert fs.list_multipart_uploads("bucket") == []
 
@@ -217,3 +225,82 @@ def test_local_names_that_look_like_urls(tmp_path, monkeypatch):
     for name in ("s3://bucket/f", "run::1?a=b", "c:f", f"file://{tmp_path}/g"):
         fastmove.save(name, name)
         assert fastmove.load(name) == torch.load(name.removeprefix("file://")) == name
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "h/f?d=UTF-8''a b&sig=Zq8x",
+        "h/f?Zq8x",
+        "me@x.org:Zq8x@h/f",
+        "me:Zq 8x/Zq8x@h:80/f",
+        "Zq8x@h/f",
+    ],
+)
+def test_credentials_in_odd_places(rest):
+    with pytest.raises(ImportError) as caught:
+        fastmove.load(f"nowhere://{rest}")
+    assert "Zq" not in str(caught.value) and re.search("h(:80)?/f", str(caught.value))
+
+
+@pytest.mark.parametrize("folder", ["why?", "a*", "lr[1]"])
+def test_names_are_not_patterns(tmp_path, folder):
+    url = f"memory://{tmp_path.name}/{folder}"
+    fastmove.save(folder, f"{url}/f")
+    assert fastmove.load(f"{url}/f") == folder
+    with pytest.raises(IsADirectoryError):
+        fastmove.save(1, url)
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
+def test_a_save_through_a_cache_is_seen_through_it(options, url, cache, tmp_path):
+    how = {"s3": options, cache: {"cache_storage": str(tmp_path)}}
+    for size in (5, 5, 9000):
+        fastmove.save(tensor := torch.randn(size), f"{cache}::{url}", storage_options=how)
+        assert_same(fastmove.load(f"{cache}::{url}", storage_options=how), tensor)
+        assert_same(fastmove.load(url, storage_options=options), tensor)
+
+
+def test_a_web_server_that_ignores_ranges(tmp_path):
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *arguments):
+            commands.append(self.command)
+
+    commands = []
+    torch.save(tensor := torch.randn(6_000_000), tmp_path / "f")
+    handler = functools.partial(Handler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            assert_same(fastmove.load(f"http://127.0.0.1:{server.server_port}/f"), tensor)
+        finally:
+            server.shutdown()
+    assert commands.count("GET") == 1
+
+
+def test_a_back_end_with_only_the_basics():
+    class File(fsspec.spec.AbstractBufferedFile):
+        def _fetch_range(self, start, end):
+            fetched.append(len(data := store[self.path][start:end]))
+            return data
+
+        def _upload_chunk(self, final=False):
+            self.parts = getattr(self, "parts", b"") + self.buffer.getvalue()
+            store.update({self.path: self.parts} if final else {})
+
+    class Basic(fsspec.AbstractFileSystem):
+        protocol = "basic"
+
+        def info(self, path):
+            return {"name": path, "type": "file", "size": len(store[path])}
+
+        def _open(self, path, mode="rb", **keywords):
+            return File(self, path, mode, **keywords)
+
+    store, fetched, obj = {}, [], [torch.randn(n) for n in (250_000, 2_000_000)]
+    fsspec.register_implementation("basic", Basic, clobber=True)
+    fastmove.save(obj, "basic://f")
+    with pytest.raises(KeyboardInterrupt):
+        fastmove.save(obj[1], "basic://f", progress=failing)
+    assert_same(fastmove.load("basic://f", select=0), obj[0])
+    assert sum(fetched) < 1.1e6

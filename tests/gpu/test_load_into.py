@@ -1,3 +1,4 @@
+import gc
 import io
 
 import pytest
@@ -38,6 +39,7 @@ def test_ten_thousand_tensors_need_no_device_memory(write, tune, tmp_path):
     rows = torch.randn(10_000, 256)
     (tmp_path / "f").write_bytes(write(rows))
     target = holder(torch.empty(256, device="cuda") for _ in rows)
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     with counting() as counts:
         fastmove.load_into(target, tmp_path / "f")
@@ -78,6 +80,7 @@ def test_a_snapshot_goes_back_into_the_same_device_memory(stream, busy):  # noqa
     with fastmove.snapshot(target.state_dict()) as snapshot:
         busy()
         target.t3.copy_(torch.zeros(1000).pin_memory(), non_blocking=True)
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
         snapshot.restore_into(target)
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
@@ -99,6 +102,7 @@ def test_a_new_optimizers_state_goes_straight_to_its_device():
     layer(torch.ones(500)).sum().backward()
     optimizer.step()
     target = torch.optim.Adam(nn.Linear(500, 500).cuda().parameters())
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     fastmove.load_into(target, io.BytesIO(saved(optimizer.state_dict())))
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()

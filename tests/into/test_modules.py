@@ -1,7 +1,9 @@
 """`load_into` beside `load_state_dict`."""
 
 import argparse
+import gc
 import io
+import weakref
 
 import numpy as np
 import pytest
@@ -470,3 +472,16 @@ def test_a_legacy_stream_is_left_at_its_next_object():
     for state in states[1:]:
         fastmove.load_into(layer, file, weights_only=False)
         assert_same(layer.state_dict(), state)
+
+
+def test_nothing_waits_for_the_garbage_collector():
+    target = {"model": nn.Sequential(nn.Linear(2, 2), Versioned(2, 2)), "best": None}
+    state = {"model": target["model"].state_dict(), "best": torch.ones(1)}
+    gc.disable()
+    try:
+        into(target, state)
+        references = [weakref.ref(value) for value in target.values()]
+        del target
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
