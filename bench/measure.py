@@ -126,9 +126,12 @@ def race(
     stopwatch, order = Stopwatch(on_gpu, nbytes), random.Random(0)
     failures = {index: contender.not_run for index, contender in enumerate(contenders)}
     spent_s = dict.fromkeys(failures, 0.0)
-    gc.collect()
-    gc.freeze()  # or every collection walks the workload and all of torch
-    try:
+    with contextlib.ExitStack() as stack:
+        for around in {contender.around for contender in contenders if not contender.not_run}:
+            stack.enter_context(around())
+        gc.collect()
+        gc.freeze()  # or every collection walks the workload and all of torch
+        stack.callback(gc.unfreeze)
         for number in range(1 + plan.rounds * (20 if tiny and plan.shrink == 1 else 1)):
             for index in order.sample(range(len(contenders)), len(contenders)):
                 enough = plan.is_enough(number - 1, spent_s[index], contenders[index].role)
@@ -136,6 +139,4 @@ def race(
                     start = default_timer()
                     failures[index] = attempt(contenders[index], stopwatch)
                     spent_s[index] += default_timer() - start
-    finally:
-        gc.unfreeze()
     return rows(contenders, failures, stopwatch.describe)

@@ -12,13 +12,16 @@ QUICK_JOBS = ("dumps", "loads", "save", "load", "snapshot", "restore", "stall", 
 QUICK_JOBS += DROP_IN_JOBS + STEP_JOBS + TUNING_JOBS
 SELECT, DTYPE, INTO = LOAD_JOBS = ("load-select", "load-dtype", "load-into")
 BUFFER_JOBS = ("buffer-stall", "buffer-save", "buffer-dump")
-JOBS = QUICK_JOBS + LOAD_JOBS + BUFFER_JOBS
+COLD, FSYNC, FROM_S3 = STORAGE_JOBS = ("load-cold", "save-fsync", "load-s3")
+JOBS = QUICK_JOBS + LOAD_JOBS + BUFFER_JOBS + STORAGE_JOBS
 
 MAIN = ("gpt2", "mixed", "small")
 WITH_TENSORS = (*MAIN, "resnet50", "trainer", "one")
 DROP_IN = (*MAIN, "roots")
 COMMON = (*WITH_TENSORS, "plain", "plain-bytes", "roots", "buffers")
 LOADING = ("gpt2", "small")
+ON_DISK = ("gpt2", "5gb")
+ON_S3 = ("gpt2", "mixed")
 GROWTH = ("5gb", "100k")
 TENTH = ", a tenth"  # ends the name of a contender that gets a tenth of a growth workload
 NOT_ATOMIC = "fastmove, atomic off"

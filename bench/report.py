@@ -13,6 +13,7 @@ from .plans import (
     INTO,
     LOAD_JOBS,
     STEP_JOBS,
+    STORAGE_JOBS,
     TENTH,
     TUNING_JOBS,
 )
@@ -95,7 +96,8 @@ def _overview(rows: list[dict], jobs: Sequence[str]) -> str:
             peers = [e for e in ran(row, "peer") if ("mmap" in e["name"]) == mapped]
             limits = (e for e in ran(row, "limit") if not e["name"].endswith(TENTH))
             limit = None if mapped else _fastest(limits)
-            names = ("torch", "torch, mmap") if STOCK.get(row["job"]) == "torch" else PICKLES
+            by_torch = STOCK.get(row["job"]) == "torch" or row["job"] in STORAGE_JOBS
+            names = ("torch", "torch, mmap") if by_torch else PICKLES
             stock = _fastest(e for e in peers if e["name"] in names)
             figures = duration(ours["median_s"]), against(ours, stock)
             rest = against(ours, _fastest(peers), True), limit and duration(limit["median_s"])
@@ -259,6 +261,16 @@ BUFFERS_NOTE = (
     f"{PEAK_NOTE} The jobs are `save_async` (the time until it returns, the peak until the file "
     "is written), `save` and `fastmove.pickle.dump`."
 )
+STORAGE_NOTE = (
+    "Warm medians, against torch. `load-cold` reads a file that is not cached, and `save-fsync` "
+    "waits for the disk; their limit is raw O_DIRECT. `load-s3` reads from moto on loopback, with "
+    "30 ms added to each request; its limit is one GET."
+)
+
+
+def _storage(results: Results, level: str) -> str:
+    table = _overview(results["timings"], STORAGE_JOBS)
+    return _section(f"{level} Disk and S3", STORAGE_NOTE, table)
 
 
 def _loading(results: Results, level: str) -> str:
@@ -288,6 +300,7 @@ def full(results: Results) -> str:
         _section("## Overview", OVERVIEW_NOTE, overview),
         _loading(results, "##"),
         _buffers(results, "##"),
+        _storage(results, "##"),
         _section("## Targets", tally(targets), _targets(targets)),
         _section("## All timings", _timings(results["timings"])),
         _footprint(results, "##"),
@@ -328,6 +341,7 @@ def summary(results: Results) -> str:
         _section("### Speed", OVERVIEW_NOTE, overview),
         _loading(results, "###"),
         _buffers(results, "###"),
+        _storage(results, "###"),
         _section("### Targets", tally(targets)),
         missed,
         _footprint(results, "###"),

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from . import workloads
-from .contenders import HEATS, SOLE_HEAT, batching
+from .contenders import HEATS, SOLE_HEAT, WHOLE_ONLY, batching
 from .contenders.base import Contender
 from .measure import Entry
 from .plans import TENTH, Plan, Selection
@@ -76,7 +76,8 @@ def run(
         workload, title = workloads.build(name, plan.shrink, device), workloads.BUILDERS[name][0]
         for heat in [h for h in heats if SOLE_HEAT.get(name, h) is h]:
             contenders = [_unless_omitted(c, name, plan) for c in heat(workload, directory)]
-            if workload.for_growth:  # in the same race, so that both meet the same machine
+            if workload.for_growth and heat is not WHOLE_ONLY:
+                # In the same race, so that both meet the same machine.
                 contenders += map(_as_tenth, heat(workload.tenth(), directory))
             for row in _rows(workload, title, contenders, selection, judge):
                 merge(found, row)

@@ -7,7 +7,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .plans import BUFFER_JOBS, BUFFER_KINDS, DTYPE, INTO, MAIN, NOT_ATOMIC, SELECT, TENTH
+from .plans import (
+    BUFFER_JOBS,
+    BUFFER_KINDS,
+    COLD,
+    DTYPE,
+    FROM_S3,
+    FSYNC,
+    INTO,
+    MAIN,
+    NOT_ATOMIC,
+    ON_DISK,
+    ON_S3,
+    SELECT,
+    TENTH,
+)
 
 Results = dict[str, Any]
 
@@ -54,6 +68,7 @@ RIVALS = {
     "safetensors": ("safetensors",),
     "the copy limit": ("threaded copy",),
     "the raw write": ("raw file", "raw file, threaded"),
+    "raw O_DIRECT": ("raw O_DIRECT",),
     "one pinned copy": ("one pinned copy",),
     "the stager": ("DCP stager",),
     "a tensor": ("tensor",),
@@ -104,6 +119,10 @@ def _cpu(results: Results) -> Iterator[Target]:
         (memory, ("plain", "plain-bytes"), "stock pickle", "<=", 1.5),
         ((INTO,), ("gpt2",), "torch", ">=", 1.7),
         ((INTO,), ("gpt2",), "torch", ">=", 3, NOT_ATOMIC),
+        ((COLD,), ("gpt2",), "torch", ">=", 2),
+        ((FSYNC,), ("gpt2",), "torch", ">=", 2.6),
+        ((COLD, FSYNC), ON_DISK, "raw O_DIRECT", "<=", 1.3),
+        ((FROM_S3,), ON_S3, "torch", ">=", 3),
         *((BUFFER_JOBS[:1], ("buffers",), "a tensor", "<=", 2, kind) for kind in BUFFER_KINDS[1:]),
     ):
         yield from _speed(results, *specification)

@@ -83,7 +83,7 @@ def test_case(
         pytest.skip(contender.not_run)
     step = contender.steps[number]
     benchmark.group = f"{device} {name} {step.job}"
-    with warnings.catch_warnings():
+    with contender.around(), warnings.catch_warnings():
         if contender.role == "peer":
             warnings.simplefilter("ignore")
         _run(benchmark, contender, step, workload.on_gpu and step.job != "stall")

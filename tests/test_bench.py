@@ -1,6 +1,10 @@
 """The benchmark suite works at a tiny scale. Nothing here asserts on a time."""
 
+import contextlib
+import errno
+import fcntl
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,12 +13,12 @@ import pytest
 import torch
 
 import fastmove
-from bench import children, gpu, measure, report, targets, workloads
+from bench import children, gpu, machine, measure, report, targets, workloads
 from bench.__main__ import main
-from bench.contenders import loading, memory
+from bench.contenders import limits, loading, memory, storage
 from bench.contenders.base import Contender, Step
 from bench.equality import WrongResultError, check
-from bench.plans import BUFFER_JOBS, LOAD_JOBS, NOT_ATOMIC, PLANS, Selection
+from bench.plans import BUFFER_JOBS, LOAD_JOBS, NOT_ATOMIC, PLANS, STORAGE_JOBS, Selection
 
 from . import cudasim
 
@@ -43,19 +47,21 @@ def results(output):
     return json.loads((output / "results.json").read_text())
 
 
-def test_cpu_half(results):
+def test_cpu_half(results, tmp_path):
+    no_disk = STORAGE_JOBS[:2] if machine.direct_io_obstacle(tmp_path) else ()
     assert results["hardware"]["cores"] and results["versions"]["torch"]
     assert {row["workload"] for row in results["timings"]} == set(SMOKE.cpu)
     for row in results["timings"]:
         assert row["device"] == "cpu"
-        assert report.ran(row, "ours")
+        assert bool(report.ran(row, "ours")) != (row["job"] in no_disk)
         for entry in row["entries"]:
             assert "not_run" in entry or {"first_s", "median_s", "min_s", "max_s"} <= set(entry)
     row = targets.find_row(results["timings"], "cpu", "gpt2", "load")
     assert {"torch", "torch, mmap", "raw file"} <= {entry["name"] for entry in report.ran(row)}
     for target in targets.judge(results):
         if not target.group.startswith("count") and "safetensors" not in target.group:
-            assert (target.verdict == "not measured") == target.group.startswith("GPU"), target
+            absent = target.group.startswith("GPU") or target.case.startswith(no_disk)
+            assert (target.verdict == "not measured") == absent, target
 
 
 def test_simulated_half_gives_counts_and_no_times(results):
@@ -132,6 +138,62 @@ def test_verdicts_on_peaks(results, extra, verdict):
         for entry in row["entries"]:
             entry["fresh_peak_bytes"] = peaks.get(entry["name"], 0) * mib
     assert [t.verdict for t in targets.judge(results) if "peak beyond" in t.group] == [verdict] * 10
+
+
+def test_storage_rows(results, tmp_path):
+    if obstacle := machine.direct_io_obstacle(tmp_path):
+        pytest.skip(obstacle)
+    rows = [row for row in results["timings"] if row["job"] in STORAGE_JOBS]
+    assert len(rows) == 6 and not {*STORAGE_JOBS} & {*PLANS["quick"].jobs}
+    for row in rows:
+        for entry, seconds in zip(report.ran(row), (1.25, 3.0, 1.0), strict=True):
+            entry["median_s"] = seconds
+        line = f"| {row['job']} | {row['title']} | 1.25 s | 2.40x | 2.40x (torch) | 1.00 s |"
+        assert line in report.full(results) and line in report.summary(results)
+    judged = [t for t in targets.judge(results) if t.case.startswith(STORAGE_JOBS)]
+    assert [t.verdict for t in judged] == ["met", "missed", *["met"] * 4, "missed", "missed"]
+
+
+@pytest.mark.parametrize("reason", ["tmpfs", "O_DIRECT is refused", "moto", "s3fs"])
+def test_storage_rows_say_why_they_did_not_run(reason, tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    heat = storage.s3 if reason in storage.S3_MODULES else storage.disk
+    monkeypatch.setitem(sys.modules, reason, None)
+    monkeypatch.setattr(machine, "file_system", lambda _: reason)
+    monkeypatch.setattr(fcntl, "fcntl", refuse)
+    monkeypatch.delattr(storage, "serving")
+    rows = measure.race(heat(workloads.build("gpt2", SMOKE.shrink), tmp_path), SMOKE, on_gpu=False)
+    assert {reason in entry["not_run"] for row in rows.values() for entry in row} == {True}
+
+
+def test_the_raw_limit_notices_a_short_file(tmp_path):
+    if obstacle := machine.direct_io_obstacle(tmp_path):
+        pytest.skip(obstacle)
+    raw, path = limits.DirectFile(5 * limits.SLICE_BYTES + 1), tmp_path / "raw"
+    raw.write(path)
+    raw.check(raw.read(path))
+    os.truncate(path, limits.SLICE_BYTES)
+    with pytest.raises(WrongResultError):
+        raw.check(raw.read(path))
+
+
+def test_a_heat_shares_its_server_and_stops_it_after_a_failure():
+    events = []
+
+    @contextlib.contextmanager
+    def server():
+        events.append("start")
+        try:
+            yield
+        finally:
+            events.append("stop")
+
+    broken = Contender("ours", Step("save", "broken", lambda: 1 / 0), (), print, around=server)
+    with pytest.raises(ZeroDivisionError):
+        measure.race([broken, broken], SMOKE, on_gpu=False)
+    assert events == ["start", "stop"]
 
 
 def test_the_stored_results_render():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -30,6 +31,7 @@ class Contender:
     check: Callable[[Any], None]
     settle: Callable[[Any], object] = _nothing  # untimed, between the write and the reads
     discard: Callable[[Any], object] = _nothing  # untimed, after the reads
+    around: Callable[[], AbstractContextManager] = nullcontext  # once for all who share it
     not_run: str | None = None
 
     @property

@@ -20,6 +20,7 @@ from .base import Contender, Step
 
 HUGE_PAGE_BYTES = 2 << 20
 SLICE_BYTES = 2 * HUGE_PAGE_BYTES
+DIRECT_THREADS = 4
 Slices = list[tuple[int, np.ndarray]]
 
 _pool = ThreadPoolExecutor(THREADS)
@@ -101,6 +102,58 @@ def raw_read_into(workload: Workload, path: Path, job: str) -> Contender:
     read = Step(job, "raw read", lambda _: _read(path, target, THREADS))
     write = replace(raw.write, job=None)
     return replace(raw, write=write, reads=(read,), settle=lambda _: target.fill(0))
+
+
+class DirectFile:
+    """O_DIRECT, with one block of random bytes for each thread, which it uses again and again.
+
+    Each block starts and ends with a stamp of its offset, to check a read that keeps nothing.
+    """
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes + -nbytes % mmap.PAGESIZE
+        self.offsets = range(0, self.nbytes, SLICE_BYTES)
+        self.buffers = (
+            _fresh(DIRECT_THREADS * SLICE_BYTES).view(np.int64).reshape(DIRECT_THREADS, -1)
+        )
+        self.buffers[:] = np.random.default_rng(0).integers(1 << 63, size=self.buffers.shape)
+
+    def _blocks(self, work: Callable[[int, np.ndarray], object]) -> None:
+        offsets = iter(self.offsets)
+
+        def drain(buffer: np.ndarray) -> None:
+            for at in offsets:
+                work(at, buffer[: (self.nbytes - at) // buffer.itemsize])
+
+        with ThreadPoolExecutor(DIRECT_THREADS) as pool:
+            list(pool.map(drain, self.buffers))
+
+    def write(self, path: Path) -> None:
+        def put(at: int, block: np.ndarray) -> None:
+            block[0] = block[-1] = ~at
+            os.pwrite(file.fileno(), block, at)
+
+        with open(path, "wb", buffering=0, opener=_open_direct) as file:
+            os.posix_fallocate(file.fileno(), 0, self.nbytes)
+            self._blocks(put)
+            os.fsync(file.fileno())
+
+    def read(self, path: Path) -> dict[int, tuple[int, int]]:
+        def get(at: int, block: np.ndarray) -> None:
+            os.preadv(file.fileno(), [block], at)
+            stamps[at] = block[0], block[-1]
+
+        stamps: dict[int, tuple[int, int]] = {}
+        with open(path, "rb", buffering=0, opener=_open_direct) as file:
+            self._blocks(get)
+        return stamps
+
+    def check(self, stamps: dict[int, tuple[int, int]]) -> None:
+        check(stamps, {at: (~at, ~at) for at in self.offsets})
+
+
+def _open_direct(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_DIRECT, 0o666)
 
 
 def pinned_copy(workload: Workload, out_job: str | None, back_job: str | None) -> Contender:
