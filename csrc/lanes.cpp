@@ -1,5 +1,6 @@
 #include "lanes.h"
 
+#include <chrono>
 #include <exception>
 #include <system_error>
 #include <thread>
@@ -28,13 +29,24 @@ std::optional<size_t> Sequence::front(bool wait) {
   auto is_over = [&] { return cancelled_ || consumed_ == count_; };
   auto is_ready = [&]() -> bool { return ready_[consumed_ % ready_.size()]; };
   if (wait) has_front_.wait(lock, [&] { return is_over() || is_ready(); });
-  return is_over() || !is_ready() ? std::nullopt : std::optional(consumed_);
+  return is_over() || !is_ready() ? std::nullopt : std::optional<size_t>(consumed_);
+}
+
+bool Sequence::await_turn(size_t item) {
+  // Nothing is written while a lane is being woken, so a short wait is not slept through.
+  auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(500);
+  while (consumed_ != item && std::chrono::steady_clock::now() < deadline)
+    std::this_thread::yield();
+  std::unique_lock lock(mutex_);
+  has_front_.wait(lock, [&] { return cancelled_ || consumed_ == item; });
+  return !cancelled_;
 }
 
 void Sequence::pop() {
   std::lock_guard lock(mutex_);
   ready_[consumed_++ % ready_.size()] = false;
   has_room_.notify_one();
+  has_front_.notify_all();
 }
 
 void Sequence::cancel() {

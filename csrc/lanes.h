@@ -30,8 +30,8 @@ class Tickets {
   std::atomic<bool> cancelled_{false};
 };
 
-// Lets lanes prepare items 0, 1, ... count - 1 side by side, while one of them consumes the items
-// in order. At most `window` are prepared and not yet consumed.
+// Lets lanes prepare items 0, 1, ... count - 1 side by side, and consume them in order: either one
+// lane takes each from the `front`, or each awaits its turn. At most `window` are under way.
 class Sequence {
  public:
   Sequence(size_t count, size_t window) : count_(count), ready_(window, false) {}
@@ -42,13 +42,16 @@ class Sequence {
   // The next item to consume. Nothing if there is none left, or it is not ready and one may not
   // wait.
   std::optional<size_t> front(bool wait);
+  // For a lane that consumes its own items: waits until it is this one's turn. False if cancelled.
+  bool await_turn(size_t item);
   void pop();
   void cancel();
 
  private:
   std::mutex mutex_;
   std::condition_variable has_room_, has_front_;
-  size_t count_, claimed_ = 0, consumed_ = 0;
+  size_t count_, claimed_ = 0;
+  std::atomic<size_t> consumed_{0};
   std::vector<bool> ready_;
   bool cancelled_ = false;
 };

@@ -20,14 +20,14 @@ class EndOfData : public std::runtime_error {
 // Direct I/O takes offsets, sizes and addresses that are multiples of this.
 constexpr size_t kSectorBytes = 4096;
 
-// Unless it is memory, only the calling thread writes to it, and in order.
+// Unless it is memory, it is written in order, by one thread at a time.
 class Medium {
  public:
   virtual ~Medium() = default;
 
   // Offsets are addresses, so bytes need no staging on their way.
   virtual bool is_memory() const { return false; }
-  // Only the calling thread may read it, and in the order of the pieces.
+  // Only the calling thread may use it, and in the order of the pieces.
   virtual bool is_sequential() const { return false; }
   // It bypasses the page cache, and so wants long runs of whole sectors.
   virtual bool is_direct() const { return false; }

@@ -47,17 +47,18 @@ class Pipeline {
       chunk_bytes = std::min(chunk_bytes, kHostChunkBytes);
       if (lanes_ > 1) chunk_bytes = std::min(chunk_bytes, total_bytes / lanes_ + kOwnCallBytes);
     }
-    size_t to_sector = direct && writing ? -job.gaps.begin % kSectorBytes : 0;
-    plan_ = make_plan(job.pieces, job.gaps, chunk_bytes, to_sector);
+    // Aligned in the file, chunks are whole sectors, and fill the cache's largest pages.
+    size_t to_border = ordered ? chunk_bytes - job.gaps.begin % chunk_bytes : 0;
+    plan_ = make_plan(job.pieces, job.gaps, chunk_bytes, to_border);
     segment_crcs_.resize(plan_.segments.size());
     lanes_ = std::clamp<size_t>(plan_.chunks.size(), 1, lanes_);
 
     if (!streams_.empty()) {
       size_t wanted = std::min(plan_.chunks.size(), std::max<size_t>(2 * lanes_, 4));
       ring_.emplace(wanted, streams_.begin()->first, job.options);
-    } else if (ordered) {
+    } else if (ordered && medium.is_sequential()) {
       ring_.emplace(2 * lanes_ - 1, kHost, job.options);
-    } else if (!medium.is_memory() && !direct) {
+    } else if (ordered || !(medium.is_memory() || direct)) {
       ring_.emplace(lanes_, kHost, job.options);
     }
     if (ring_) lanes_ = std::min(lanes_, ring_->size());
@@ -223,8 +224,9 @@ class Writer : public Pipeline {
   }
 };
 
-// Files and streams are written in order, which some mounts insist on, and by the calling thread.
-// The other lanes assemble chunks ahead of it, and it helps them when it has nothing to write.
+// Files and streams are written in order, which some mounts insist on. Lanes take turns at a file,
+// each with the chunk that is in its own cache. A stream is written by the calling thread alone,
+// which helps to assemble chunks when it has nothing to write.
 class OrderedWriter final : public Writer {
  public:
   OrderedWriter(const Job& job, Medium& medium)
@@ -242,20 +244,28 @@ class OrderedWriter final : public Writer {
 
   void work(size_t lane) {
     size_t depth = streams_.empty() ? 1 : ring_->size() / lanes_;
+    bool is_stream = medium_.is_sequential(), writes_all = is_stream && lane == 0;
     std::deque<size_t> downloading;
     for (;;) {
-      while (lane == 0 && write_next(false)) continue;
+      while (writes_all && write_next(false)) continue;
       while (downloading.size() < depth) {
-        auto item = sequence_.claim(lane != 0 && downloading.empty());
+        auto item = sequence_.claim(!writes_all && downloading.empty());
         if (!item) break;
         queue_device_copies(plan_.chunks[*item], slot_of(*item), cuda::Direction::kToHost);
         downloading.push_back(*item);
       }
-      if (!downloading.empty()) {
-        assemble(plan_.chunks[downloading.front()], slot_of(downloading.front()));
-        sequence_.publish(downloading.front());
-        downloading.pop_front();
-      } else if (lane != 0 || !write_next(true)) {
+      if (downloading.empty()) {
+        if (writes_all && write_next(true)) continue;
+        return;
+      }
+      size_t item = downloading.front();
+      downloading.pop_front();
+      assemble(plan_.chunks[item], slot_of(item));
+      if (is_stream) {
+        sequence_.publish(item);
+      } else if (sequence_.await_turn(item)) {
+        write(lane, item);
+      } else {
         return;
       }
     }
@@ -263,14 +273,17 @@ class OrderedWriter final : public Writer {
 
   bool write_next(bool wait) {
     auto item = sequence_.front(wait);
-    if (!item) return false;
-    const Chunk& chunk = plan_.chunks[*item];
-    char* buffer = slot_of(*item)->data();
+    if (item) write(0, *item);
+    return item.has_value();
+  }
+
+  void write(size_t lane, size_t item) {
+    const Chunk& chunk = plan_.chunks[item];
+    char* buffer = slot_of(item)->data();
     store_seals(chunk, buffer);
     medium_.write(plan_.segments[chunk.first].offset, buffer, chunk.size);
     sequence_.pop();
-    report(0, chunk);
-    return true;
+    report(lane, chunk);
   }
 
   Slot* slot_of(size_t item) { return &(*ring_)[item % ring_->size()]; }

@@ -1,8 +1,8 @@
 // Moving pieces to or from a medium, chunk by chunk, on several threads.
 //
 // Each thread (a lane) owns a few slots of the ring. While a device copy fills or empties one, the
-// lane moves another to or from the medium, and checksums the bytes while they are in cache. Only
-// memory is written by all lanes: a file or a stream gets its chunks in order, from the caller.
+// lane moves another to or from the medium, and checksums the bytes while they are in cache. A
+// file or a stream gets its chunks in order.
 #pragma once
 
 #include <functional>

@@ -233,6 +233,10 @@ class FileSource(Source):
         self.descriptor = descriptor
         self.size = os.fstat(descriptor).st_size - self.origin
 
+    def read_at(self, offset: int, size: int) -> bytes:
+        data = os.pread(self.descriptor, size, self.origin + offset) if size <= _TAIL_BYTES else b""
+        return data if len(data) == size else super().read_at(offset, size)
+
     def _medium(self) -> tuple[engine.Medium, int]:
         return self.descriptor, self.origin
 
