@@ -33,7 +33,7 @@ target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(engine PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 if(FASTMOVE_EXTENSION)
-  # fastmove/transfer/extension.py computes the same hash, to notice a stale build in a checkout.
+  # fastmove/transfer/compiled.py computes the same hash, to notice a stale build in a checkout.
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp csrc/*.h)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
   foreach(source IN LISTS sources)

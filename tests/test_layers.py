@@ -10,7 +10,7 @@ import fastmove
 from .support import ROOT
 
 LAYERS = [
-    "errors _torch",
+    "errors _system _torch",
     "transfer",
     "tensors",
     "_wire",

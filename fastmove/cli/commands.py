@@ -96,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with open(os.devnull, "wb") as nowhere:  # or the flush at exit would fail too
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
-            return 128 + signal.SIGPIPE
+            return 128 + 13  # SIGPIPE, which Windows does not name
         show([f"fastmove: cannot write the output: {error.strerror}"], sys.stderr)
         return UNUSABLE
     return code

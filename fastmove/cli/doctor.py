@@ -13,6 +13,7 @@ from . import trials
 from .text import Report, size, table
 
 _SIMULATED = "Simulated CUDA device"
+_ENGINES = {"compiled": "compiled", "pure": "pure Python, with one thread and torch's own copies"}
 _TIMING_SECONDS = 2.0  # for all devices together
 
 
@@ -32,8 +33,9 @@ def report() -> Report:
         "fastmove": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
+        "engine": engine.NAME,
         "driver": None if problem else f"{version // 1000}.{version % 1000 // 10}",
-        "threads": settings.current.threads,
+        "threads": min(settings.current.threads, engine.MAX_THREADS),
         "copy_path": path,
         "copy_reason": reason,
         "copy_calls": counts._asdict(),
@@ -83,7 +85,9 @@ def _try_device(device: str, seconds: float) -> Report:
 def lines(report: Report) -> Iterator[str]:
     yield from table(
         [
-            *([key, str(report[key])] for key in ("fastmove", "python", "torch", "threads")),
+            *([key, str(report[key])] for key in ("fastmove", "python", "torch")),
+            ["engine", _ENGINES[report["engine"]]],
+            ["threads", str(report["threads"])],
             ["driver", f"CUDA {report['driver']}" if report["driver"] else "none"],
             ["copy path", f"{report['copy_path']}, because {report['copy_reason']}"],
         ]

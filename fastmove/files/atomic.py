@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from .. import _system
 from ..errors import warn
 from . import leftovers
 from .forks import open_own
@@ -23,7 +24,7 @@ _DESCRIPTOR_PATHS = ("/proc/", "/dev/fd/", "/dev/stdout", "/dev/stderr")
 # How a place says that it does not do something, and not that it has failed to.
 _REFUSALS = {
     *(errno.EACCES, errno.EBUSY, errno.EEXIST, errno.EINVAL, errno.EISDIR, errno.ENOSYS),
-    *(errno.EOPNOTSUPP, errno.EPERM, errno.EROFS, errno.EXDEV),
+    *(errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EROFS, errno.EXDEV),
 }
 _COPY_BYTES = 4 << 20
 
@@ -45,7 +46,7 @@ def replacing(path: str, turn: Turn, fsync: bool, size: int) -> Iterator[BinaryI
         with open(path, "wb") as stream:  # a pipe or a device, or else open's own error
             yield stream
         return
-    if old is not None and not os.access(path, os.W_OK, effective_ids=True):
+    if old is not None and not _system.may_write(path):
         os.close(os.open(path, os.O_WRONLY))  # renaming would ignore that it is read-only
 
     folder, process = os.path.dirname(turn.target), os.getpid()
@@ -56,11 +57,11 @@ def replacing(path: str, turn: Turn, fsync: bool, size: int) -> Iterator[BinaryI
     try:
         with file:
             if old is not None and refusal is None:
-                _inherit(file.fileno(), turn.target, old)
+                _system.inherit(file, turn.target, old)
             yield file
             file.flush()
             if fsync:
-                os.fsync(file.fileno())
+                _system.sync(file.fileno())
             if file.name == folder:  # it has no name
                 _name(file, turn.temporary, fsync)
         if file.name in (turn.target, os.devnull):
@@ -76,7 +77,7 @@ def replacing(path: str, turn: Turn, fsync: bool, size: int) -> Iterator[BinaryI
         raise
     if fsync:
         with _unless_refused(), _opened(folder) as directory:
-            os.fsync(directory)
+            _system.sync(directory)
     if refusal and old is not None and folder not in _warned:
         _warned.add(folder)
         warn(
@@ -87,9 +88,9 @@ def replacing(path: str, turn: Turn, fsync: bool, size: int) -> Iterator[BinaryI
 
 def _begin(turn: Turn, folder: str, exists: bool, size: int) -> tuple[BinaryIO, str | None]:
     """The file to write, and the reason why it will not be renamed, if that is known."""
-    if os.path.isdir("/proc/self/fd"):
+    if flags := _system.unnamed_file_flags():
         with _unless_refused():  # without a name, not even `kill -9` leaves it
-            return open_own(folder, "r+b", os.O_TMPFILE | os.O_RDWR), None
+            return open_own(folder, "r+b", flags), None
     try:
         return _create(turn.temporary), None
     except OSError as error:
@@ -100,7 +101,7 @@ def _begin(turn: Turn, folder: str, exists: bool, size: int) -> tuple[BinaryIO, 
         if shutil.disk_usage(scratch := tempfile.gettempdir()).free > size:
             turn.temporary = os.path.join(scratch, os.path.basename(turn.temporary))
             file = _create(turn.temporary)
-            os.fchmod(file.fileno(), 0o600)
+            os.chmod(turn.temporary, 0o600)
             return file, refusal
     return turn.open_target(), refusal
 
@@ -114,7 +115,7 @@ def _create(path: str) -> BinaryIO:
 
 def _name(file: BinaryIO, name: str, fsync: bool) -> None:
     # Only with a directory descriptor does Python ask for the link to be followed.
-    with _unless_refused(), _opened("/proc/self/fd") as descriptors:
+    with _unless_refused(), _opened(_system.OWN_DESCRIPTORS) as descriptors:
         os.link(str(file.fileno()), name, src_dir_fd=descriptors)
         return
     file.seek(0)
@@ -158,7 +159,7 @@ def _copy(source: BinaryIO, target: BinaryIO, fsync: bool) -> None:
     target.flush()
     if fsync:
         with _unless_refused():
-            os.fsync(target.fileno())
+            _system.sync(target.fileno())
 
 
 @contextlib.contextmanager
@@ -172,20 +173,8 @@ def _unless_refused() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _opened(folder: str) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    descriptor = os.open(folder, os.O_RDONLY)  # which Windows refuses
     try:
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-def _inherit(descriptor: int, target: str, old: os.stat_result) -> None:
-    """Keeps the owner, mode and extended attributes, as far as this user and file system can."""
-    for owner in (-1, old.st_uid):
-        with contextlib.suppress(OSError):
-            os.fchown(descriptor, owner, old.st_gid)
-    with contextlib.suppress(OSError):
-        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
-        for name in os.listxattr(target):
-            with contextlib.suppress(OSError):
-                os.setxattr(descriptor, name, os.getxattr(target, name))

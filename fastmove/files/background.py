@@ -12,7 +12,6 @@ import collections
 import contextlib
 import itertools
 import multiprocessing.util
-import os
 import threading
 import traceback
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from .. import _system
 from ..errors import warn
 from .names import identity_of, shown
 
@@ -171,4 +171,4 @@ class _Queue:
 
 
 queue = _Queue()
-os.register_at_fork(after_in_child=queue.__init__)  # type: ignore[misc]
+_system.at_fork(after_in_child=queue.__init__)  # type: ignore[misc]

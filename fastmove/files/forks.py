@@ -12,6 +12,8 @@ import threading
 import weakref
 from typing import Any
 
+from .. import _system
+
 _files: weakref.WeakSet[Any] = weakref.WeakSet()
 _opening: list[tuple[int, threading.Lock]] = []  # by which thread, and held meanwhile
 
@@ -50,4 +52,4 @@ def _in_child() -> None:
     _files.clear()
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+_system.at_fork(before=_before_fork, after_in_child=_in_child)

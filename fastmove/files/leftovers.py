@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import os
@@ -12,6 +11,8 @@ import secrets
 import stat
 import time
 from pathlib import Path
+
+from .. import _system
 
 _NAME = re.compile(r"\.fastmove-(?:([0-9a-f]{12})-(\d{1,8})-)?[0-9a-f]{16}\.tmp")
 _KEEP = ".keep"
@@ -23,7 +24,8 @@ _next_sweep: dict[tuple[str, str], float] = {}
 
 @functools.lru_cache(maxsize=1)
 def _host(pid: int) -> str:
-    """The same for all processes that can see each other's ids, until the machine restarts."""
+    """The same for all processes that can see each other's ids, until the machine restarts.
+    Without /proc, each process counts as a host of its own."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             facts = file.read() + os.readlink("/proc/self/ns/pid")
@@ -38,8 +40,7 @@ def new_name() -> str:
 
 def claim(descriptor: int) -> None:
     """Where locks reach other hosts, this protects a writer that has been stopped for days."""
-    with contextlib.suppress(OSError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    _system.is_locked_by_others(descriptor, exclusive=True)
 
 
 def spare(path: str, target: str) -> None:
@@ -82,15 +83,12 @@ def _is_dead(path: str, host: str | None, pid: str) -> bool:
         return False
     if host == _host(os.getpid()):
         try:
-            os.kill(int(pid), 0)
+            if int(pid) != os.getpid():  # so never on Windows, where signal 0 is Ctrl-C
+                os.kill(int(pid), 0)
         except ProcessLookupError:
             return True
         return False
     if time.time() - found.st_mtime < _IDLE_S:
         return False
-    with open(path, "rb") as file, contextlib.suppress(OSError):
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-    return True
+    with open(path, "rb") as file:
+        return not _system.is_locked_by_others(file.fileno(), exclusive=False)

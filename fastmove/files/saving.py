@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from .. import _system
 from .atomic import replacing
 from .names import is_url, path_of
 from .turns import Turn
@@ -46,7 +46,7 @@ class Target:
             if hasattr(self._stream, "flush"):
                 self._stream.flush()
             if descriptor is not None:
-                os.fsync(descriptor)
+                _system.sync(descriptor)
 
 
 def giving_up(stream: Any) -> Callable[[], None]:

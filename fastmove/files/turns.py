@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from .. import _system
 from .forks import disconnect, open_own
 from .leftovers import new_name
 from .names import identity_of
@@ -97,6 +98,6 @@ def _locked(lock: Any, work: Callable[[], T]) -> T:
             lock.release()
 
 
-os.register_at_fork(after_in_child=_unfinished.clear)  # they are the parent's to finish
-os.register_at_fork(after_in_child=_replacing._at_fork_reinit)  # type: ignore[attr-defined]
-os.register_at_fork(after_in_child=_emptying._at_fork_reinit)  # type: ignore[attr-defined]
+_system.at_fork(after_in_child=_unfinished.clear)  # they are the parent's to finish
+_system.unlock_in_child(_replacing)
+_system.unlock_in_child(_emptying)

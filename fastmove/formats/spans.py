@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -186,12 +185,8 @@ class Spans:
 
     def mapped(self, numbers: Iterable[int]) -> list[torch.UntypedStorage | None]:
         """Each span as a storage that maps the file, unless it is deflated or not aligned."""
-        if not isinstance(self.source, FileSource):
+        if not isinstance(self.source, FileSource) or (whole := self.source.mapped()) is None:
             return []
-        shared = torch.serialization.get_default_mmap_options() == mmap.MAP_SHARED
-        # By descriptor: the path may have been replaced since the file was opened.
-        path = f"/proc/self/fd/{self.source.descriptor}"
-        whole = torch.UntypedStorage.from_file(path, shared, self.source.measure())
         self.locate(numbers := list(numbers))
         rows = ((n, self.offsets[n], self.sizes[n]) for n in numbers)
         return [

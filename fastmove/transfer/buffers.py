@@ -25,7 +25,7 @@ def new_bytes(size: int) -> tuple[bytes, int]:
 
 
 def view_of(address: int, size: int, owner: object = None) -> memoryview:
-    return memoryview(core.Span(address, size, owner))
+    return memoryview(core.Span(address, size, owner)).cast("B")
 
 
 def scratch(size: int) -> memoryview:
@@ -131,7 +131,7 @@ def _owner_of(view: memoryview) -> object:
     exporter: object = view
     while isinstance(exporter, memoryview):
         exporter = exporter.obj
-    return exporter.owner if isinstance(exporter, core.Span) else None
+    return getattr(exporter, "owner", None)
 
 
 def fill(pieces: Pieces, views: Sequence[memoryview], checksum: bool) -> list[int]:

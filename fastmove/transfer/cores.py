@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from .. import _system
+
 # How torchrun, Open MPI, MPICH and Slurm tell a process the number of ranks on its machine.
 _RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _RANKS_IN_SLURM = "SLURM_STEP_TASKS_PER_NODE"  # such as "8(x2)"
@@ -16,7 +18,7 @@ _RANKS_IN_SLURM = "SLURM_STEP_TASKS_PER_NODE"  # such as "8(x2)"
 
 def own_share(environment: Mapping[str, str], root: Path = Path("/")) -> int:
     """A launcher that binds each rank to cores of its own has shared them out already."""
-    usable, machine = len(os.sched_getaffinity(0)), os.cpu_count() or 1
+    usable, machine = _system.usable_cores(), os.cpu_count() or 1
     given = (re.match(r"[1-9]\d*", environment.get(n, "")) for n in (*_RANKS, _RANKS_IN_SLURM))
     ranks = next((int(match[0]) for match in given if match), 1)
     shared = usable if usable * ranks <= machine else usable / ranks
@@ -26,7 +28,7 @@ def own_share(environment: Mapping[str, str], root: Path = Path("/")) -> int:
 def memory_bytes(root: Path = Path("/")) -> float:
     """The machine's memory, or the limit of a cgroup, which counts its page cache too."""
     limits = _limits(root, "memory", ["memory.limit_in_bytes"], ["memory.max"])
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(n for (n,) in limits)])
+    return min([_system.memory_bytes(), *(n for (n,) in limits)])
 
 
 def _quota(root: Path) -> float:

@@ -10,7 +10,6 @@ import torch
 
 from .. import _torch
 from . import settings
-from .checksum import engine_crc
 from .extension import core
 from .steady import Origins
 
@@ -20,6 +19,7 @@ CPU = torch.device("cpu")
 Medium = int | Callable[[int, int, int], int] | None
 Progress = Callable[[int], object] | None
 
+NAME, MAX_THREADS = core.NAME, core.MAX_THREADS
 scan_pickle = core.scan  # formats/scan.py gives its result a shape
 
 
@@ -176,7 +176,7 @@ def move(
         length,
         core.address_of(gaps) if gaps else 0,
         seal_distance,
-        engine_crc() if checksum else None,
+        core.crc() if checksum else None,
         settings.current.options,
         progress,
         uncached,

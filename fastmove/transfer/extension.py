@@ -1,30 +1,24 @@
-"""Imports the compiled engine, and refuses one that is missing or stale."""
+"""Chooses the engine: the compiled one, or its substitute in Python where that was asked for."""
 
 from __future__ import annotations
 
-import hashlib
+import os
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 __all__ = ["core"]
 
-_ROOT = Path(__file__).parents[2]
-_CURE = (
-    "In a checkout, build it with `pip install -e .`, or run from another folder to use an "
-    "installed copy. Otherwise reinstall fastmove."
-)
 
-try:
-    import fastmove._core as core
-except ImportError as error:
-    raise ImportError(f"fastmove's extension is not built in {_ROOT} ({error}). {_CURE}") from error
+def _wants_pure() -> bool:
+    """Never merely because the extension is missing. setup.py leaves the mark in a pure build."""
+    text = os.environ.get("FASTMOVE_PURE", "").strip() or "0"
+    if text not in ("0", "1"):
+        raise ValueError(f"FASTMOVE_PURE is {text!r}. Set it to 0 or 1.")
+    return text == "1" or sys.platform != "linux" or Path(__file__).with_name("PURE").exists()
 
 
-def _source_hash() -> str:
-    """The hash that CMakeLists.txt compiles in."""
-    sources = (path for path in (_ROOT / "csrc").rglob("*") if path.suffix in (".cpp", ".h"))
-    digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in sources)
-    return hashlib.sha256(";".join(digests).encode()).hexdigest()
-
-
-if (_ROOT / "csrc" / "pipeline.cpp").exists() and _source_hash() != core.SOURCE_HASH:
-    raise ImportError(f"fastmove's extension is older than its sources in {_ROOT}. {_CURE}")
+if TYPE_CHECKING or not _wants_pure():
+    from . import compiled as core
+else:
+    from . import pure as core

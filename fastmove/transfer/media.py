@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import io
+import mmap
 import os
 import stat
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
+from .. import _system
 from . import buffers, cores, engine
 from .engine import Pieces, Progress
 from .extension import core
@@ -25,9 +28,7 @@ def _descriptor(file: Any) -> int | None:
     raw = file.raw if type(file) in _BUFFERED else file
     if type(raw) is not io.FileIO or not stat.S_ISREG(os.fstat(raw.fileno()).st_mode):
         return None
-    if fcntl.fcntl(raw.fileno(), fcntl.F_GETFL) & (os.O_APPEND | os.O_DIRECT):
-        return None
-    return raw.fileno()
+    return raw.fileno() if _system.is_positioned(raw) else None
 
 
 def _reads_into(cls: type) -> bool:
@@ -234,11 +235,26 @@ class FileSource(Source):
         self.size = os.fstat(descriptor).st_size - self.origin
 
     def read_at(self, offset: int, size: int) -> bytes:
-        data = os.pread(self.descriptor, size, self.origin + offset) if size <= _TAIL_BYTES else b""
+        at = self.origin + offset
+        data = _system.read_at(self.descriptor, size, at) if size <= _TAIL_BYTES else b""
         return data if len(data) == size else super().read_at(offset, size)
 
     def _medium(self) -> tuple[engine.Medium, int]:
         return self.descriptor, self.origin
+
+    def mapped(self) -> torch.UntypedStorage | None:
+        """The whole file, unless it can only be reached by a name that it has since lost."""
+        path = _system.path_to(self.descriptor, name_of(self.file))
+        shared = torch.serialization.get_default_mmap_options() == getattr(mmap, "MAP_SHARED", 1)
+
+        def leads_here() -> bool:
+            own = os.fstat(self.descriptor)
+            return os.path.exists(path) and os.path.samestat(os.stat(path), own)
+
+        if not leads_here():
+            return None
+        whole: Any = torch.UntypedStorage.from_file(path, shared, self.measure())
+        return whole if leads_here() else None
 
 
 class MemorySource(Source):

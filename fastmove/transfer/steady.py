@@ -7,7 +7,6 @@ wait for whatever lock they find for the storage in a table, so a transfer puts 
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import UntypedStorage
 
-from .. import _torch
+from .. import _system, _torch
 
 T = TypeVar("T")
 
@@ -150,4 +149,4 @@ def _forget_other_threads() -> None:
     _sharing.clear()
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+_system.at_fork(after_in_child=_forget_other_threads)

@@ -10,7 +10,6 @@ import copyreg
 import functools
 import itertools
 import operator
-import os
 import sys
 import threading
 import weakref
@@ -19,6 +18,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 
+from ... import _system
 from ..._wire.objects import same
 from ...pickling.pickler import INERT_REDUCERS
 from ...rules.context import Reduced
@@ -117,4 +117,4 @@ class Probe:
         return same, (same,)
 
 
-os.register_at_fork(after_in_child=Probe._lock._at_fork_reinit)  # type: ignore[attr-defined]
+_system.unlock_in_child(Probe._lock)

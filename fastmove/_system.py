@@ -1,0 +1,98 @@
+"""What only some operating systems have, each with what stands in for it on the others."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import os
+import stat
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+fcntl: Any
+try:
+    import fcntl
+except ImportError:
+    fcntl = None
+
+OWN_DESCRIPTORS = "/proc/self/fd"
+
+
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """A system without the hooks has no fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
+def unlock_in_child(lock: Any) -> None:
+    """The thread that holds it at a fork does not exist in the child."""
+    at_fork(after_in_child=lambda: lock._at_fork_reinit())
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def memory_bytes() -> float:
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def is_positioned(file: io.FileIO) -> bool:
+    """Whether it reads and writes any number of bytes at any position."""
+    if fcntl is None:
+        return "a" not in file.mode
+    return not fcntl.fcntl(file, fcntl.F_GETFL) & (os.O_APPEND | getattr(os, "O_DIRECT", 0))
+
+
+def read_at(descriptor: int, size: int, offset: int) -> bytes:
+    """It may give fewer bytes, and gives none where that would move the file's position."""
+    return os.pread(descriptor, size, offset) if hasattr(os, "pread") else b""
+
+
+def may_write(path: str) -> bool:
+    return os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
+
+
+def is_locked_by_others(descriptor: int, exclusive: bool) -> bool:
+    """If not, the caller now holds the lock, where there are locks."""
+    try:
+        if fcntl:
+            fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if hasattr(fcntl, "F_FULLFSYNC"):  # macOS leaves the data in the drive's cache otherwise
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def unnamed_file_flags() -> int | None:
+    """For a file that has no name until it is linked through `OWN_DESCRIPTORS`."""
+    is_offered = hasattr(os, "O_TMPFILE") and os.path.isdir(OWN_DESCRIPTORS)
+    return os.O_TMPFILE | os.O_RDWR if is_offered else None
+
+
+def path_to(descriptor: int, name: str) -> str:
+    """The best path to an open file. Only its descriptor's is sure to lead to it still."""
+    return f"{OWN_DESCRIPTORS}/{descriptor}" if os.path.isdir(OWN_DESCRIPTORS) else name
+
+
+def inherit(file: BinaryIO, path: str, old: os.stat_result) -> None:
+    """Gives a file the owner, mode and extended attributes of another, as far as this user and
+    this system can."""
+    descriptor = file.fileno()
+    for owner in (-1, old.st_uid):
+        with contextlib.suppress(OSError, AttributeError):
+            os.fchown(descriptor, owner, old.st_gid)
+    with contextlib.suppress(OSError, AttributeError):
+        os.chmod(descriptor if os.chmod in os.supports_fd else file.name, stat.S_IMODE(old.st_mode))
+        for name in os.listxattr(path):
+            with contextlib.suppress(OSError):
+                os.setxattr(descriptor, name, os.getxattr(path, name))
