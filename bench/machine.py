@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 import fastmove
-from fastmove.transfer import settings
+from fastmove.transfer import engine, settings
 
 PACKAGES = ("torch", "numpy", "safetensors", "tensorizer", "fastsafetensors", "zlib-ng")
 THREADS = min(len(os.sched_getaffinity(0)), 16)
@@ -129,4 +129,4 @@ def versions() -> dict[str, str | None]:
 
 
 def tuning() -> dict[str, Any]:
-    return dataclasses.asdict(settings.current)
+    return {**dataclasses.asdict(settings.current), "engine": engine.NAME}

@@ -72,6 +72,8 @@ def _setting(results: Results) -> str:
         f"Linux {hardware['kernel']}, huge pages: {hardware['huge_pages']}. Files on "
         f"{files}. {versions}. GPU: {gpu}."
     )
+    if results["tuning"].get("engine") == "pure":
+        text += " fastmove ran on its pure engine."
     if any(results["selection"].values()):
         text += " The run was filtered."
     if results["gpu"] == "rehearsal":

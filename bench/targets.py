@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .plans import (
     BUFFER_JOBS,
     BUFFER_KINDS,
     COLD,
+    DROP_IN_JOBS,
     DTYPE,
     FROM_S3,
     FSYNC,
@@ -211,7 +212,19 @@ def _gpu(results: Results) -> Iterator[Target]:
         yield Target("GPU: a step's loss with overlap against the copy", workload, share, "<=", 0.1)
 
 
+def _pure(results: Results) -> Iterator[Target]:
+    for jobs, rival, ours in (
+        (("dumps", "loads"), "stock pickle", "fastmove"),
+        (DROP_IN_JOBS, "stock pickle", "Module"),
+        (("save", "load"), "torch", "fastmove"),
+    ):
+        for target in _speed(results, jobs, ("gpt2",), rival, "<=", 1.2, ours):
+            yield replace(target, group=f"pure engine: {target.group}")
+
+
 def judge(results: Results) -> list[Target]:
+    if results["tuning"].get("engine") == "pure":
+        return list(_pure(results))
     if results["gpu"] == "rehearsal":  # its times are the simulator's
         results = {**results, "timings": []}
     return [*_cpu(results), *_peaks(results), *_counts(results), *_gpu(results)]

@@ -4,7 +4,8 @@ import pytest
 import torch
 from hypothesis import settings as hypothesis_settings
 
-from fastmove.transfer import settings
+from fastmove import _system
+from fastmove.transfer import engine, settings
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -20,6 +21,10 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("models") and not item.config.getoption("--models"):
         pytest.skip("downloads a model: pass --models")
+    if item.get_closest_marker("compiled") and engine.NAME != "compiled":
+        pytest.skip("needs the extension")
+    if item.get_closest_marker("linux") and not _system.unnamed_file_flags():
+        pytest.skip("needs fastmove to use a feature of Linux")
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,8 @@ import torch
 from . import cudasim
 from .support import ROOT
 
+pytestmark = pytest.mark.compiled
+
 TROUBLES = ("failure", "error", "skipped")
 
 
