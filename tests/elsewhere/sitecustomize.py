@@ -37,7 +37,7 @@ class Without:
 
 def _is_open(path):
     held = set()
-    for number in os.listdir("/proc/self/fd"):
+    for number in os.listdir("/proc/self/fd") if os.path.exists(path) else ():
         with contextlib.suppress(OSError):
             held.add(os.readlink(f"/proc/self/fd/{number}"))
     return os.path.realpath(path) in held
