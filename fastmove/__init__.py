@@ -6,7 +6,9 @@ from .checkpoint import save
 from .errors import CorruptDataError, DeviceFallbackWarning
 from .loading import load, load_into
 from .module import Module, Relocatable, portable
+from .patching import patch_torch
 from .rules.schedulers import rebind
+from .runs import Checkpoints
 from .snapshots import Snapshot, save_async, snapshot
 from .tensors.placement import map_location
 from .transfer.engine import empty_cache
@@ -14,6 +16,7 @@ from .transfer.engine import empty_cache
 __version__ = "0.1.0"
 
 __all__ = [
+    "Checkpoints",
     "CorruptDataError",
     "DeviceFallbackWarning",
     "Module",
@@ -23,6 +26,7 @@ __all__ = [
     "load",
     "load_into",
     "map_location",
+    "patch_torch",
     "pickle",
     "portable",
     "rebind",

@@ -96,3 +96,13 @@ def inherit(file: BinaryIO, path: str, old: os.stat_result) -> None:
         for name in os.listxattr(path):
             with contextlib.suppress(OSError):
                 os.setxattr(descriptor, name, os.getxattr(path, name))
+
+
+def is_open_here(file: os.stat_result) -> bool:
+    """Whether this process has a descriptor of it, where those can be listed."""
+    with contextlib.suppress(OSError):
+        for number in os.listdir(OWN_DESCRIPTORS if os.path.isdir(OWN_DESCRIPTORS) else "/dev/fd"):
+            with contextlib.suppress(OSError):
+                if os.path.samestat(os.fstat(int(number)), file):
+                    return True
+    return False

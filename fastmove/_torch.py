@@ -90,6 +90,10 @@ ATTRIBUTES = {
     "scaler": "_device _enabled _scale _per_optimizer_states",
 }
 
+# The way to FSDP2's unreduced gradients. Only a process group shows them: see tests/runs.
+FSDP_ATTRIBUTES = "_get_fsdp_state _fsdp_param_group _fsdp_param_groups _unsharded_param"
+METADATA_FUNCTION = ("torch.serialization", "_get_layout")  # which DCP's .metadata calls
+
 # Modules and functions that are recognised by name, because importing some of them takes seconds.
 DYNAMO = "torch._dynamo.eval_frame"
 COMPILE_CONTEXT = "OptimizeContext"

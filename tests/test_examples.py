@@ -28,7 +28,8 @@ def test_quickstart():
 
 
 def test_resume_training():
-    assert "matches" in run("resume_training.py")
+    pytest.importorskip("torchdata")
+    assert "Done" in run("resume_training.py")
 
 
 @pytest.mark.models

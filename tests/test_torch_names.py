@@ -77,7 +77,7 @@ def test_no_private_name_is_used_without_being_listed():
         for path in (ROOT / "fastmove").rglob("*.py")
         if path.name not in ("_torch.py", "_moved.py")
     )
-    used, own = set(), {"_fastmove_transient", "_hooks", "_optimizer_", "_seconds"}  # and affixes
+    used, own = set(), {"_fastmove_transient", "_hooks", "_optimizer_", "_seconds", "_fastmove"}
     for node in (node for path in sources for node in ast.walk(ast.parse(path.read_text()))):
         if isinstance(node, ast.FunctionDef):
             own.add(node.name)
@@ -92,7 +92,7 @@ def test_no_private_name_is_used_without_being_listed():
         elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith("torch"):
             assert not re.search(r"[ .]_", ast.unparse(node))
     listed = {path.rpartition(".")[2] for path in NAMES.values()}
-    listed |= set(" ".join(_torch.ATTRIBUTES.values()).split())
+    listed |= set(" ".join(_torch.ATTRIBUTES.values()).split()) | {*_torch.FSDP_ATTRIBUTES.split()}
     private = {name for name in used if re.fullmatch(r"_[a-zA-Z]\w*", name)}
     assert private - own - listed - PYTHONS == set()
 

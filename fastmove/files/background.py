@@ -29,7 +29,7 @@ _RECHECK_S = 0.05
 _failures = itertools.count(1)
 
 
-class _Future(Future[None]):
+class Outcome(Future[None]):
     """Warns, when it is freed or at exit, of an error that nobody has asked for."""
 
     _unseen: Any = None
@@ -44,6 +44,10 @@ class _Future(Future[None]):
             arguments = message, RuntimeWarning
             self._unseen = multiprocessing.util.Finalize(self, warn, arguments, exitpriority=0)
         self.set_exception(error)
+
+    def is_unseen(self) -> bool:
+        """Whether it has failed without anybody having asked."""
+        return bool(self._unseen and self._unseen.still_active())
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
@@ -63,7 +67,7 @@ class _Job:
         self.capturing = threading.Lock()  # a `with` block frees it whatever happens
         self.queued = False  # from the hand-over until its file is complete
         self.ended: SimpleQueue[None] = SimpleQueue()  # wakes one waiter. Others look again soon.
-        self.work: tuple[Callable[[], None], _Future] | None = None
+        self.work: tuple[Callable[[], None], Outcome] | None = None
 
     def can_be_awaited(self) -> bool:
         """A capture on this very thread has been interrupted by the code that is asking."""
@@ -79,7 +83,7 @@ class _Queue:
 
     def submit(self, path: str, capture: Callable[[], Callable[[], None]]) -> Future[None]:
         """Waits for room, then calls `capture`, whose result does the writing."""
-        job, future = _Job(path), _Future()
+        job, future = _Job(path), Outcome()
         with job.capturing:
             self._jobs.append(job)
             jobs = self._pending()

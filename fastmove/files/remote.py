@@ -78,6 +78,27 @@ class Remote:
         paths = self._call(self._fs.ls, self._path, detail=False)
         return [posixpath.basename(path.rstrip("/")) for path in paths]
 
+    def versions(self) -> dict[str, object]:
+        """For each name in a folder, a value that changes when its object is replaced."""
+        self._fs.invalidate_cache(self._path)
+        return {
+            posixpath.basename(facts["name"].rstrip("/")): [
+                value for key, value in facts.items() if _VERSION.fullmatch(key)
+            ]
+            for facts in self._call(self._fs.ls, self._path, detail=True)
+        }
+
+    def make_folder(self) -> None:
+        if not self._fs.async_impl:  # an object store has no folders
+            self._call(self._fs.makedirs, self._path, exist_ok=True)
+
+    def remove(self) -> None:
+        self._call(self._fs.rm_file, self._path)
+
+    def remove_folder(self) -> None:
+        if not self._fs.async_impl:
+            self._call(self._fs.rmdir, self._path)
+
     def files(self) -> list[str]:
         """The URLs of all that lies below a folder."""
         paths = self._call(self._fs.find, self._path)

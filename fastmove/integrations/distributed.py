@@ -22,10 +22,15 @@ class SnapshotStager(AsyncStager):
     """
 
     _synchronize_after_execute = False
+    _overlap: Any = None  # an older release's subclasses and pickles do not set it
+
+    def __init__(self, *, overlap: Any = None) -> None:
+        """`overlap` is as for `fastmove.snapshot`."""
+        self._overlap = overlap
 
     def stage(self, state_dict: dict[str, Any]) -> Future[dict[str, Any]]:
         """Captures the state now. The result is its copy on the CPU, once that is complete."""
-        snapshot = Snapshot(state_dict, pickle, pickle.HIGHEST_PROTOCOL)
+        snapshot = Snapshot(state_dict, pickle, pickle.HIGHEST_PROTOCOL, overlap=self._overlap)
         staged = _Staged()
         executor = ThreadPoolExecutor(1, "fastmove-stage")
         executor.submit(staged.complete, snapshot)

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import posixpath
 import sys
+import traceback
 from concurrent.futures import Future
-from types import FrameType
 from typing import Any
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
-from lightning.fabric.plugins import TorchCheckpointIO
-from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.states import TrainerStatus
 
 from .. import load, save, save_async
 
 __all__ = ["CheckpointIO"]
 
+# `lightning` and `pytorch_lightning` are two copies of the code, and each wants its own base class.
+_BASES: list[Any] = [
+    importlib.import_module(f"{package}.plugins").TorchCheckpointIO
+    for package in ("lightning.fabric", "lightning_fabric")
+    if importlib.util.find_spec(package.partition(".")[0])
+]
+if not _BASES:
+    raise ModuleNotFoundError("Install lightning or pytorch-lightning first.", name="lightning")
+_TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
-class CheckpointIO(TorchCheckpointIO):
+
+class CheckpointIO(*_BASES):  # type: ignore[misc]
     """Writes Lightning's usual files with `fastmove.save`, or `save_async` if `background`.
 
     `storage_options` are for the fsspec back end of a URL.
@@ -123,7 +131,10 @@ def _trainer_is_idle() -> bool:
     No teardown follows such a save, and a `load_from_checkpoint` on the next line would read the
     file's previous contents. Plugins are not given their trainer, so it is found on the stack.
     """
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not Trainer.save_checkpoint.__code__:
-        frame = frame.f_back
-    return frame is not None and frame.f_locals["self"].state.status != TrainerStatus.RUNNING
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if (
+            frame.f_code.co_name == "save_checkpoint"
+            and frame.f_globals.get("__name__") in _TRAINERS
+        ):
+            return bool(frame.f_locals["self"].state.status != "running")
+    return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from typing import Any
 
 import torch
 
@@ -12,12 +13,13 @@ from ..errors import CorruptDataError
 from ..formats.base import LoadOptions, Reader
 from ..formats.deferred import Deferred
 from ..formats.spans import Tally, resumed
+from ..tensors.placement import placement_for
 from ..transfer.engine import Progress
 from .plan import Keys, Plan, Trial
 from .targets import check_target, plan_any
 from .writes import Write, by_file, choose_writes, write_all
 
-__all__ = ["Keys", "fill"]
+__all__ = ["Keys", "fill", "fill_from"]
 
 _PARTLY = "The target is partly overwritten: load another checkpoint into it before you use it."
 
@@ -25,18 +27,31 @@ _PARTLY = "The target is partly overwritten: load another checkpoint into it bef
 def fill(target: object, reader: Reader, options: LoadOptions, strict: bool, atomic: bool) -> Keys:
     check_target(target)
     plan = Plan(Deferred(), strict)
+    state = reader.load_part(dataclasses.replace(options, deferred=plan.deferred))
+    return _carry_out(plan, target, state, reader.name, options, atomic)
+
+
+def fill_from(target: object, state: object, name: str) -> Keys:
+    """From a state that is already in memory."""
+    return _carry_out(
+        Plan(Deferred(), True), target, state, name, LoadOptions(placement_for()), False
+    )
+
+
+def _carry_out(plan: Plan, *arguments: Any) -> Keys:
     try:
-        return _fill(plan, target, reader, options, atomic)
+        return _fill(plan, *arguments)
     finally:  # these refer to the plan, and that cycle would keep the state and the target alive
         plan.steps.clear()
         plan.trials.clear()
 
 
-def _fill(plan: Plan, target: object, reader: Reader, options: LoadOptions, atomic: bool) -> Keys:
-    state = reader.load_part(dataclasses.replace(options, deferred=plan.deferred))
+def _fill(
+    plan: Plan, target: object, state: object, name: str, options: LoadOptions, atomic: bool
+) -> Keys:
     plan_any(plan, target, state, "")
     if plan.errors:
-        head = f"Error(s) in loading {reader.name} into {type(target).__name__}:"
+        head = f"Error(s) in loading {name} into {type(target).__name__}:"
         raise RuntimeError("\n\t".join([head, *plan.errors]))
     writes = choose_writes(plan)
     plan.deferred.fill(plan.wishes, options)

@@ -18,27 +18,27 @@ from .training import can_take, loads_in_torchs_way, plan_optimizer
 
 
 def check_target(target: object) -> None:
-    if not (isinstance(target, (torch.Tensor, MutableMapping)) or _holds_targets(target)):
+    if not (isinstance(target, (torch.Tensor, MutableMapping)) or holds_targets(target)):
         raise TypeError(
             f"cannot load into a {type(target).__name__}. Pass something with state_dict and "
             "load_state_dict, a tensor, or a dict of these; the file comes second."
         )
 
 
-def _is_stateful(value: object) -> bool:
+def is_stateful(value: object) -> bool:
     has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     return has_methods and not isinstance(value, type)
 
 
-def _holds_targets(value: Any, in_list: bool = False) -> bool:
+def holds_targets(value: Any, in_list: bool = False) -> bool:
     """Whether it is loaded in place. A list of plain tensors, such as of losses, is replaced."""
     if isinstance(value, torch.Tensor):
         return not in_list or isinstance(value, torch.nn.Parameter)
-    if _is_stateful(value) or isinstance(value, torch.Generator):
+    if is_stateful(value) or isinstance(value, torch.Generator):
         return True
     if isinstance(value, MutableMapping):
-        return any(_holds_targets(item, in_list) for item in value.values())
-    return isinstance(value, (list, tuple)) and any(_holds_targets(item, True) for item in value)
+        return any(holds_targets(item, in_list) for item in value.values())
+    return isinstance(value, (list, tuple)) and any(holds_targets(item, True) for item in value)
 
 
 def plan_any(plan: Plan, target: Any, given: Any, path: str) -> None:
@@ -46,7 +46,7 @@ def plan_any(plan: Plan, target: Any, given: Any, path: str) -> None:
     is_training = isinstance(target, (LRScheduler, torch.amp.GradScaler))
     is_optimizer = isinstance(target, torch.optim.Optimizer) and loads_in_torchs_way(target)
     is_module = isinstance(target, torch.nn.Module)
-    is_container = not _is_stateful(target)
+    is_container = not is_stateful(target)
     if isinstance(target, torch.Tensor):
         _plan_tensor(plan, target, given, path[:-1] or "the tensor")
     elif isinstance(target, torch.Generator):
@@ -58,7 +58,7 @@ def plan_any(plan: Plan, target: Any, given: Any, path: str) -> None:
     ):
         cure = (
             "Save its state_dict(), or run `fastmove convert`"
-            if _is_stateful(given)
+            if is_stateful(given)
             else "Check `select`"
         )
         plan.errors.append(
@@ -113,7 +113,7 @@ def _plan_items(
     state = {names.get(key, key): value for key, value in given.items()}
     missing = [key for key in wanted if key not in state]
     unexpected = [key for key in state if key not in wanted]
-    targets = {key for key, own in wanted.items() if _holds_targets(own)}
+    targets = {key for key, own in wanted.items() if holds_targets(own)}
     needed = (not path and targets) or wanted.keys()  # a step that matches is not yet a load
     if state.keys().isdisjoint(needed) and (wanted or given):
         plan.errors.append(nothing_matches(path, given, wanted))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -53,7 +53,7 @@ class Splitter(RuleContext):
         try:
             dump(obj, graph, self, **keywords)
         except Exception:
-            raise_explained(obj, self)
+            self.explain(obj)
         # Only now: a __getstate__ may have resized a storage that was met earlier.
         self.table.sizes = self._final_sizes = [storage.nbytes() for storage in self._numbers]
         self._devices = [storage.device for storage in self._numbers]
@@ -66,6 +66,10 @@ class Splitter(RuleContext):
                 )
             self.table, self.boxes = compacted(self.table, self._bare)
         return self._large.splice(graph if self.protocol >= 4 else graph.coalesced())
+
+    def explain(self, obj: object) -> NoReturn:
+        """Raises in place of the error that is being handled."""
+        raise_explained(obj, self)
 
     def pieces(self) -> Pieces:
         if self.boxes is not None:

@@ -51,10 +51,11 @@ def check_reach(storage: torch.UntypedStorage, description: Description) -> None
         )
 
 
-def reduce_bare(tensor: Any, context: Context) -> Reduced:
+def reduce_bare(tensor: Any, context: Context, otherwise: Any = None) -> Any:
     """The hot path, for a bare tensor: an exact Tensor or Parameter, dense, with no attributes.
 
     Each question put to torch costs as much as copying a kilobyte, so it asks as few as it can.
+    `otherwise` replaces the rule for the tensors that are not bare.
     """
     dtype = tensor.dtype
     if (
@@ -65,14 +66,14 @@ def reduce_bare(tensor: Any, context: Context) -> Reduced:
         or tensor.is_neg()
         or (_HAS_NAMES and tensor.has_names())
     ):
-        return reduce_any(tensor, context)
+        return (otherwise or reduce_any)(tensor, context)
     flags = tensor.requires_grad * REQUIRES_GRAD | (type(tensor) is not Tensor) * PARAMETER
     try:
         storage = tensor.untyped_storage()  # sparse tensors have none
         description = dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), flags
     except RuntimeError:  # and nested ones have no shape
-        storage = None
-    return reduce_any(tensor, context) if storage is None else context.tensor(storage, description)
+        return (otherwise or reduce_any)(tensor, context)
+    return context.tensor(storage, description)
 
 
 def reduce_any(tensor: Tensor, context: Context) -> Any:

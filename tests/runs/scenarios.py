@@ -1,0 +1,194 @@
+"""Runs in several processes. test_processes.py calls each scenario with a folder."""
+
+import contextlib
+import functools
+import os
+import runpy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+import fastmove
+
+from ..support import ROOT, quiet
+from .jobs import forked, printed, through_kills
+
+
+def whole(value):
+    if isinstance(value, dict):
+        return {key: whole(item) for key, item in value.items()}
+    if isinstance(value, torch.Tensor):
+        return (value.full_tensor() if isinstance(value, DTensor) else value).tolist()
+    return value
+
+
+def build(kind, seed=0):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(4, 7), nn.BatchNorm1d(7), nn.Dropout(0.2), nn.Linear(7, 1))
+    if kind == "fsdp":
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        for part in (model[0], model):
+            fully_shard(part, mesh=mesh)
+    elif kind == "ddp":
+        model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+    torch.manual_seed(seed + 100 + (dist.get_rank() if dist.is_initialized() else 0))
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), 0.01), "seen": 0}
+
+
+def advance(state, steps, sync_always=False):
+    model, optimizer = state["model"], state["optimizer"]
+    for step in steps:
+        syncs = sync_always or step % 3 == 0
+        getattr(model, "set_requires_gradient_sync", bool)(syncs)
+        with contextlib.nullcontext() if syncs else getattr(model, "no_sync", quiet)():
+            model(torch.randn(8, 4)).square().mean().backward()
+        if step % 3 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+        state["seen"] += 8
+
+
+def values(state):
+    weights = whole(state["model"].state_dict())
+    weights = {key.removeprefix("module."): value for key, value in weights.items()}
+    return weights, whole(state["optimizer"].state_dict()["state"]), state["seen"]
+
+
+def _survives(train, folder, count):
+    expected = forked(lambda: printed(train, folder / "straight"), count)
+    found = through_kills(train, folder / "killed", count)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert "after step 0." in theirs and "after step 0." not in ours
+        assert ours.splitlines()[-1] == theirs.splitlines()[-1] and "Done" in ours
+    assert len([name for name in os.listdir(folder / "killed") if name[0] != "."]) == 3
+
+
+def the_example_survives_kills(folder):
+    _survives(runpy.run_path(str(ROOT / "examples" / "resume_training.py"))["train"], folder, None)
+
+
+def fsdp_survives_kills(folder):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def train(folder):
+        state = build("fsdp")
+        model, optimizer = state["model"], state["optimizer"]
+        state["loader"] = loader = StatefulDataLoader(torch.randn(40, 4), 8, shuffle=True)
+        state["scheduler"] = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 0.98**n)
+        state["scaler"] = scaler = torch.amp.GradScaler("cpu", growth_interval=5)
+        with fastmove.Checkpoints(folder) as checkpoints:
+            start = checkpoints.restore(state) or 0
+            print(f"Starting after step {start}.")
+            for step, x in zip(range(start + 1, 91), (x for _ in range(90) for x in loader)):
+                model.set_requires_gradient_sync(step % 3 != 1)
+                scaler.scale(model(x).square().mean()).backward()
+                if step % 3 == 0:
+                    scaler.step(optimizer)
+                    scaler.update()
+                    optimizer.zero_grad()
+                    state["scheduler"].step()
+                stopping = checkpoints.preempted
+                if stopping or step % 4 == 0:
+                    checkpoints.save(state, step)
+                if stopping:
+                    return print(f"Preempted after step {step}.")
+        return print("Done", values(state))
+
+    _survives(train, folder, 2)
+
+
+def ranks_resume_inside_an_accumulation(folder):
+    """With "apart", each rank has other weights under the same names, as in a pipeline."""
+
+    def work():
+        for kind in ("fsdp", "ddp", "apart"):
+            seed = dist.get_rank() * (kind == "apart")
+            with fastmove.Checkpoints(folder / kind) as checkpoints:
+                advance(state := build(kind, seed), range(1, 6))
+                checkpoints.save(state, 5, overlap=state["optimizer"])
+                advance(state, range(6, 10))
+                assert checkpoints.restore(other := build(kind, seed + 7)) == 5
+                advance(other, range(6, 10))
+                assert values(other) == values(state), kind
+        metadata = dcp.FileSystemReader(folder / "ddp" / "step-00000005").read_metadata()
+        weights = [key for key in metadata.state_dict_metadata if key.endswith("0.weight")]
+        assert [key for key in weights if "gradients" not in key] == ["model.module.0.weight"]
+
+    forked(work, 2)
+
+
+def another_number_of_ranks_resumes(folder):
+    def first():
+        advance(state := build("fsdp"), range(1, 5), sync_always=True)
+        with fastmove.Checkpoints(folder) as checkpoints:
+            checkpoints.save(state, 4)
+        return values(state), [whole(p.grad) for p in state["model"].parameters()]
+
+    def later(kind):
+        with pytest.warns(UserWarning, match="saved by 2 ranks"):
+            assert fastmove.Checkpoints(folder).restore(state := build(kind, 7)) == 4
+        found = values(state), [whole(p.grad) for p in state["model"].parameters()]
+        advance(state, range(5, 7), sync_always=True)
+        return found, torch.rand(1).item()
+
+    saved = forked(first, 2)
+    for kind, count in (("fsdp", 3), ("ddp", 1), ("plain", None)):
+        results = forked(functools.partial(later, kind), count)
+        assert [found for found, _ in results] == (saved * 2)[: count or 1]
+        assert len({number for _, number in results}) == len(results)
+    stock = {"model": {"0.weight": torch.zeros(7, 4)}}
+    with quiet():
+        dcp.load(stock, checkpoint_id=folder / "step-00000004")
+    assert stock["model"]["0.weight"].tolist() == saved[0][0][0]["0.weight"]
+
+
+def ranks_agree(folder):
+    def refuse(*_):
+        raise OSError(38, "Function not implemented")
+
+    def work():
+        os.replace = os.rename = refuse
+        rank, state, history = dist.get_rank(), build("fsdp"), {}
+        checkpoints = fastmove.Checkpoints(folder, keep=3, keep_best=1)
+        with pytest.raises(ValueError, match="different steps"):
+            checkpoints.save(state, rank)
+        with quiet():
+            for step, losses in enumerate([(0, 9), (3, 3), *[(8, 8)] * 4], 1):
+                advance(state, [3])
+                history[step] = values(state)
+                checkpoints.save(state, step, loss=losses[rank])
+            checkpoints.save(state, 6).result()
+        assert checkpoints.steps() == [2, 4, 5, 6] and len(os.listdir(folder)) == 4
+        dist.barrier()
+        if rank:  # only this rank reads those bytes
+            shard = checkpoints.path(6) / "__1_0.distcp"
+            own = state["model"][0].weight.to_local().detach().numpy().tobytes()
+            assert own in (data := shard.read_bytes())
+            shard.write_bytes(data.replace(own, bytes(len(own))))
+            (checkpoints.path(5) / ".metadata").unlink()
+        dist.barrier()
+        with pytest.warns(UserWarning, match="checksum|missing") as caught:
+            assert checkpoints.restore(state) == 4
+        assert len(caught) == 2 and values(state) == history[4]
+        with pytest.raises(RuntimeError, match="Missing key"):
+            checkpoints.restore({**state, **({"more": nn.ReLU()} if rank else {})}, 4)
+
+    forked(work, 2)
+
+
+def ranks_use_a_url(folder, **options):
+    def work():
+        advance(state := build("fsdp"), range(1, 5))
+        with fastmove.Checkpoints("s3://bucket/ranks", keep=1, storage_options=options) as run:
+            run.save(state, 1)
+            run.save(state, 2)
+            assert run.restore(other := build("fsdp", 7)) == 2 and run.steps() == [2]
+        assert values(other) == values(state)
+
+    forked(work, 2)

@@ -1,0 +1,199 @@
+import errno
+import fractions
+import multiprocessing
+import os
+import pickle
+import random
+import shutil
+import signal
+import time
+
+import fsspec
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import fastmove
+from fastmove import Checkpoints, _system
+
+from ..support import assert_same
+
+
+def fresh(seed=0):
+    torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5), nn.Linear(4, 1))
+    loose = nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.Adam([*model.parameters(), loose])
+    return {"nets": [model, loose], "optimizer": optimizer, "noise": torch.Generator(), "epoch": 0}
+
+
+def advance(state, steps):
+    losses, optimizer = [], state["optimizer"]
+    for step in steps:
+        batch = torch.randn(3, 4, generator=state["noise"]) + random.gauss(0, 1) + np.random.randn()
+        loss = state["nets"][0](batch).sum() * optimizer.param_groups[0]["params"][-1].sum()
+        loss.backward()
+        if step % 3 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+        state["epoch"] += 1
+        losses.append((state["epoch"], loss.item()))
+    return losses
+
+
+def tiny(value=0.0):
+    return {"w": torch.full((64,), float(value))}
+
+
+def saving(folder, *steps, **options):
+    with Checkpoints(folder, **options) as checkpoints:
+        for step in steps:
+            step, loss = step if isinstance(step, tuple) else (step, None)
+            checkpoints.save(tiny(step), step, loss=loss)
+    return checkpoints
+
+
+def damage_data(path):
+    data = path.read_bytes()
+    weights = torch.load(path)["w"].numpy().tobytes()
+    path.write_bytes(data.replace(weights, weights[:-1] + b"\1"))
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:500])
+
+
+@pytest.fixture(params=["local", "url", "no rename"])
+def folder(request, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "no rename")
+
+    if request.param == "no rename":
+        monkeypatch.setattr(os, "replace", refuse)
+    yield f"memory://{tmp_path.name}/run" if request.param == "url" else tmp_path / "new" / "run"
+    fsspec.filesystem("memory").store.clear()
+
+
+@pytest.mark.parametrize("at", [0, 1, 3, 5])
+def test_a_cut_anywhere_in_an_accumulation_resumes_exactly(folder, at):
+    with Checkpoints(folder) as checkpoints:
+        assert checkpoints.restore(state := fresh()) is None and checkpoints.steps() == []
+        advance(state, range(1, at + 1))
+        checkpoints.save(state, at)
+        expected = advance(state, range(at + 1, 11))
+    for target in (state, fresh(9)):  # the first has gradients of its own
+        assert Checkpoints(folder).restore(target) == at
+        assert advance(target, range(at + 1, 11)) == expected
+
+
+def test_torch_opens_it_with_its_defaults(tmp_path):
+    advance(state := fresh(), range(1, 5))
+    (checkpoints := Checkpoints(tmp_path)).save(state, 4, loss=torch.ones(1, requires_grad=True))
+    assert_same(torch.load(checkpoints.path(4))["nets"][0], state["nets"][0].state_dict())
+
+
+def test_it_keeps_the_newest_and_the_best_across_restarts(folder):
+    options = {"keep": 2, "keep_best": 2}
+    saving(folder, (1, 5.0), (2, 1.0), (3, float("nan")), (4, 2.0), (5, 9.0), **options)
+    assert saving(folder, (6, 3.0), 7, (8, 4.0), **options).steps() == [2, 4, 7, 8]
+    assert saving(folder, (9, 0.5), 10, 11, **options).steps() == [2, 9, 10, 11]
+
+
+def test_saves_after_going_back_win_over_the_stale_ones(folder):
+    assert saving(folder, 10, 20, 30).restore(state := tiny(), 10) == 10 and state["w"][0] == 10
+    assert saving(folder, 11).restore(state) == 11
+    assert saving(folder, 12).steps() == [10, 11, 12]
+    with pytest.raises(FileNotFoundError, match=r"\[10, 11, 12\]"):
+        Checkpoints(folder).restore(state, 30)
+
+
+def test_files_of_others_stay(tmp_path):
+    checkpoints = saving(tmp_path, 1)
+    shutil.copy(checkpoints.path(1), tmp_path / "best.pt")
+    shutil.copy(checkpoints.path(1), checkpoints.path(0))
+    torch.save(tiny(-1), checkpoints.path(2))
+    (tmp_path / "step-00000003").mkdir()
+    (tmp_path / "step-00000003" / "notes").touch()
+    others = set(os.listdir(tmp_path)) - {checkpoints.path(1).name}
+    saving(tmp_path, 2, 4, keep=1)
+    assert saving(tmp_path, 5, keep=1).steps() == [5]
+    assert set(os.listdir(tmp_path)) == others | {"step-00000005.pt"}
+    assert torch.load(tmp_path / "step-00000002.pt")["w"][0] == -1
+
+
+@pytest.mark.parametrize("harm", [damage_data, cut, lambda path: path.write_bytes(b"")])
+def test_damage_is_passed_over_and_never_starts_from_nothing(tmp_path, harm):
+    paths = list(map(saving(tmp_path, 1, 2).path, (1, 2)))
+    harm(paths[1])
+    checkpoints = Checkpoints(tmp_path, keep=2)
+    with pytest.warns(UserWarning, match="step-00000002.*goes on from step 1"):
+        assert checkpoints.restore(state := tiny()) == 1 and state["w"][0] == 1
+    with pytest.raises(fastmove.CorruptDataError):
+        checkpoints.restore(state, 2)
+    checkpoints.save(tiny(3), 3)
+    assert checkpoints.steps() == [1, 3]
+    harm(checkpoints.path(3)), harm(paths[0])
+    with pytest.raises(fastmove.CorruptDataError, match="no checkpoint in"):
+        Checkpoints(tmp_path).restore(state := tiny(7))
+    assert_same(state, tiny(7))
+
+
+@pytest.mark.parametrize("state", [{"w": torch.ones(3)}, {**tiny(), "more": 1}, {"v": 1}, {}])
+def test_a_state_that_does_not_match_raises(tmp_path, state):
+    with pytest.raises(RuntimeError, match=r"mismatch|key|Nothing"):
+        saving(tmp_path, 1, 2).restore(state)
+
+
+def test_a_failed_save_removes_nothing_and_is_raised_once(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "full")
+
+    saving(tmp_path, 1)
+    monkeypatch.setattr(_system, "sync", full)
+    with pytest.raises(OSError, match="full"):
+        saving(tmp_path, 2, keep=1)
+    with Checkpoints(tmp_path, keep=1) as checkpoints:
+        checkpoints.save(tiny(), 3)
+        assert checkpoints.steps() == [1]
+        monkeypatch.undo()
+        with pytest.raises(OSError, match="full"):
+            checkpoints.save(tiny(), 4)
+    assert checkpoints.steps() == [4]
+
+
+def test_a_state_that_needs_trust_is_announced_at_the_first_save(tmp_path):
+    with pytest.warns(UserWarning, match="weights_only=False.*Fraction"):
+        Checkpoints(tmp_path).save({**tiny(), "ratio": fractions.Fraction(1, 3)}, 1).result()
+    state = {**tiny(), "ratio": None}
+    with pytest.raises(pickle.UnpicklingError, match="weights_only=False"):
+        Checkpoints(tmp_path).restore(state)
+    assert Checkpoints(tmp_path).restore(state, weights_only=False) == 1 and state["ratio"] * 3 == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_sigterm_sets_the_flag_and_reaches_the_earlier_handler(tmp_path):
+    calls = []
+    before = signal.signal(signal.SIGTERM, earlier := lambda *_: calls.append(1))
+    try:
+        with Checkpoints(tmp_path) as checkpoints:
+            assert not checkpoints.preempted
+            signal.raise_signal(signal.SIGTERM)
+            assert checkpoints.preempted and calls == [1]
+        assert signal.getsignal(signal.SIGTERM) is earlier
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        with Checkpoints(tmp_path):
+            context = multiprocessing.get_context("fork")
+            started = context.Event()
+            (worker := context.Process(target=lambda: (started.set(), time.sleep(30)))).start()
+            started.wait()
+            worker.terminate(), worker.join()
+            assert worker.exitcode == -signal.SIGTERM
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@pytest.mark.parametrize("options", [{"keep": 0}, {"keep_best": -1}])
+def test_bad_counts_are_refused(tmp_path, options):
+    with pytest.raises(ValueError, match="or more"):
+        Checkpoints(tmp_path, **options)
