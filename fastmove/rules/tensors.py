@@ -163,6 +163,9 @@ def _reduce_own_way(tensor: Tensor, context: Context) -> Any:
     if reduced[0] is not _torch.rebuild_from_type_v2 or len(reduced) > 2:
         return amend(reduced, without_marked(tensor, state_of(reduced), context, reduced[1]))
     function, cls, arguments, state = reduced[1]
+    if function in (_torch.rebuild_tensor_v2, _torch.rebuild_tensor_v3) and _has_no_memory(tensor):
+        function, place = _torch.rebuild_wrapper_subclass, (*arguments[2:4], arguments[1])
+        arguments = cls, tensor.dtype, *place, tensor.layout, tensor.device, tensor.requires_grad
     state = without_marked(tensor, state, context)
     in_cycle = context.meets_again(tensor)
     if function is _torch.rebuild_wrapper_subclass:
@@ -176,6 +179,13 @@ def _reduce_own_way(tensor: Tensor, context: Context) -> Any:
     elif in_cycle and not overrides(cls, Tensor, "__setstate__"):
         return _with_setter((reduced[0], (function, cls, arguments, {})), state)
     return reduced[0], (function, cls, arguments, state)
+
+
+def _has_no_memory(tensor: Tensor) -> bool:
+    """torch knows a wrapper by its null address, and so misses one with a storage offset, such as
+    a gradient under FSDP2."""
+    offset = tensor.storage_offset() * tensor.element_size()
+    return bool(offset) and tensor.data_ptr() == offset
 
 
 def _with_setter(reduced: Reduced, state: Any) -> Reduced:

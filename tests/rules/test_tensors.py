@@ -215,3 +215,12 @@ def test_a_cycle_through_a_closure():
     module.weight.owner = lambda: module
     weight, loaded = fastmove.snapshot([module.weight, module], pickle_module=cloudpickle).restore()
     assert weight.owner() is loaded
+
+
+@every_route
+def test_a_wrapper_with_a_storage_offset(trip):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    loaded = trip(TwoTensor(torch.arange(4.0)[1:], torch.arange(4.0, 8.0)[1:]))
+    assert (loaded.a.tolist(), loaded.b.tolist()) == ([1, 2, 3], [5, 6, 7])
+    assert type(loaded) is TwoTensor and loaded.storage_offset() == 1
