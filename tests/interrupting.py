@@ -3,6 +3,9 @@
 import linecache
 import sys
 
+# With the import hook of tests/elsewhere, whose errors a pickler would replace.
+_SHIELDED = ("__del__", "remove", "_remove", "_import_without_linux")
+
 
 class Interrupting:
     """Counts the lines, calls and returns below the block, and calls `action` at number `point`."""
@@ -11,6 +14,9 @@ class Interrupting:
         self.points, self._point, self._action = 0, point, action
 
     def __enter__(self):
+        # A finalizer that is interrupted ends the tracing. If the collector ran it just before a
+        # trace call, CPython 3.11 still makes that call, so the function has to outlive it.
+        self._trace = self._trace
         sys.settrace(self._trace)
         return self
 
@@ -38,6 +44,6 @@ def _is_shielded(frame, event):
     in_with = event == "line" and line.split()[:1] in (["with"], ["try:"])
     if in_with or event == "exception" or frame.f_code.co_filename == __file__:
         return True
-    while frame is not None and frame.f_code.co_name not in ("__del__", "remove", "_remove"):
+    while frame is not None and frame.f_code.co_name not in _SHIELDED:
         frame = frame.f_back
     return frame is not None

@@ -191,6 +191,7 @@ def test_safe_globals_and_torchs_switches(load, monkeypatch):
         load(REFUSED["class"], weights_only=False)
 
 
+@pytest.mark.compiled
 def test_a_state_dict_takes_the_fast_path(load, monkeypatch):
     state = collections.OrderedDict(Net().state_dict(), step=1 << 70, rate=(0.5, None, True))
     monkeypatch.setattr(_torch, "RestrictedUnpickler", None)

@@ -234,6 +234,13 @@ def test_map_location_means_what_it_means_to_torch():
         assert pickle.loads(pickle.dumps(Box(torch.ones(1)))).value.is_meta
 
 
+def test_the_map_location_of_a_failed_torch_load_does_not_linger():
+    torch.save(Box(), file := io.BytesIO())
+    with pytest.raises(pickle.UnpicklingError):
+        torch.load(io.BytesIO(file.getvalue()), "meta", weights_only=True)
+    assert pickle.loads(pickle.dumps(Box(torch.ones(1)))).value.is_cpu
+
+
 def test_threads():
     def work(_):
         obj = mixed()

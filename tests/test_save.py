@@ -187,6 +187,7 @@ def test_a_named_pipe_is_written_not_replaced(path):
     assert path.is_fifo()
 
 
+@pytest.mark.linux
 def test_fsync_reaches_the_file_and_its_folder(path, monkeypatch):
     kinds = []
     monkeypatch.setattr(os, "fsync", lambda fd: kinds.append(stat.S_IFMT(os.fstat(fd).st_mode)))

@@ -123,6 +123,7 @@ def test_only_the_part_is_read_and_checked(kind):
             fastmove.load(io.BytesIO(data), weights_only=False, select="c")
 
 
+@pytest.mark.compiled
 def test_a_state_dict_beside_anything_takes_the_fast_path(monkeypatch):
     data = saved({"ema": Net().state_dict(), "noisy": Noisy(), "model": Net().state_dict()})
     monkeypatch.setattr("fastmove.formats.keyed.KeyedReader._build_any", None)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import traceback
 from typing import Any, TypeVar
 
 import torch
@@ -22,16 +24,19 @@ class Session:
     def __init__(self) -> None:
         self.uploads = buffers.Uploads()
         self.announced: tuple[torch.UntypedStorage, object] | None = None
-        # The second argument of a stock torch.load that is running, if there is one.
-        self._placement = placement_for(
-            None
-            if active_placement()
-            else getattr(_torch.serialization_state, "map_location", None)
-        )
+        self._placement = placement_for(None if active_placement() else _torchs_map_location())
 
     @property
     def placement(self) -> Placement:
         return active_placement() or self._placement
+
+
+def _torchs_map_location() -> Any:
+    """That of a stock torch.load that is running. One that has failed leaves its own behind."""
+    where = getattr(_torch.serialization_state, "map_location", None)
+    frames = () if where is None else traceback.walk_stack(sys._getframe())
+    is_running = any(frame.f_globals.get("__name__") == _torch.SERIALIZATION for frame, _ in frames)
+    return where if is_running else None
 
 
 def announce(session: Session, location: str, size: int) -> int:

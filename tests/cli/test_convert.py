@@ -309,6 +309,7 @@ def test_damage_leaves_the_old_output(writer, suffix, run, put, tmp_path):
     assert (tmp_path / output).read_bytes() == b"old" and len(os.listdir(tmp_path)) == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*the file is open")  # as on Windows
 def test_in_place(put, capsys):
     path = put(saved(torch.save, {"a": torch.ones(3), "\x1b": print}), "a.pt")
     assert main(["convert", path, path, "--dtype", "torch.float64"]) == 0

@@ -86,7 +86,9 @@ def _is_ours(names):
     return (names or {}).get("__name__", "").partition(".")[0] == "fastmove"
 
 
-def _import(name, globals=None, locals=None, fromlist=(), level=0, *, usual=builtins.__import__):
+def _import_without_linux(
+    name, globals=None, locals=None, fromlist=(), level=0, *, usual=builtins.__import__
+):
     if not level and _is_ours(globals):
         if name in _UNIX_MODULES:
             raise ModuleNotFoundError(f"No module named {name!r}")
@@ -104,5 +106,5 @@ def _audit(event, arguments):
             raise FileNotFoundError(errno.ENOENT, "no such file", arguments[0])
 
 
-builtins.__import__ = _import
+builtins.__import__ = _import_without_linux
 sys.addaudithook(_audit)

@@ -46,6 +46,7 @@ def path(tmp_path, tune):
 
 
 @pytest.mark.parametrize(("setting", "is_cached"), [(None, False), (True, False), (False, True)])
+@pytest.mark.compiled
 def test_a_cold_file_and_a_durable_save(path, tune, setting, is_cached):
     tune(direct_io=setting)
     assert_same(fastmove.load(path), LARGE)
@@ -65,6 +66,7 @@ def test_a_cached_file_is_read_from_the_cache(path):
     assert cached_share(path) > 0.9 and read_from_disk() - before < 10e6
 
 
+@pytest.mark.compiled
 def test_a_file_too_large_for_the_cache(path, monkeypatch):
     monkeypatch.setattr(cores, "memory_bytes", lambda: 50e6)
     monkeypatch.setattr(media, "_STEP_BYTES", 1 << 20)

@@ -208,6 +208,7 @@ def stopped_writer(path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.linux
 def test_a_save_removes_only_the_leftovers_of_dead_writers(place, monkeypatch):
     path = place("tmpfile")
     monkeypatch.setattr(leftovers, "_SHARE", 0)
@@ -232,6 +233,7 @@ def test_a_save_removes_only_the_leftovers_of_dead_writers(place, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("rules", ["", "tmpfile"])
+@pytest.mark.linux
 def test_a_forked_worker_holds_no_checkpoint(place, rules):
     path, held = place(rules), []
 

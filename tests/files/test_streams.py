@@ -114,6 +114,7 @@ def test_members_that_do_not_end_where_the_next_starts(load, method, tmp_path):
     assert_same(fastmove.load(tmp_path / "f", mmap=True), state)
 
 
+@pytest.mark.compiled
 def test_other_threads_help_but_never_call_the_stream(tune):
     class Stream:
         def write(self, data):

@@ -15,6 +15,7 @@ from .memory import Lease, view
 _STEP_BYTES = 1 << 20  # so that bytes are checksummed while they are in cache
 _POLL_S = 0.05
 _SEAL_BYTES = 4
+_READ_THROUGH_BYTES = 8192  # a shorter gap is read, since a stream's seek may be dear
 
 Call = Callable[[int, int, int], int]  # moves so many bytes between an offset and an address
 Crc = Callable[[memoryview, int], int]
@@ -46,10 +47,13 @@ def move(
         for i, (address, size, offset) in enumerate(zip(addresses, sizes, offsets, strict=True)):
             if not size:
                 continue
-            if length is None:
-                cursor.jump(base + offset)
+            gap = base + offset - cursor.position
+            if length is not None or (
+                callable(medium) and 0 <= gap <= _READ_THROUGH_BYTES and cursor.done
+            ):
+                cursor.gap(gap)
             else:
-                cursor.gap(base + offset - cursor.position)
+                cursor.jump(base + offset)
             crcs[i] = cursor.move(address, size, crc)
             if seal_distance >= 0:
                 cursor.gap(seal_distance)
@@ -79,7 +83,7 @@ class _Cursor:
         self._call, self._writing, self.position, self._step = call, writing, position, step
         self._gap_contents, self._progress = gap_contents, progress
         self._buffer = Lease(step if call else 0, None)
-        self._buffered = self._done = 0
+        self._buffered = self.done = 0
         self._polled = time.monotonic()
 
     def move(self, address: int, size: int, crc: Crc | None = None) -> int:
@@ -92,11 +96,11 @@ class _Cursor:
                 total = crc(view(arrived, count), total)
             address, size = address and address + count, size - count
             self.position += count
-            self._done += count
+            self.done += count
             if self._buffered == self._step:
                 self.flush()
             if self._progress and time.monotonic() - self._polled >= _POLL_S:
-                self._progress(self._done)
+                self._progress(self.done)
                 self._polled = time.monotonic()
         return total
 
