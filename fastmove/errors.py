@@ -34,6 +34,21 @@ def damaged(name: str, cause: str) -> CorruptDataError:
     return CorruptDataError(f"{name} is damaged: {cause}. Restore it from another copy.")
 
 
+def damaged_or_edited(name: str, part: str) -> CorruptDataError:
+    """For data that a load can map, and so a program can change without its checksum."""
+    return CorruptDataError(
+        f"{damaged(name, f'{part} does not match its checksum')} If it was edited in place through "
+        "mmap, which does not update checksums, fastmove.load opens it with checksum=False."
+    )
+
+
+def text_ids(name: str) -> CorruptDataError:
+    return CorruptDataError(
+        f"{name} was saved with pickle_protocol=0, at which torch refers to its tensors' data in a "
+        "way that torch.load cannot read either. Save it again without that argument."
+    )
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warns at the nearest line outside this package."""
     frame: FrameType | None = sys._getframe()

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ...errors import cut_short, damaged
+from ...errors import cut_short, damaged, damaged_or_edited
 from ...transfer import buffers
 from ...transfer.engine import HOST, Pieces, Progress
 from ..spans import Spans, move, read_at
@@ -65,6 +65,12 @@ class MemberSpans(Spans):
             return crcs
         self.source.expect(map(self.extent, numbers))
         return super()._move(numbers, starts, pieces, checksum, progress)
+
+    def _check(self, number: int, crc: int) -> None:
+        if self.crcs[number] not in (crc, None):
+            if self.label(number).startswith("record data/") and number not in self.deflated:
+                raise damaged_or_edited(self.source.name, self.label(number))
+            super()._check(number, crc)
 
     def _settle(self, numbers: list[int], headers: bytes | bytearray) -> bool:
         """Takes the offsets from the headers. Returns whether all were as expected."""
