@@ -47,6 +47,7 @@ NAMES: dict[str, dict[str, str]] = {
         "serialization_state": "serialization._serialization_tls",
         "active_fake_mode": "_guards.active_fake_mode",
     },
+    "loading from an unknown device": {"packages": "serialization._package_registry"},
     "CUDA": {
         "validate_device": "serialization._validate_device",
         "has_context": "_C._cuda_hasPrimaryContext",

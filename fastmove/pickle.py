@@ -230,7 +230,7 @@ class Unpickler(_stock.Unpickler):
         if "_Unpickler__keywords" not in vars(self):
             return super().load()  # which says that __init__ has not run
         options = LoadOptions(placement_for(self.__map_location), keywords=self.__keywords)
-        substitutes, own = Substitutes(options.placement, lambda word: True), self.find_class
+        substitutes, own = Substitutes(options.placement), self.find_class
 
         def find_class(module: str, name: str) -> Any:
             if (module, name) == (_record.__name__, "unpack"):
@@ -245,8 +245,7 @@ class Unpickler(_stock.Unpickler):
             options.find_class = find_class
         vars(self)["find_class"] = find_class
         try:
-            with substitutes.loading():
-                return super().load()
+            return substitutes.run(super().load)
         except UnpicklingError as error:
             if type(error) is UnpicklingError and "truncated" in str(error):
                 raise CorruptDataError(f"the pickle is cut short: {error}") from None

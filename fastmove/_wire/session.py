@@ -64,7 +64,7 @@ def storage(
 
 
 def device(session: Session, name: str, always: bool) -> torch.device:
-    return session.placement.follow(torch.device(name), always)
+    return session.placement.follow(name, always)
 
 
 def finish(session: Session, value: T, *ignored: object) -> T:

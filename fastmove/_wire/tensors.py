@@ -88,9 +88,8 @@ def set_attributes(tensor: torch.Tensor, state: Any) -> None:
 
 
 def generator(session: Session, name: str, seed: int, state: bytes) -> torch.Generator:
-    saved = torch.device(name)
-    result = torch.Generator(session.placement.follow(saved, always=True))
-    if result.device.type == saved.type:
+    result = torch.Generator(session.placement.follow(name, always=True))
+    if result.device.type == name.partition(":")[0]:
         return result.set_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))
     warn(
         f"a torch.Generator from {name} is loaded onto {result.device}, where its stream of random "

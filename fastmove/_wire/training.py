@@ -56,7 +56,7 @@ def settle_scaler(scaler: torch.amp.GradScaler, session: Session) -> None:
     if scale is not None:
         scaler._device = scale.device.type
     else:
-        scaler._device = session.placement.follow(torch.device(scaler._device), always=True).type
+        scaler._device = session.placement.follow(str(scaler._device), always=True).type
 
 
 class MissingFunction:

@@ -15,16 +15,16 @@ import torch
 
 from .. import _torch
 from .._wire.tensors import typed_storage
-from ..errors import damaged
+from ..errors import damaged, text_ids
 from ..tensors.table import Allocation, Table
 from .base import LoadOptions, TableReader
 from .deferred import exposed_keys
-from .listing.tensors import Lister, Listing
-from .refusal import SELECT, TRUST, check_globals
+from .listing.tensors import TEXT_ID, Lister, Listing
+from .refusal import PROTOCOL, SELECT, TRUST, check_globals
 from .scan import Scan, StorageId, scan, storage_dtype
 from .selection import narrowed
 from .spans import Tally
-from .substitutes import Substitutes, follow_devices
+from .substitutes import Substitutes
 from .unpickler import unpickler_for
 
 _RENAMED = {"torch.tensor": "torch._tensor"}
@@ -99,6 +99,8 @@ class KeyedReader(TableReader):
         given: dict[str, tuple[torch.TypedStorage, int]] = {}  # with the size that each had
 
         def storage_for(identifier: Any) -> torch.TypedStorage:
+            if type(identifier) is str and identifier.startswith(TEXT_ID):
+                raise text_ids(self.name)
             try:
                 saved = StorageId.parse(identifier)
             except ValueError as error:
@@ -118,18 +120,19 @@ class KeyedReader(TableReader):
             return given[saved.key][0]
 
         persistent_load = functools.partial(self.persistent_load, storage_for)
-        # torch's thread-local state is set only after the read: `progress` may switch greenlets.
-        substitutes = Substitutes(options.placement, self.graph.__contains__)
-        with substitutes.loading():
+        substitutes = Substitutes(options.placement, self.graph)
+
+        def load() -> Any:
             result = self._run(options, substitutes, persistent_load)
             _check_sparse_tensors(options.weights_only)
             # A view that is too large grows its storage. torch refuses it, since its own cannot.
             for key, (typed, size) in given.items():
                 if typed._untyped_storage.nbytes() > size:
                     raise self._overrun(key)
-            if options.weights_only and b"torch\ndevice\n" in self.graph:
-                result = follow_devices(result, options.placement)
-        return result
+            return result
+
+        # torch's thread-local state is set only after the read: `progress` may switch greenlets.
+        return substitutes.run(load, options.weights_only)
 
     def persistent_load(self, storage_for: Callable[[Any], Any], identifier: Any) -> Any:
         return storage_for(identifier)
@@ -148,11 +151,7 @@ class KeyedReader(TableReader):
         except pickle.UnpicklingError as error:
             if not options.weights_only or type(error) is not pickle.UnpicklingError:
                 raise
-            cure = (
-                SELECT
-                if self._is_restrictable()
-                else "weights_only needs a file that was saved with pickle_protocol=2."
-            )
+            cure = SELECT if self._is_restrictable() else PROTOCOL
             message = f"Weights only load failed for {self.name}: {error}\n{cure}\n{TRUST}"
             raise pickle.UnpicklingError(message) from None
         except EOFError:

@@ -5,21 +5,34 @@ from __future__ import annotations
 import io
 import pickle
 import pickletools
+import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .._wire.tensors import typed_storage
-from ..errors import CorruptDataError, cut_short, damaged
+from ..errors import CorruptDataError, cut_short, damaged, text_ids
+from ..tensors.table import Table
 from ..transfer.media import Source
 from . import through_torch
 from .base import LoadOptions, Reader
 from .keyed import KeyedReader
+from .listing.symbolic import Machine, made_by
 from .listing.tensors import Listing
-from .refusal import check_globals
-from .scan import Scan, scan
+from .refusal import PROTOCOL, TRUST, check_globals
+from .scan import Scan, StorageId, scan
 from .spans import Spans, read_at
 
 _COUNT_BYTES = 8
+_MAGIC = 0x1950A86A20F9469CFC6C
+# Its pickle is in binary from protocol 2 on, in a frame from 4 on, and in digits before.
+_OPENING = re.compile(
+    rb"\x80.(.{9})?\x8a\x0a%b|L%dL?\n\." % (re.escape(_MAGIC.to_bytes(10, "little")), _MAGIC),
+    re.DOTALL,
+)
+
+
+def is_legacy(head: bytes) -> bool:
+    return bool(_OPENING.match(head))
 
 
 class LegacyReader(KeyedReader):
@@ -53,11 +66,15 @@ class LegacyReader(KeyedReader):
             raise damaged(self.name, f"a tensor reaches past the end of storage {key}")
 
     def load(self, options: LoadOptions) -> Any:
+        if options.weights_only and not self._pickles[0].startswith((b"\x80\x02", b"\x80\x03")):
+            raise pickle.UnpicklingError(
+                f"Weights only load failed for {self.name}: {PROTOCOL}\n{TRUST}"
+            )
         if not (options.select or options.dtype or options.deferred is not None):
             if options.weights_only:
                 check_globals(self._found.globals, self.name, False)
             through_torch.check_limits(self._pickles, self.source, options)
-            return through_torch.load_placed(self.source, options)
+            return through_torch.load_placed(self.source, options, self.graph)
         # torch judges the pickles around the graph, and whether it takes the format at all.
         hollow = b"".join(self._pickles[:3]) + pickle.dumps(None, 2) + pickle.dumps([], 2)
         through_torch.check_limits(self._pickles[:3], self.source, options)
@@ -114,7 +131,10 @@ def _five_pickles(source: Source) -> tuple[list[bytes], Scan]:
         source.seek(0)
         rest = bytes(source.read(wanted))
         pickles, scans = list[bytes](), list[Scan]()
-        while len(pickles) < 5 and (found := scan(rest)).end:
+        is_binary = rest.startswith(pickle.PROTO)
+        while len(pickles) < 5:
+            if not (found := scan(rest) if is_binary else _scan_text(rest, source.name)).end:
+                break
             pickles.append(rest[: found.end])
             scans.append(found)
             rest = rest[found.end :]
@@ -123,6 +143,36 @@ def _five_pickles(source: Source) -> tuple[list[bytes], Scan]:
         if wanted >= source.measure():
             raise CorruptDataError(f"{source.name} is cut short or damaged before its data starts.")
         wanted *= 8
+
+
+class _StorageIds(Machine):
+    def __init__(self, data: bytes, name: str) -> None:
+        super().__init__(io.BytesIO(data), len(data))
+        self.found: dict[str, StorageId] = {}
+        self._name = name
+
+    def persistent(self, identifier: Any) -> Any:
+        if type(identifier) is str:
+            raise text_ids(self._name)
+        if identifier[0] == "storage":
+            saved = StorageId.parse(identifier[:5])
+            if not 0 <= saved.size < 1 << 63:
+                raise ValueError
+            self.found.setdefault(saved.key, saved)
+        return made_by(None)
+
+
+def _scan_text(data: bytes, name: str) -> Scan:
+    """The end and the storages of a pickle from before protocol 2, which `scan` may not follow."""
+    machine = _StorageIds(data, name)
+    try:
+        machine.run()
+    except (ValueError, EOFError):
+        return Scan(0, False, [], [], [], Table(), set())
+    ids = machine.found.values()
+    table = Table([saved.size for saved in ids], [saved.location for saved in ids])
+    dtypes = [saved.dtype for saved in ids]
+    return Scan(machine.file.tell(), False, [], list(machine.found), dtypes, table, set())
 
 
 class TarReader(Reader):

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import CorruptDataError, cut_short, damaged
 from ..transfer.media import Source
+from . import others
 from .base import LoadOptions, Reader, require_trust
 from .listing.tensors import Lister, Listing
 from .record.layout import OPENING_BYTES, SIGNATURE, is_record, may_be_record
@@ -24,22 +25,25 @@ class PickleReader(Reader):
 
     format = "pickle"
 
-    def __init__(
-        self, source: Source, head: bytes, mentions: Callable[[bytes], bool] = lambda word: True
-    ) -> None:
-        """`head` is how the data begins, and `mentions` tells whether it may contain a word."""
+    def __init__(self, source: Source, head: bytes, data: memoryview | None = None) -> None:
+        """`head` is how the data begins. `data` is all of it, if it is in memory."""
         super().__init__(source)
-        self._head, self._mentions = head, mentions
+        self._head, self._data = head, data
 
     def load(self, options: LoadOptions) -> Any:
         require_trust(self, options)
-        file, substitutes = self.source.file, Substitutes(options.placement, self._mentions)
+        file, substitutes = self.source.file, Substitutes(options.placement, self._data)
         if options.select:
             file, self.depth = narrowed(file.read(), options.select, self.name)
-        unpickler = unpickler_for(file, options, substitutes.find_class, buffers=options.buffers)
+
+        def find_class(find: Callable[[str, str], Any], module: str, name: str) -> Any:
+            if f"{module}.{name}" == others.JOBLIB_ARRAY:
+                raise others.not_a_checkpoint(self.name, others.JOBLIB)
+            return substitutes.find_class(find, module, name)
+
+        unpickler = unpickler_for(file, options, find_class, buffers=options.buffers)
         try:
-            with substitutes.loading():
-                return unpickler.load()
+            return substitutes.run(unpickler.load)
         except Exception as error:
             head = file.seen if isinstance(file, Replay) else self._head
             raise _diagnosed(error, head, self.name) from error.__cause__
@@ -56,6 +60,9 @@ class PickleReader(Reader):
             raise CorruptDataError(
                 f"{self.name} is damaged or not a pickle: before byte {file.tell():,}, {error}."
             ) from None
+        finally:  # however an array's bytes read as opcodes
+            if others.JOBLIB_ARRAY in self._lister.globals:
+                raise others.not_a_checkpoint(self.name, others.JOBLIB) from None
 
     def verify(self, tally: Tally) -> None:
         self._lister.verify(tally)
@@ -97,5 +104,7 @@ def _diagnosed(error: Exception, head: bytes, name: str) -> Exception:
     if len(head) >= OPENING_BYTES // 2 and differences <= 4 and not is_record(head):
         return damaged(name, "its first bytes are not quite those of a fastmove record")
     if type(error) is pickle.UnpicklingError:
+        if what := others.by_magic(head):
+            return CorruptDataError(f"{name} is not a pickle. It is {what}")
         return CorruptDataError(f"{name} is cut short, damaged or not a pickle: {error}")
     return error

@@ -14,6 +14,7 @@ SELECT = (
     'To load only a part that does not need that, name it with select, as in select="model". '
     "`fastmove inspect` lists the parts."
 )
+PROTOCOL = "weights_only needs a file that was saved with pickle_protocol=2."
 _LISTED = 200
 
 

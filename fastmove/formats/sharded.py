@@ -25,10 +25,11 @@ def weight_map(source: Source) -> dict[str, str] | None:
     if b'"weight_map"' not in data:
         return None
     try:
-        files = json.loads(data)["weight_map"]
+        if (files := json.loads(data).get("weight_map")) is None:
+            return None
         if all(type(name) is str for name in files.values()):
             return files
-    except (ValueError, LookupError, AttributeError, RecursionError):
+    except (ValueError, AttributeError, RecursionError):
         pass
     raise damaged(source.name, "it is not a whole index of shards")
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import io
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -19,31 +19,51 @@ from .._wire.tensors import typed_storage
 from ..errors import cut_short, damaged
 from ..tensors.placement import Placement
 from .base import LoadOptions
+from .foreign import Foreign
 from .scan import StorageId
 from .unpickler import unpickler_for
+
+# How a pickle ends a call such as torch.device("npu", 0), unless it is for the CPU. The class may
+# come from the memo, so other calls match too, which only costs time.
+_NOTES = rb"(?:\x94|q.|r.{4}|p\d{1,10}\n|\x95.{8}){0,3}"  # entries in the memo, and frames
+_DEVICE_CALL = re.compile(
+    rb"[\x8cUXVhj](?:"  # the name: first any of its opcodes, which a search finds quickly
+    rb"(?<=h).|(?<=j).{4}"  # from the memo
+    rb"|(?:(?<=[\x8cU]).|(?<=X).\0\0\0|(?<=V))(?!cpu|latin1)[a-z][\w:]{0,40}\n?)"  # or spelt out
+    rb"%b(?:[\x85t]|(?:K.|I\d{1,4}\n)%b[\x86t])%bR" % ((_NOTES,) * 3),  # an index, and the call
+    re.DOTALL,
+)
+_SEARCHED_BYTES = 2 << 20  # searching a longer pickle costs more than it saves
 
 
 class Substitutes:
     """What replaces a few globals during one load, in which uploads are batched."""
 
-    def __init__(self, placement: Placement, mentions: Callable[[bytes], bool]) -> None:
-        """`mentions` tells whether the pickle may contain a word."""
+    def __init__(self, placement: Placement, data: bytes | memoryview | None = None) -> None:
+        """`data` is the pickle, if it is at hand."""
         self._placement = placement
-        self._mentions = mentions
+        self._data = data
+        self._foreign = Foreign()
         self._session = session.Session()
         self._until_loaded = contextlib.ExitStack()
         self._follows_devices = False
         self._names_only = LoadOptions(placement, find_class=lambda _, name: name)
 
     def find_class(self, find: Callable[[str, str], Any], module: str, name: str) -> Any:
-        found = find(module, name)
+        found = self._foreign.find_class(find, module, name)
         if found is _torch.load_from_bytes:
             return self._storage
-        if found is torch.device and not self._follows_devices:
-            self._follows_devices = True
-            if any(map(self._mentions, (b"cuda", b"mps", b"xpu"))):
-                self._until_loaded.enter_context(_FollowingDevices(self._placement))
+        if found is torch.device:
+            self._follow_devices()
         return found
+
+    def _follow_devices(self) -> None:
+        """It slows every call of torch, so it starts late, and only if there may be a need."""
+        if not self._follows_devices:
+            self._follows_devices = True
+            data = self._data
+            if data is None or len(data) > _SEARCHED_BYTES or _DEVICE_CALL.search(data):
+                self._until_loaded.enter_context(_FollowingDevices(self._placement))
 
     def _storage(self, data: bytes) -> Any:
         """A storage as stock pickle writes it: a whole legacy torch file."""
@@ -61,11 +81,14 @@ class Substitutes:
         storage = session.storage(self._session, location, size, contents[:size], None)
         return typed_storage(storage, dtype)
 
-    @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
-        with self._placement, placing_wrappers(self._placement), self._until_loaded:
-            yield
+    def run(self, load: Callable[[], Any], weights_only: bool = False) -> Any:
+        """Calls an unpickler's `load`. torch's restricted one never asks `find_class`."""
+        with self._placement, _placing_wrappers(self._placement), self._until_loaded:
+            if weights_only and (self._data is None or re.search(b"torch\ndevice\n", self._data)):
+                self._follow_devices()
+            result = load()
         self._session.uploads.finish()
+        return self._foreign.finished(result)
 
 
 class _FollowingDevices(TorchFunctionMode):
@@ -80,15 +103,16 @@ class _FollowingDevices(TorchFunctionMode):
         self._placement = placement
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
         # Other code that calls the class, such as a __setstate__, names it. An unpickler does not.
-        if func is torch.device and "device" not in sys._getframe(1).f_code.co_names:
-            return self._placement.follow(result, always=False)
-        return result
+        if func is not torch.device or "device" in sys._getframe(1).f_code.co_names:
+            return func(*args, **(kwargs or {}))
+        is_named = [*map(type, args)] in ([str], [str, int]) and not kwargs
+        name = ":".join(map(str, args)) if is_named else str(func(*args, **(kwargs or {})))
+        return self._placement.follow(name, always=False)
 
 
 @contextlib.contextmanager
-def placing_wrappers(placement: Placement) -> Iterator[None]:
+def _placing_wrappers(placement: Placement) -> Iterator[None]:
     """Places the tensors that have no storage, for which torch asks its own `map_location`."""
     state = _torch.serialization_state or types.SimpleNamespace(map_location=None)
     previous, state.map_location = state.map_location, DeviceMap(placement)
@@ -106,30 +130,3 @@ class DeviceMap(dict[Any, Any]):
 
     def get(self, key: Any, default: Any = None) -> str:
         return str(self._placement.device(str(key)))
-
-
-def follow_devices(result: Any, placement: Placement) -> Any:
-    """Moves the device values in dicts, lists and tuples. torch's unpicklers have no hook."""
-    seen: dict[int, tuple[Any, Any]] = {}  # old and new; holding the old one keeps its id taken
-
-    def follow(value: Any) -> Any:
-        if type(value) is torch.device:
-            return placement.follow(value, always=False)
-        if id(value) in seen:
-            return seen[id(value)][1]
-        if type(value) is tuple:
-            items = tuple(map(follow, value))
-            seen[id(value)] = value, value if all(a is b for a, b in zip(items, value)) else items
-            return seen[id(value)][1]
-        if type(value) in (list, dict, collections.OrderedDict):
-            seen[id(value)] = value, value
-            for key in range(len(value)) if type(value) is list else list(value):
-                value[key] = follow(value[key])
-        return value
-
-    try:
-        return follow(result)
-    except RecursionError:  # torch loads nesting of any depth
-        return result
-    finally:
-        seen.clear()  # `follow` refers to itself, so only the collector would free these

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,8 +16,8 @@ from ..transfer.media import Source
 from .base import LoadOptions
 from .limits import TooLargeError
 from .scan import StorageId
-from .substitutes import DeviceMap, follow_devices, placing_wrappers
-from .unpickler import unpickler_for
+from .substitutes import DeviceMap, Substitutes
+from .unpickler import hooked, unpickler_for
 
 _torch_load = torch.serialization.load  # `torch.load` itself may have been set to fastmove's
 
@@ -36,16 +37,22 @@ def load(source: Source, where: Any, options: LoadOptions) -> Any:
     )
 
 
-def load_placed(source: Source, options: LoadOptions) -> Any:
-    """With fastmove's placement."""
-    placement = options.placement
+def load_placed(source: Source, options: LoadOptions, graph: bytes | None = None) -> Any:
+    """With fastmove's placement and substitutes."""
+    placement, substitutes = options.placement, Substitutes(options.placement, graph)
+    if not options.weights_only:
+        own = options.pickle_module
+        module = types.SimpleNamespace(__name__=__name__, load=getattr(own, "load", None))
+        hooks = {"hooks": (substitutes.find_class, None)}
+        module.Unpickler = type("Unpickler", (hooked(own.Unpickler),), hooks)
+        options = dataclasses.replace(options, pickle_module=module)
 
     def place(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
         finish = placement.route(location).finish
         return finish(storage) if finish else storage
 
     where = place if callable(placement.where) else DeviceMap(placement)
-    return follow_devices(load(source, where, options), placement)
+    return substitutes.run(lambda: load(source, where, options), options.weights_only)
 
 
 def check_limits(graphs: Iterable[bytes], source: Source, options: LoadOptions) -> None:
@@ -62,8 +69,8 @@ def check_limits(graphs: Iterable[bytes], source: Source, options: LoadOptions) 
     options = dataclasses.replace(options, keywords={})
     for graph in graphs if options.weights_only else ():
         try:
-            with placing_wrappers(Placement("cpu")):
-                unpickler_for(graph, options, None, unfilled, source, encoding="utf-8").load()
+            unpickler = unpickler_for(graph, options, None, unfilled, source, encoding="utf-8")
+            Substitutes(Placement("cpu"), graph).run(unpickler.load, weights_only=True)
         except TooLargeError:
             raise
         except Exception:

@@ -28,24 +28,43 @@ def unpickler_for(
     `around(find, module, name)` answers for each global, and may ask `find`. Under `weights_only`
     the unpickler is torch's restricted one instead, with limits set by the size of the `source`.
     """
-    if isinstance(file, (bytes, memoryview)):
+    if isinstance(file, bytes):
         # The C unpickler is fast if it can peek.
         file = io.BufferedReader(io.BytesIO(file), 1 << 16)
+    elif isinstance(file, memoryview):
+        file = io.BufferedReader(_ViewFile(file), 1 << 16)
     keywords = {**defaults, **options.keywords}
     if options.weights_only:
         assert source is not None
         unpickler = _torch.RestrictedUnpickler(file, **keywords)
         unpickler.persistent_load = persistent_load
         return Limited(unpickler, source.measure(), source.name)
-    unpickler = _subclass(options.pickle_module.Unpickler)(file, **keywords)
+    unpickler = hooked(options.pickle_module.Unpickler)(file, **keywords)
     unpickler.hooks = around, options.find_class
     if persistent_load:
         unpickler.persistent_load = persistent_load
     return unpickler
 
 
+class _ViewFile(io.RawIOBase):
+    """BytesIO would first copy the whole of a view."""
+
+    def __init__(self, view: memoryview) -> None:
+        self._rest = view
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        part, self._rest = self._rest[: len(buffer)], self._rest[len(buffer) :]
+        buffer[: len(part)] = part
+        return len(part)
+
+
 @functools.lru_cache(maxsize=16)
-def _subclass(base: Any) -> Any:
+def hooked(base: Any) -> Any:
+    """A subclass of an unpickler that obeys its `hooks`: `around`, and a `find` or else None."""
+
     def find_class(self: Any, module: str, name: str) -> Any:
         around, find = self.hooks
         find = find or functools.partial(base.find_class, self)

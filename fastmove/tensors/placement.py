@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar, Token
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from ..transfer import engine
 from ..transfer.engine import CPU
 
 META = torch.device("meta")
+# torch can parse the name of a plug-in's device, such as npu:0, only if the plug-in is installed.
+_DEVICE_NAME = re.compile(r"[a-z][a-z0-9_]{0,31}(:[0-9]{1,4})?")
 
 MapLocation = str | torch.device | dict[Any, Any] | Callable[[Any, str], Any] | None
 
@@ -93,18 +96,21 @@ class Placement:
             finish(torch.UntypedStorage())
         return self._landed.get(location, device)
 
-    def follow(self, value: torch.device, always: bool) -> torch.device:
+    def follow(self, name: str, always: bool) -> torch.device:
         """A `torch.device` value, moved with the tensors if it is missing here or `always`."""
-        if value.type in ("cpu", "meta") or (not always and _exists(value)):
+        try:
+            value = torch.device(name)
+        except RuntimeError:
+            if not _DEVICE_NAME.fullmatch(name):
+                raise
+            value = None
+        if value and (value.type in ("cpu", "meta") or (not always and _exists(value))):
             return value
-        if value.index is not None:
-            return self.device(str(value))
-        if isinstance(self.where, dict) and value.type in self.where:
-            return self.device(value.type)
-        known = (name for name in self._routes if name.startswith(f"{value.type}:"))
-        origin = next(known, f"{value.type}:0")
+        if ":" in name or (isinstance(self.where, dict) and name in self.where):
+            return self.device(name)
+        origin = next((each for each in self._routes if each.startswith(f"{name}:")), f"{name}:0")
         device = self.device(origin)
-        if device.type != value.type:
+        if value is None or device.type != value.type:
             return device
         # With no index it means the current device, and only map_location overrides that.
         mapped = origin in self.where if isinstance(self.where, dict) else self.where is not None
@@ -144,10 +150,13 @@ class Placement:
         try:
             device = torch.device(location)
         except RuntimeError:
-            return location  # a tag for torch.serialization.register_package to explain
-        if _exists(device):
-            return location
-        target = device.type if _exists(torch.device(device.type)) else "cpu"
+            if _is_registered(location) or not _DEVICE_NAME.fullmatch(location):
+                return location  # for torch to place, or to refuse
+            target = "cpu"
+        else:
+            if _exists(device):
+                return location
+            target = device.type if _exists(torch.device(device.type)) else "cpu"
         if not self._warned:
             self._warned = True
             where = "the CPU" if target == "cpu" else f"the current {target} device"
@@ -162,6 +171,13 @@ class Placement:
 def current_index(device: torch.device) -> int:
     """That of the current device of the same type."""
     return getattr(torch.get_device_module(device), "current_device", int)()
+
+
+def _is_registered(tag: str) -> bool:
+    """Whether something given to `torch.serialization.register_package` takes it."""
+    _torch.require("packages")
+    empty = torch.UntypedStorage()
+    return any(restore(empty, tag) is not None for _, _, restore in _torch.packages)
 
 
 def _exists(device: torch.device) -> bool:

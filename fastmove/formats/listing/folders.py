@@ -17,6 +17,7 @@ _PROMISING = re.compile(
 _LOOKALIKES = (".distcp", ".joblib", ".pt2")
 _CHECKPOINT_START = re.compile(
     rb"\x80[\x02-\x05]"  # a pickle, a record, or torch's legacy format
+    rb"|L119547037146038801333356"  # the legacy format before protocol 2
     rb'|.{4}\0{4}\{\s*"'  # safetensors
     rb"|PK\x03\x04.{26}[^/]+/(data\.pkl|data/\d|byteorder|\.format_version)",
     re.DOTALL,

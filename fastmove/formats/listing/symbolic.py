@@ -199,7 +199,9 @@ class Machine:
                 value = made_by(argument, tuple(self._marked()))
             case "BINPERSID":
                 value = self.persistent(stack.pop())
-            case "PERSID" | "EXT1" | "EXT2" | "EXT4":
+            case "PERSID":
+                value = self.persistent(argument)
+            case "EXT1" | "EXT2" | "EXT4":
                 value = made_by(None)
             case "STACK_GLOBAL":
                 parts = self._last(2)

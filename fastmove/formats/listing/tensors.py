@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import io
 import math
+import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import IO, Any, NamedTuple
 
 import torch
 
+from ...errors import text_ids
 from ...tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View, dtype_named
 from ...transfer.checksum import crc32
-from ..scan import StorageId
+from ..scan import StorageId, storage_dtype
 from ..spans import Spans, Tally
 from .symbolic import OUT_OF_BAND, Blob, Global, Latin, Machine, Node, made_by
 
@@ -25,6 +27,13 @@ _STOCK_HEAD_BYTES = 1024
 _PACKED = (torch.quint4x2, torch.quint2x4)  # several elements in a byte
 _WIRE = "fastmove._wire."
 _PARAMETER = "torch.nn.parameter.Parameter"
+TEXT_ID = "('storage', "  # protocol 0 has only the repr of a persistent id
+# Up to torch 0.3 a pickled storage was a call of its class with a list of its elements.
+_LISTED_STORAGES = {
+    f"{package}.{kind}Storage": (device, code)
+    for package, device in (("torch", "cpu"), ("torch.cuda", "cuda"))
+    for kind, code in zip("Byte Char Short Int Long Half Float Double".split(), "Bbhiqefd")  # noqa: SIM905
+}
 
 
 @dataclass(eq=False)
@@ -147,6 +156,8 @@ class Lister(Machine):
     def persistent(self, identifier: Any) -> Any:
         if type(identifier) is tuple and len(identifier) == 4 and identifier[0] == "module":
             return identifier[1]  # the legacy format saves a module's class with its source
+        if type(identifier) is str and identifier.startswith(TEXT_ID):
+            raise text_ids("the file")
         if type(identifier) is not tuple or len(identifier) < 5 or identifier[0] != "storage":
             return made_by(None)
         saved = StorageId.parse(identifier[:5])  # the legacy format has a sixth item
@@ -218,6 +229,8 @@ class Lister(Machine):
                 return self._own_storage(*arguments[1:6])
             case "torch.storage._load_from_bytes":
                 return self._stock_storage(arguments[0])
+            case _ if name in _LISTED_STORAGES and [*map(type, arguments)] == [list]:
+                return self._listed_storage(name, arguments[0])
         if (tensor := _tensor(name, arguments)) is None:
             return made_by(function, arguments)
         self._copied(tensor.shape)
@@ -260,6 +273,15 @@ class Lister(Machine):
         start = file.tell() + 8
         return self._claim(Inline(data, start + result.storage.size, None, start), result)
 
+    def _listed_storage(self, name: str, elements: list[Any]) -> Tensor:
+        device, code = _LISTED_STORAGES[name]
+        try:
+            data = struct.pack(f"={len(elements)}{code}", *self._copied(elements))
+        except (struct.error, OverflowError):
+            raise ValueError("a storage has an element that is not of its type") from None
+        result = whole(Storage(len(data), device), str(storage_dtype(name.rpartition(".")[2])))
+        return self._claim(Inline(Latin(data.decode("latin-1")), len(data), None), result)
+
     def _claim(self, inline: Inline, storage: Tensor) -> Tensor:
         """Notes bytes for checking, once however many storages name them."""
         data = inline.data
@@ -282,6 +304,8 @@ def _tensor(name: str, arguments: tuple[Any, ...]) -> Tensor | None:
     match name.removeprefix("torch._utils._rebuild_"):
         case "tensor" | "tensor_v2" | "tensor_v3" | "qtensor":
             typed, offset, shape, stride = arguments[:4]
+            if name.endswith("_rebuild_tensor") and not (shape or typed.storage.size):
+                shape, stride = (0,), (1,)  # up to torch 0.3 an empty tensor had no dimensions
             dtype = arguments[6] if name.endswith("v3") else typed.dtype
             tensor = viewing(typed.storage, dtype, shape, stride, typed.offset + offset)
             if name.endswith("qtensor"):

@@ -20,6 +20,7 @@ from ...transfer import buffers
 from ...transfer.engine import Pieces
 from ...transfer.media import MemorySource, Source
 from ..base import LoadOptions, TableReader, require_trust
+from ..foreign import Foreign, is_plainly_native
 from ..listing.tensors import Lister, Listing, Storage, viewing
 from ..outline import Outline
 from ..selection import narrowed
@@ -195,12 +196,17 @@ class RecordReader(TableReader):
                 raise damaged(self.name, f"{cause}, or its tensor changed before it was sent")
 
     def _unpickle(self, options: LoadOptions) -> Any:
-        if self.index.unpickler is None and options.find_class is None:
+        is_stock = self.index.unpickler is None and options.find_class is None
+        if is_stock and is_plainly_native(self._part):
             return pickle.loads(self._part, buffers=self._own_buffers, **options.keywords)
         # A caller that restricts classes must not be made to import a module that the data names.
         name = "pickle" if options.find_class else self.index.unpickler or "pickle"
         options = dataclasses.replace(options, pickle_module=importlib.import_module(name))
-        return unpickler_for(self._part, options, buffers=self._own_buffers).load()
+        foreign = Foreign()
+        unpickler = unpickler_for(
+            self._part, options, foreign.find_class, buffers=self._own_buffers
+        )
+        return foreign.finished(unpickler.load())
 
     def listing(self) -> Listing:
         """Leaves the source after the record."""

@@ -54,7 +54,7 @@ class ZipReader(KeyedReader):
             return through_torch.load(self.source, options.placement.where, options)
         if options.checksum:
             self.verify(Tally())
-        return through_torch.load_placed(self.source, options)
+        return through_torch.load_placed(self.source, options, self.graph)
 
     def fetch(
         self,
