@@ -111,6 +111,8 @@ def check_file(data):
     if isinstance(our_error, pickle.UnpicklingError):
         return False
     theirs, their_error = outcome(torch.load, data)
+    if "device string" in str(their_error):  # to fastmove it may be a plug-in's, and fall back
+        return our_error is None
     if type(our_error) is not type(their_error):
         raise AssertionError(f"fastmove: {our_error!r:.200}, torch: {their_error!r:.200}")
     assert described(ours, {}) == described(theirs, {}), "the results differ"
