@@ -142,8 +142,8 @@ def _can_be_replaced(path: str) -> bool:
 class _TorchsPlacement(Placement):
     """A missing device is torch's error, and `torch.device` values stay as they are."""
 
-    def follow(self, value: torch.device, always: bool) -> torch.device:
-        return value
+    def follow(self, name: str, always: bool) -> torch.device:
+        return torch.device(name)
 
     def _default(self, location: str) -> str:
         return location

@@ -116,3 +116,24 @@ def test_other_devices_get_no_context_and_fork_and_exit_are_safe(tmp_path):
         ROUTES["record"](big)
     """
     python(code, tmp_path / "f")
+
+
+def test_checkpoints_keep_the_random_state_of_a_gpu_in_use_and_start_no_other(tmp_path):
+    saving = """
+        with fastmove.Checkpoints(sys.argv[1]) as checkpoints:
+            checkpoints.save({"w": torch.ones(3)}, 1).result()
+            assert not torch.cuda.is_initialized()
+            weight = torch.nn.Parameter(torch.ones(3).cuda())
+            weight.grad = torch.full((3,), 2.0).cuda()
+            torch.cuda.manual_seed(7)
+            checkpoints.save({"w": weight}, 2)
+        assert not any(map(torch._C._cuda_hasPrimaryContext, range(1, torch.cuda.device_count())))
+    """
+    resuming = """
+        torch.manual_seed(0)  # which torch keeps for the GPU's first use
+        state = {"w": torch.nn.Parameter(torch.zeros(3))}
+        assert fastmove.Checkpoints(sys.argv[1]).restore(state) == 2
+        assert torch.cuda.initial_seed() == 7 and state["w"].grad.tolist() == [2, 2, 2]
+    """
+    python(saving, tmp_path)
+    python(resuming, tmp_path)

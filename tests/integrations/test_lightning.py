@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 import fastmove
 from fastmove.snapshots import Snapshot
 
-from ..support import Net, assert_same, shares
+from ..support import Net, assert_same, python, shares
 
 L = pytest.importorskip("lightning")
 from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
@@ -184,3 +184,34 @@ def test_relocatable_mixes_into_a_module(tmp_path, dumps):
     assert optimizer.param_groups[0]["params"][0] is loaded.net.embed.weight
     assert loaded.hparams.rate == 0.1 and loaded._trainer is None and model.trainer is trainer
     assert_same(copy.deepcopy(model).state_dict(), model.state_dict())
+
+
+@pytest.mark.processes
+def test_the_pytorch_lightning_package_by_itself(tmp_path):
+    pytest.importorskip("pytorch_lightning")
+    code = """
+        warnings.simplefilter("ignore")
+        sys.modules["lightning"] = None
+        import pytorch_lightning as L
+        from pytorch_lightning.demos.boring_classes import BoringModel
+        from fastmove.integrations.lightning import CheckpointIO
+
+        def fit(epochs, **keywords):
+            quiet = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
+            plugin = CheckpointIO(background=True)
+            trainer = L.Trainer(plugins=plugin, max_epochs=epochs, limit_train_batches=2, **quiet)
+            trainer.fit(BoringModel(), **keywords)
+            return trainer
+
+        os.chdir(sys.argv[1])
+        fit(1).save_checkpoint("a.ckpt")
+        assert b"archive/data.pkl" in open("a.ckpt", "rb").read()
+        assert fit(2, ckpt_path="a.ckpt").global_step == 4
+    """
+    python(code, tmp_path)
+
+
+def test_pytorch_lightnings_trainer_takes_it_beside_lightning():
+    trainer = pytest.importorskip("pytorch_lightning").Trainer
+    plugin = CheckpointIO()
+    assert trainer(plugins=plugin, accelerator="cpu", logger=False).strategy.checkpoint_io is plugin

@@ -192,3 +192,20 @@ def ranks_use_a_url(folder, **options):
         assert values(other) == values(state)
 
     forked(work, 2)
+
+
+def write_sample(folder):
+    """Made samples/run-v1, which has a file and then a folder of two ranks."""
+
+    def work(step):
+        model = nn.Linear(2, 2, bias=False)
+        nn.init.constant_(model.weight, step)
+        if dist.is_initialized():
+            fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        model(torch.ones(1, 2)).sum().backward()
+        torch.manual_seed(step)
+        with fastmove.Checkpoints(folder) as checkpoints:
+            checkpoints.save({"model": model, "epoch": step}, step, loss=step)
+
+    forked(functools.partial(work, 1))
+    forked(functools.partial(work, 2), 2)

@@ -17,7 +17,7 @@ from torch import nn
 import fastmove
 from fastmove import Checkpoints, _system
 
-from ..support import assert_same
+from ..support import SAMPLES, assert_same
 
 
 def fresh(seed=0):
@@ -197,3 +197,12 @@ def test_sigterm_sets_the_flag_and_reaches_the_earlier_handler(tmp_path):
 def test_bad_counts_are_refused(tmp_path, options):
     with pytest.raises(ValueError, match="or more"):
         Checkpoints(tmp_path, **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*saved by 2 ranks")
+@pytest.mark.parametrize("step", [1, 2], ids=["file", "sharded"])
+def test_the_stored_samples(step):
+    state = {"model": (model := nn.Linear(2, 2, bias=False)), "epoch": 0}
+    assert Checkpoints(SAMPLES / "run-v1").restore(state, step) == step
+    assert model.weight.eq(step).all() and model.weight.grad.eq(1).all()
+    assert state["epoch"] == torch.initial_seed() == step
