@@ -143,3 +143,11 @@ def require(*names: str) -> None:
     """Raises now, where failing later would do harm."""
     for name in filter(lacks, names):
         __getattr__(name)()
+
+
+def replace(name: str, value: object) -> None:
+    """Gives torch another object under one of these names."""
+    (path,) = (paths[name] for paths in NAMES.values() if name in paths)
+    owner, _, attribute = path.rpartition(".")
+    setattr(pkgutil.resolve_name(f"torch:{owner}"), attribute, value)
+    globals()[name] = value

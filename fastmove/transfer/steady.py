@@ -2,15 +2,14 @@
 
 A reference to a storage does not hold its block. After `queue.put(tensor)`, a thread of
 torch.multiprocessing swaps the block for shared memory and frees it. torch's share functions first
-wait for whatever lock they find for the storage in a table, so a transfer puts a gate there.
+wait for whatever lock they find for the storage in a table. So that table is replaced by one that
+also answers with a gate for each storage in transfer, which costs nothing until somebody shares.
 """
 
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 from torch import UntypedStorage
@@ -19,14 +18,9 @@ from .. import _system, _torch
 
 T = TypeVar("T")
 
-# Without torch's table, the gates go into one that nobody reads. `Origins` still sees a move.
+# Without torch's table nobody meets a gate. `Origins` still sees a move.
 _HAS_TABLE = not any(map(_torch.lacks, ("sharing", "sharing_lock", "storage_key")))
-_sharing: dict[int, Any] = _torch.sharing if _HAS_TABLE else {}
 _sharing_lock: Any = _torch.sharing_lock if _HAS_TABLE else threading.Lock()
-_key_of: Callable[[UntypedStorage], int] = _torch.storage_key if _HAS_TABLE else id
-
-_lock = threading.RLock()  # over `_holds` and the gates. A signal handler may enter it again.
-_holds: list[_Hold] = []
 
 
 class Origins(NamedTuple):
@@ -56,42 +50,64 @@ class Origins(NamedTuple):
 class _Hold:
     """One transfer. It is over once `running` is free, even if an interrupt skipped the tidying."""
 
-    def __init__(self, keys: list[int]) -> None:
-        self.keys = set(keys)
+    def __init__(self, storages: Sequence[UntypedStorage]) -> None:
+        self.storages = storages
         self.thread = threading.get_ident()
         self.running = threading.Lock()
+        self._by_key: dict[int, UntypedStorage] | None = None
+
+    def find(self, key: int) -> UntypedStorage | None:
+        if self._by_key is None:
+            self._by_key = dict(zip(map(_torch.storage_key, self.storages), self.storages))
+        return self._by_key.get(key)
 
 
-class _Gate(weakref.ref[UntypedStorage]):
+class _Gate(NamedTuple):
     """What torch takes for the lock of a storage that someone else is sharing."""
 
-    __slots__ = ()
+    hold: _Hold
+    storage: UntypedStorage
 
     def __enter__(self) -> None:
-        storage = self()
-        if storage is None or storage.is_shared():  # then nothing moves
+        if self.storage.is_shared():  # then nothing moves
             return
-        while hold := _pass_or_wait_for(_key_of(storage)):
-            if hold.thread == threading.get_ident():
-                raise RuntimeError(
-                    "a tensor cannot be moved to shared memory from a callback or a signal handler "
-                    "while it is being saved. Share it before or after the save."
-                )
-            with hold.running:
-                pass
+        if self.hold.thread == threading.get_ident():
+            raise RuntimeError(
+                "a tensor cannot be moved to shared memory from a callback or a signal handler "
+                "while it is being saved. Share it before or after the save."
+            )
+        with self.hold.running:
+            pass
         # Having waited, torch would go on without entering its table, unseen by the next transfer.
-        storage.share_memory_()
+        self.storage.share_memory_()
 
     def __exit__(self, *exception: object) -> None:
         pass
 
 
-def _pass_or_wait_for(key: int) -> _Hold | None:
-    with _lock:
-        hold = next((h for h in _holds if key in h.keys and h.running.locked()), None)
-        if hold is None:
-            _remove_gates({key})
-        return hold
+class _Table(dict[int, Any]):
+    """The locks of the shares in flight. Under its own lock, torch asks for a key, then gets it."""
+
+    def __contains__(self, key: Any) -> bool:
+        if super().__contains__(key):
+            return True
+        for hold in _holds.copy():
+            if hold.running.locked() and (storage := hold.find(key)) is not None:
+                self._gate = _Gate(hold, storage)
+                return True
+        return False
+
+    def __missing__(self, key: int) -> _Gate:
+        gate: _Gate = vars(self).pop("_gate")
+        return gate
+
+
+_holds: set[_Hold] = set()
+_sharing = _Table()
+if _HAS_TABLE:
+    with _sharing_lock:
+        _sharing.update(_torch.sharing)
+        _torch.replace("sharing", _sharing)
 
 
 def holding(storages: Sequence[UntypedStorage], work: Callable[[], T]) -> T:
@@ -99,51 +115,28 @@ def holding(storages: Sequence[UntypedStorage], work: Callable[[], T]) -> T:
 
     It takes a function because an interrupt can leave a context manager half entered.
     """
-    keys = list(map(_key_of, storages))
-    hold = _Hold(keys)
+    hold = _Hold(storages)
     with hold.running:
         try:
-            with _lock:
-                _holds.append(hold)
-            _place_gates(keys, list(map(_Gate, storages)))
+            _holds.add(hold)
+            _await_shares(hold)
             return work()
         finally:
-            _end(hold)
+            _holds.difference_update([hold, *(h for h in _holds.copy() if not h.running.locked())])
 
 
-def _end(hold: _Hold) -> None:
-    with _lock:
-        _holds[:] = [other for other in _holds if other is not hold and other.running.locked()]
-        _remove_gates(hold.keys.difference(*map(attrgetter("keys"), _holds)))
-
-
-def _place_gates(keys: list[int], gates: list[_Gate]) -> None:
-    """torch's own lock is not held for this: a signal handler that saves would wait for ever."""
-    awaited: set[Any] = set()
-    while True:
-        with _lock:
-            found = list(map(_sharing.setdefault, keys, gates))
-        # A share that looked at the table just before may be about to overwrite a gate.
-        if _sharing_lock.locked() and _sharing_lock.acquire(timeout=1):
-            _sharing_lock.release()
-        if set(map(type, map(_sharing.get, keys))) <= {_Gate}:
-            return
-        shares = {lock for lock in found if type(lock) is not _Gate}
-        if shares and shares <= awaited:  # this thread's own, which a signal has interrupted
-            return
-        for lock in shares:
+def _await_shares(hold: _Hold) -> None:
+    # A share that has just missed the hold is about to enter the table. The timeout is for a signal
+    # handler that saves, and has interrupted that very share.
+    if _sharing_lock.locked() and _sharing_lock.acquire(timeout=1):
+        _sharing_lock.release()
+    for key, lock in _sharing.copy().items():
+        if hold.find(key) is not None:
             with lock:
-                awaited.add(lock)
-
-
-def _remove_gates(keys: set[int]) -> None:
-    for key in keys:
-        if type(_sharing.get(key)) is _Gate:
-            _sharing.pop(key, None)
+                pass
 
 
 def _forget_other_threads() -> None:
-    _lock._at_fork_reinit()  # type: ignore[attr-defined]
     _sharing_lock._at_fork_reinit()
     _holds.clear()
     _sharing.clear()
