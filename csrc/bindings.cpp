@@ -239,8 +239,27 @@ py::tuple scan(const py::bytes& pickle) {
     views.append(py::make_tuple(shared(view.type), shared(view.dtype), view.size, view.stride,
                                 view.offset, view.requires_grad));
   }
-  return py::make_tuple(found.end, found.simple, globals, types, keys, locations, counts, views,
-                        found.tensor_storages, found.tensor_views);
+  return py::make_tuple(found.end, found.simple, found.only_calls_rebuild, globals, types, keys,
+                        locations, counts, views, found.tensor_storages, found.tensor_views);
+}
+
+// A function that calls `hook` for an object of exactly one of the `types`, and else returns None.
+// A pickler asks its persistent_id about every object, and nearly all are of no interest. It is not
+// made by pybind11, whose dispatch costs as much as a call of Python.
+py::object only_for(const py::tuple& types, const py::function& hook) {
+  PyCFunction call = [](PyObject* self, PyObject* value) {
+    PyObject* wanted = PyTuple_GET_ITEM(self, 0);
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(wanted); i++) {
+      if (PyTuple_GET_ITEM(wanted, i) == reinterpret_cast<PyObject*>(Py_TYPE(value))) {
+        return PyObject_CallOneArg(PyTuple_GET_ITEM(self, 1), value);
+      }
+    }
+    return Py_NewRef(Py_None);
+  };
+  static PyMethodDef definition{"only_for", call, METH_O, nullptr};
+  PyObject* function = PyCFunction_New(&definition, py::make_tuple(types, hook).ptr());
+  if (!function) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(function);
 }
 
 // Exports memory as a buffer, and keeps its owner alive.
@@ -318,6 +337,7 @@ PYBIND11_MODULE(_core, module) {
 
   module.def("move", &move);
   module.def("scan", &scan);
+  module.def("only_for", &only_for);
   module.def("new_bytes", &new_bytes);
   module.def("copy_out", &copy_out);
   module.def("copy_to", [](uintptr_t address, const py::bytes& data) {

@@ -10,6 +10,7 @@ namespace fastmove {
 namespace {
 
 constexpr size_t kMaxDimensions = 64;
+constexpr std::string_view kRebuild = "torch._utils\n_rebuild_tensor_v2";
 
 enum class Kind : uint8_t {
   kOpaque,
@@ -18,7 +19,9 @@ enum class Kind : uint8_t {
   kNone,
   kBool,
   kInt,
-  kLiteral,
+  kLiteral,  // or any other plain value
+  kFloat,
+  kBytes,
   kText,
   kTuple,
   kList,
@@ -34,6 +37,7 @@ struct Value {
   int64_t number = 0;  // an int, a storage's index, or for a tensor's arguments 1 + their view's
   size_t first = 0;    // a tuple's items, or a text's bytes
   size_t count = 0;
+  bool recalled = false;  // from the memo
 };
 
 struct Malformed {};
@@ -48,6 +52,7 @@ class Scanner {
       while (step()) continue;
       scan_.end = position_;
       scan_.simple = simple_ && marks_.empty() && !stack_.empty() && stack_.back().data;
+      scan_.only_calls_rebuild = globals_.count(kRebuild) && uncalled_rebuilds_ == 0;
     } catch (const Malformed&) {
       // What was found so far still holds.
     }
@@ -73,7 +78,7 @@ class Scanner {
       case 'M': push(Kind::kInt, static_cast<int64_t>(read(2))); break;
       case 'J': push(Kind::kInt, static_cast<int32_t>(read(4))); break;
       case 0x8a: push_long(read(1)); break;                               // LONG1
-      case 'G': skip(8), push(Kind::kLiteral); break;                     // BINFLOAT
+      case 'G': skip(8), push(Kind::kFloat); break;                       // BINFLOAT
       case 'X': push_text(read(4)); break;                                // BINUNICODE
       case ']': push(Kind::kList); break;
       case '}': push(Kind::kDict); break;
@@ -173,12 +178,25 @@ class Scanner {
     push(negative ? Kind::kLiteral : Kind::kInt, static_cast<int64_t>(number));
   }
 
+  // Such as a dtype. Of what torch allows from its own top level, the classes have capitals.
+  static bool is_constant(std::string_view name) {
+    constexpr std::string_view kTorch = "torch\n";
+    return name.size() > kTorch.size() && name.substr(0, kTorch.size()) == kTorch &&
+           name[kTorch.size()] >= 'a' && name != "torch\ndevice";
+  }
+
+  bool is_rebuild(const Value& value) const {
+    return value.kind == Kind::kGlobal && text(value) == kRebuild;
+  }
+
   void push_global() {
     size_t middle = pickle_.find('\n', position_);
     size_t end = middle == pickle_.npos ? middle : pickle_.find('\n', middle + 1);
     if (end == pickle_.npos) throw Malformed();
-    stack_.push_back({Kind::kGlobal, false, 0, position_, end - position_});
-    if (globals_.insert(text(stack_.back())).second) scan_.globals.push_back(text(stack_.back()));
+    std::string_view name = pickle_.substr(position_, end - position_);
+    stack_.push_back({Kind::kGlobal, is_constant(name), 0, position_, name.size()});
+    if (globals_.insert(name).second) scan_.globals.push_back(name);
+    uncalled_rebuilds_ += name == kRebuild;
     position_ = end + 1;
   }
 
@@ -200,6 +218,8 @@ class Scanner {
   void recall(uint64_t index) {
     if (index >= memo_.size()) throw Malformed();
     stack_.push_back(memo_[index]);
+    stack_.back().recalled = true;
+    uncalled_rebuilds_ += is_rebuild(memo_[index]);
   }
 
   static bool all_data(const Value* values, size_t count) {
@@ -284,6 +304,7 @@ class Scanner {
                     ? result_of(text(function), arguments)
                     : Kind::kOpaque;
     simple_ &= kind != Kind::kOpaque;
+    uncalled_rebuilds_ -= is_rebuild(function);
     replace(2, {kind, kind != Kind::kOpaque});
   }
 
@@ -299,13 +320,39 @@ class Scanner {
         item[0].kind == Kind::kTensor && are_flag_and_hooks(item + 1)) {
       return Kind::kTensor;
     }
-    bool v2 = function == "torch._utils\n_rebuild_tensor_v2" && count == 6;
+    bool v2 = function == kRebuild && count == 6;
     // With requires_grad, torch's own v3 fails.
     bool v3 = function == "torch._utils\n_rebuild_tensor_v3" && count == 7 &&
               item[6].kind == Kind::kGlobal && !item[4].number;
-    if (!(v2 || v3) || !arguments.number || !are_flag_and_hooks(item + 4)) return Kind::kOpaque;
+    if (!(v2 || v3)) return plain_result_of(function, arguments);
+    if (!arguments.number || !are_flag_and_hooks(item + 4)) return Kind::kOpaque;
     rebuilt_.emplace_back(item[0].number, arguments.number - 1);
     return Kind::kTensor;
+  }
+
+  // These calls copy their first argument. If that is new each time, the pickle bounds their cost.
+  Kind plain_result_of(std::string_view function, const Value& arguments) {
+    const Value* item = items(arguments);
+    auto takes = [&](std::initializer_list<Kind> kinds) {
+      return std::equal(kinds.begin(), kinds.end(), item, item + arguments.count,
+                        [](Kind kind, const Value& value) { return value.kind == kind; });
+    };
+    if (!arguments.count || !arguments.data || arguments.recalled) return Kind::kOpaque;
+    bool is_short_text = item[0].kind == Kind::kText && item[0].count <= 256;
+    bool is_new = !item[0].recalled;
+    if (function == "_codecs\nencode" && takes({Kind::kText, Kind::kText}) &&
+        (is_new || is_short_text) && text(item[1]) == "latin1") {
+      return Kind::kBytes;
+    }
+    bool is_plain =
+        (function == "__builtin__\nset" && is_new && takes({Kind::kList})) ||
+        (function == "collections\nCounter" && is_new && takes({Kind::kDict})) ||
+        (function == "__builtin__\nbytearray" && is_new && takes({Kind::kBytes})) ||
+        (function == "__builtin__\ncomplex" && takes({Kind::kFloat, Kind::kFloat})) ||
+        (function == "torch\nSize" && arguments.count == 1 && read_sizes(item[0], view_.size)) ||
+        (function == "torch\ndevice" && is_short_text &&
+         (arguments.count == 1 || (arguments.count == 2 && is_size(item[1]))));
+    return is_plain ? Kind::kLiteral : Kind::kOpaque;
   }
 
   struct ViewOrder {
@@ -322,6 +369,7 @@ class Scanner {
   std::vector<Value> stack_, memo_, items_;
   std::vector<size_t> marks_;
   size_t remembered_ = 0;
+  int64_t uncalled_rebuilds_ = 0;
   ScannedView view_{};  // reused, to spare allocations
   std::map<ScannedView, size_t, ViewOrder> view_indices_;
   std::unordered_map<std::string_view, size_t> storage_indices_;

@@ -1,7 +1,8 @@
 // Reads a checkpoint's pickle without running it, to learn its storages before they are needed.
 //
-// It also recognises a *simple* pickle: protocol 2, and nothing but dicts, lists, tuples, literals
-// and dense tensors, each built in the one way that torch builds it. If torch allows
+// It also recognises a *simple* pickle: protocol 2, and nothing but dicts, lists, tuples, literals,
+// dense tensors, and the plain values that torch allows (sets, Counters, bytes, complex numbers,
+// dtypes, sizes and devices), each built in the one way that a pickler builds it. If torch allows
 // its globals, its restricted unpickler accepts it, and it is safe to hand to the fast standard
 // one. Values may be left below the result, as they are when a part is cut out of a larger pickle.
 #pragma once
@@ -29,6 +30,7 @@ struct ScannedView {
 struct Scan {
   size_t end = 0;  // just past STOP; 0 if the pickle is cut or malformed
   bool simple = false;
+  bool only_calls_rebuild = false;        // _rebuild_tensor_v2 is called, and is never a value
   std::vector<std::string_view> globals;  // distinct, in order; not those of STACK_GLOBAL
   std::vector<ScannedStorage> storages;   // one per key, in order of appearance
   std::vector<ScannedView> views;         // distinct

@@ -22,7 +22,7 @@ def equal_bits(a, b):
 
 @every_format
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
-@pytest.mark.parametrize("extra", [None, {1}], ids=["simple", "general"])
+@pytest.mark.parametrize("extra", [None, torch.strided], ids=["simple", "general"])
 def test_floats_are_rounded_as_torch_does_and_stay_tied(kind, dtype, extra):
     base = torch.randn(1_100_003) * 100  # more than one buffer
     obj = {"base": base, "view": base[5:65].view(6, 10).T, "tie": base, "empty": torch.empty(0, 2)}
@@ -42,13 +42,13 @@ def test_floats_are_rounded_as_torch_does_and_stay_tied(kind, dtype, extra):
 def test_each_pair_of_dtypes(old, new, tmp_path):
     state = {"w": torch.randn(70).to(old), "n": torch.arange(3)}
     (tmp_path / "f").write_bytes(saved(state))
-    files = safetensors.torch.save(state), saved(state | {"tags": {1}})
+    files = safetensors.torch.save(state), saved(state | {"layout": torch.strided})
     results = [fastmove.load(io.BytesIO(data), dtype=new) for data in files]
     for result in (*results, fastmove.load(tmp_path / "f", dtype=new, mmap=True)):
         assert equal_bits(result["w"], state["w"].to(new)) and result["n"].dtype == torch.int64
 
 
-@pytest.mark.parametrize("extra", [None, {1}], ids=["simple", "general"])
+@pytest.mark.parametrize("extra", [None, torch.strided], ids=["simple", "general"])
 def test_the_old_dtype_is_never_allocated(extra, monkeypatch):
     from fastmove.tensors import table
 
@@ -61,7 +61,7 @@ def test_the_old_dtype_is_never_allocated(extra, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["fastmove", "record"])
-@pytest.mark.parametrize("extra", [None, {1}], ids=["simple", "general"])
+@pytest.mark.parametrize("extra", [None, torch.strided], ids=["simple", "general"])
 def test_a_storage_that_is_seen_through_several_dtypes(kind, extra):
     base = torch.randn(8)
     obj = [base, base.view(torch.int32), base[2:], base.view(torch.half)[1::2], extra]

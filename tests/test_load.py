@@ -14,6 +14,7 @@ import torch
 
 import fastmove
 from fastmove import CorruptDataError, _torch
+from fastmove.formats import limits
 from fastmove.formats.torchzip import members
 
 from .support import LEGACY_NEEDS_TRUST, Net, assert_same, mixed, quiet, shares
@@ -197,6 +198,28 @@ def test_a_state_dict_takes_the_fast_path(load, monkeypatch):
     monkeypatch.setattr(_torch, "RestrictedUnpickler", None)
     for write in ZIPS.values():
         assert_same(load(write(state)), state)
+
+
+@pytest.mark.compiled
+def test_plain_values_stay_on_the_fast_path(load, monkeypatch):
+    tags = {"a", (1, b"b")}
+    values = [tags, tags, set(), collections.Counter("aab"), b"\xff" * 999, bytearray(b"xy"), 1j]
+    values += torch.Size([2, 3]), torch.bfloat16, torch.per_tensor_affine, torch.device("cpu", 0)
+    monkeypatch.setattr(limits.Limited, "load", None)
+    for write in ZIPS.values():
+        loaded, weight = load(write([values, torch.ones(2)]))
+        assert loaded == values and [*map(type, loaded)] == [*map(type, values)]
+        assert loaded[0] is loaded[1] and weight.tolist() == [1, 1]
+    with pytest.warns(UserWarning, match="cuda:99"):
+        assert load(ZIPS["torch"]([torch.device("cuda:99")])) != [torch.device("cuda:99")]
+
+
+def test_torchs_rebuilding_function_stays_itself_as_a_value(load):
+    tensor = torch.ones(2, requires_grad=True)
+    for function in (len, torch._utils._rebuild_tensor_v2):
+        loaded = load(ZIPS["torch"]([tensor, function]), weights_only=False)
+        assert loaded[1] is function
+        assert_same(loaded[0], tensor)
 
 
 @pytest.mark.parametrize("name", ["torch", "fastmove", "stored"])

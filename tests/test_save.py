@@ -74,6 +74,18 @@ def test_torch_can_compute_every_offset(path, monkeypatch, alignment):
     assert offsets[0] == offsets[1] and not any(offset % alignment for offset in offsets[0])
 
 
+def test_tensors_that_look_alike_keep_their_own_storages(path):
+    short, long, tied = torch.rand(4), torch.rand(9), torch.rand(4)
+    obj = [short, torch.rand(4), long[:4], torch.rand(4), tied.view(torch.int32), tied, tied[:]]
+    obj += torch.rand(4), torch.rand(9)[:4], short[:], torch.rand(4, device="meta"), torch.rand(4)
+    obj += [nn.Parameter(torch.rand(4), grad) for grad in (True, True, False, False)]
+    fastmove.save(obj, path)
+    for loaded in (torch.load(path), fastmove.load(path)):
+        assert_same(loaded, obj)
+        assert [t.untyped_storage().nbytes() for t in loaded[:4]] == [16, 16, 36, 16]
+        assert shares(loaded[0], loaded[9]) and shares(loaded[4], loaded[6])
+
+
 def test_over_65535_records(path):
     tensors = [torch.tensor(n) for n in range(66_000)]
     fastmove.save(tensors, path)

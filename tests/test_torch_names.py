@@ -102,7 +102,7 @@ def test_a_missing_name_disables_only_its_feature():
     python(
         """
         import io, os, pickle, pkgutil, sys, traceback, pytest, torch, tqdm, zlib_ng.zlib_ng
-        resolve, state = pkgutil.resolve_name, {"w": torch.arange(3.0), "tags": {1}}
+        resolve, state = pkgutil.resolve_name, {"w": torch.arange(3.0), "layout": torch.strided}
         optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
 
         def without(path):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import abc
-import collections
 import functools
 import inspect
 import io
 import pickle
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from .. import _torch
 from .._wire.tensors import typed_storage
 from ..errors import damaged, text_ids
 from ..tensors.table import Allocation, Table
+from . import simple, through_torch
 from .base import LoadOptions, TableReader
 from .deferred import exposed_keys
 from .listing.tensors import TEXT_ID, Lister, Listing
@@ -47,16 +47,13 @@ class KeyedReader(TableReader):
         if options.weights_only:
             check_globals(found.globals, self.name, bool(self.depth))
             if not self._is_restrictable():  # so nothing is read ahead of the refusal
-                self._found = found = Scan(found.end, False, [], [], [], Table(), set())
+                self._found = found = Scan(found.end)
         self.table = found.table
         if (overrun := self.table.first_overrun()) is not None:
             raise self._overrun(found.keys[overrun])
         self.span_numbers = self._spans_of(found.keys, self.table.sizes)
         self.has_tensors = (
-            found.simple
-            and options.pickle_module is pickle
-            and bool(_torch.allowed_globals)
-            and all(name.replace("\n", ".") in _torch.allowed_globals() for name in found.globals)
+            found.simple and options.pickle_module is pickle and simple.allows(found.globals)
         )
         return super().load(options)
 
@@ -78,21 +75,8 @@ class KeyedReader(TableReader):
 
     def build(self, allocation: Allocation, options: LoadOptions) -> Any:
         if self.has_tensors:
-            return self._build_simple(allocation.tensors(), options)
+            return simple.load(self.graph, allocation.tensors(), options.placement)
         return self._build_any(allocation, options)
-
-    def _build_simple(self, tensors: Iterable[Any], options: LoadOptions) -> Any:
-        """The scan has vouched for the graph, so the fast standard unpickler runs it. Each call
-        that would rebuild a tensor gets the next of those that were built in bulk."""
-        take = iter(tensors).__next__
-        functions: dict[str, Callable[..., Any]] = {
-            "OrderedDict": collections.OrderedDict,
-            "_rebuild_parameter": lambda data, grad, _: torch.nn.Parameter(data, grad),
-            "_rebuild_tensor_v2": lambda *_: take(),
-            "_rebuild_tensor_v3": lambda *_: take(),
-        }
-        vouched = LoadOptions(options.placement, find_class=lambda _, name: functions.get(name))
-        return unpickler_for(self.graph, vouched, persistent_load=len).load()
 
     def _build_any(self, allocation: Allocation, options: LoadOptions) -> Any:
         indices = {key: index for index, key in enumerate(self._found.keys)}
@@ -141,7 +125,10 @@ class KeyedReader(TableReader):
         def find_class(find: Callable[[str, str], Any], module: str, name: str) -> Any:
             if module.startswith("torch") and name != "UntypedStorage" and storage_dtype(name):
                 return torch.serialization.StorageType(name)  # the real classes warn when used
-            return substitutes.find_class(find, _RENAMED.get(module, module), name)
+            found = substitutes.find_class(find, _RENAMED.get(module, module), name)
+            if found is _torch.rebuild_tensor_v2 and self._found.only_calls_rebuild:
+                return found if through_torch.skips_data() else _rebuild_tensor
+            return found
 
         unpickler = unpickler_for(
             self.graph, options, find_class, persistent_load, self.source, encoding="utf-8"
@@ -174,21 +161,31 @@ class KeyedReader(TableReader):
 
     def _spans_of(self, keys: Sequence[str], sizes: Sequence[int]) -> list[int]:
         """The span behind each key, which must have the size that the graph gives it."""
-        numbers, own_sizes = [], self.spans.sizes
-        for key, size in zip(keys, sizes):
-            number = self.span_of(key)
+        numbers: list[Any] = list(map(self.span_of, keys))
+        own_sizes = self.spans.sizes
+        for key, number, size in zip(keys, numbers, sizes):
             if number is None:
                 raise damaged(self.name, f"record data/{key} is missing")
             if own_sizes[number] != size:
                 has = f"needs {size:,} bytes and has {own_sizes[number]:,}"
                 raise damaged(self.name, f"{self.spans.label(number)} {has}")
-            numbers.append(number)
         if len(set(numbers)) != len(numbers):  # keys that are not UTF-8 may decode alike
             raise damaged(self.name, "two of its storages name the same record")
         return numbers
 
     def _overrun(self, key: str) -> Exception:
         return damaged(self.name, f"a tensor reaches past the end of record data/{key}")
+
+
+def _rebuild_tensor(*arguments: Any) -> Any:
+    """torch's function, without the search for a fake mode that takes most of its time."""
+    if len(arguments) != 6 or arguments[5]:
+        return _torch.rebuild_tensor_v2(*arguments)
+    storage, offset, size, stride, requires_grad, _ = arguments
+    untyped = storage._untyped_storage
+    tensor = torch.empty(0, dtype=storage.dtype, device=untyped.device)
+    tensor.set_(untyped, offset, size, stride).requires_grad = requires_grad
+    return tensor
 
 
 def _check_sparse_tensors(weights_only: bool) -> None:

@@ -168,11 +168,11 @@ def _scan_text(data: bytes, name: str) -> Scan:
     try:
         machine.run()
     except (ValueError, EOFError):
-        return Scan(0, False, [], [], [], Table(), set())
+        return Scan(0)
     ids = machine.found.values()
     table = Table([saved.size for saved in ids], [saved.location for saved in ids])
     dtypes = [saved.dtype for saved in ids]
-    return Scan(machine.file.tell(), False, [], list(machine.found), dtypes, table, set())
+    return Scan(machine.file.tell(), keys=list(machine.found), dtypes=dtypes, table=table)
 
 
 class TarReader(Reader):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -70,19 +70,23 @@ def _text(value: Any) -> Any:
 @dataclass
 class Scan:
     end: int  # 0 if the pickle is cut or malformed
-    simple: bool  # see csrc/scan.h
-    globals: list[str]  # each as its module, a newline and its name
-    keys: list[str]
-    dtypes: list[torch.dtype]  # of the storages
-    table: Table  # if simple, with each tensor in the order in which it is rebuilt
-    typed_views: set[int]  # those that name their own dtype, and do not take their storage's
+    simple: bool = False  # csrc/scan.h explains this and the next
+    only_calls_rebuild: bool = False
+    globals: list[str] = field(default_factory=list)  # each as its module, a newline and its name
+    keys: list[str] = field(default_factory=list)
+    dtypes: list[torch.dtype] = field(default_factory=list)  # of the storages
+    # If simple, with each tensor in the order in which it is rebuilt.
+    table: Table = field(default_factory=Table)
+    # The views that name their own dtype, and do not take their storage's.
+    typed_views: set[int] = field(default_factory=set)
 
 
 def scan(graph: bytes) -> Scan:
-    end, simple, names, kinds, keys, locations, counts, views, *tensors = scan_pickle(graph)
+    end, simple, only_calls, names, *columns = scan_pickle(graph)
+    kinds, keys, locations, counts, views, *tensors = columns
     dtypes: dict[str, Any] = {kind: storage_dtype(kind.rpartition("\n")[2]) for kind in set(kinds)}
     if None in dtypes.values():
-        return Scan(end, False, names, [], [], Table(), set())
+        return Scan(end, globals=names)
     widths = {kind: dtype.itemsize for kind, dtype in dtypes.items()}
     table = Table([count * widths[kind] for kind, count in zip(kinds, counts)], locations)
     table.tensor_storages, table.tensor_views = tensors
@@ -93,4 +97,5 @@ def scan(graph: bytes) -> Scan:
         flags = REQUIRES_GRAD if requires_grad else 0
         table.views.append(View(dtype, tuple(size), tuple(stride), offset, flags))
     typed = {number for number, view in enumerate(views) if view[1]}
-    return Scan(end, simple, names, keys, list(map(dtypes.__getitem__, kinds)), table, typed)
+    stored = list(map(dtypes.__getitem__, kinds))
+    return Scan(end, simple, only_calls, names, keys, stored, table, typed)

@@ -49,10 +49,13 @@ class Spans:
         self, numbers: Sequence[int], pieces: Pieces, checksum: bool, progress: Progress = None
     ) -> None:
         """Reads each span into its piece, which has the same size or else is empty."""
-        wanted = sorted((i for i, size in enumerate(pieces.sizes) if size), key=numbers.__getitem__)
+        wanted = sorted(
+            itertools.compress(itertools.count(), pieces.sizes), key=numbers.__getitem__
+        )
         checksum = checksum and self._has_crcs()
         self.source.expect(self.extent(numbers[i]) for i in wanted)
-        for is_deflated, run in itertools.groupby(wanted, lambda i: numbers[i] in self.deflated):
+        runs = itertools.groupby(wanted, lambda i: numbers[i] in self.deflated)
+        for is_deflated, run in runs if self.deflated or not wanted else [(False, iter(wanted))]:
             indices = list(run)
             if not is_deflated:
                 self._read_stored(

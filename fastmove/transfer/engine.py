@@ -21,6 +21,7 @@ Progress = Callable[[int], object] | None
 
 NAME, MAX_THREADS = core.NAME, core.MAX_THREADS
 scan_pickle = core.scan  # formats/scan.py gives its result a shape
+only_for = core.only_for
 
 
 @dataclass

@@ -88,7 +88,7 @@ class HostCopy:
             else:  # nothing can be pinned
                 waiting += remote
         if waiting:
-            pieces = live.select(waiting)
+            pieces = live.select(waiting) if remote else live
             self._lease = core.Lease(_pack(pieces), options)
             engine.move(pieces, None, self._lease.address, writing=True, checksum=False)
             self._place(waiting, self._lease.address, pieces)

@@ -1,6 +1,7 @@
 """A small file cannot take much memory."""
 
 import _codecs
+import collections
 import dataclasses
 import io
 import pickle
@@ -30,12 +31,21 @@ def nested(depth):
     return [nested(depth - 1)] * 100 if depth else 1.0
 
 
+def repeated(function, value, *rest):
+    """The pickle has the value once, and each call copies it."""
+    return [Calling(function, value, *rest) for _ in range(1000)]
+
+
 VAST = torch.ones(1).expand(1 << 30)
 GREEDY = {
     "bytearray": Calling(bytearray, 1 << 30),
     "indirect": Calling(torch._tensor._rebuild_from_type_v2, bytearray, bytearray, (1 << 30,), {}),
     "codec": doubled(30),
     "rows": Calling(set, VAST),
+    "repeated set": repeated(set, list(range(20_000))),
+    "repeated Counter": repeated(collections.Counter, dict.fromkeys(range(20_000), 1)),
+    "repeated bytes": repeated(_codecs.encode, "x" * 250_000, "latin1"),
+    "repeated bytearray": repeated(bytearray, bytes(250_000)),
     "nested lists": Calling(torch.FloatTensor, nested(5)),
     "copy": Calling(
         torch._utils._rebuild_device_tensor_from_cpu_tensor, VAST, torch.int8, "cpu", False
@@ -49,7 +59,7 @@ def test_calls_that_torch_allows_cannot_take_it(obj, zipped):
     if not zipped and LEGACY_NEEDS_TRUST:
         pytest.skip("torch refuses the format")
     torch.save(obj, file := io.BytesIO(), _use_new_zipfile_serialization=zipped)
-    assert len(file.getvalue()) < 20_000
+    assert len(file.getvalue()) < 300_000
     with pytest.raises(fastmove.CorruptDataError, match="out of all proportion"):
         fastmove.load(io.BytesIO(file.getvalue()))
 
@@ -93,7 +103,7 @@ def test_deflated_pickles_cannot_take_it(tmp_path):
     }
     for name, graph in graphs.items():
         deflated(tmp_path / name, graph)
-        assert (tmp_path / name).stat().st_size < 20_000
+        assert (tmp_path / name).stat().st_size < 300_000
     code = """
         import contextlib, pathlib, resource
         from fastmove.cli import main

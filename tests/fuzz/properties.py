@@ -33,6 +33,8 @@ def objects():
         state,
         {"p": parameter, "u": base.to(torch.uint16), "l": [1.5, None, (2**40, "é", True)]},
         [base, base.long(), torch.Size([2]), torch.device("cpu"), {1}, b"xy", torch.float16],
+        [collections.Counter("aab"), bytearray(b"xy"), 1j, torch.device("cpu", 0), {base, "a"}],
+        [base, parameter, {1}, torch.device("cpu"), torch.strided],  # a layout is not simple
     ]
 
 

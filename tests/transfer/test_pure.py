@@ -96,8 +96,8 @@ def test_both_scanners_find_the_same_in_mutated_pickles():
     ]
     generator, whole = random.Random(0), 0
     for graph in seeds + [properties.mutated(seed, generator) for seed in seeds * 1000]:
-        end, simple, *found = core.scan(graph)
-        own_end, own_simple, *own = pure.scan(graph)
+        end, simple, _, *found = core.scan(graph)
+        own_end, own_simple, _, *own = pure.scan(graph)
         compared = -2 if simple else None  # a simple one's tensors are listed by their calls
         assert (own_end, own_simple, own[:compared]) == (end, False, found[:compared]), graph
         whole += bool(end)

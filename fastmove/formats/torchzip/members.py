@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from itertools import compress
+from operator import itemgetter
 
 from ...errors import CorruptDataError, cut_short, damaged
 from ...transfer.media import Source
@@ -21,6 +23,8 @@ _STORED, _DEFLATED = 0, 8
 _NEAR_BYTES = 2048
 _DESCRIBED = 1 << 3  # a descriptor follows its data
 _UNREADABLE_FLAGS = 0x2061  # encryption and patches
+_FOLDER = 0x10
+_CENTRAL = struct.Struct("<4s4xHH4xIIIHHHH2xB3xI")  # with the disk and the first attributes
 
 # The offset of its local header, its name, stored size, size, CRC, method and flags.
 _Entry = tuple[int, bytes, int, int, int, int, int]
@@ -43,16 +47,16 @@ class Members:
         folder = entries[0][1].partition(b"/")[0] + b"/"
         entries.sort()
         starts, names, self._stored, sizes, crcs, methods, flags = zip(*entries)
-        if not all(name.startswith(folder) for name in names):
+        if not (min(names).startswith(folder) and max(names).startswith(folder)):
             raise CorruptDataError(
                 f"{self.name} is a zip but not a torch checkpoint, whose records all lie in one "
                 "top folder. If it contains a checkpoint, unzip it first."
             )
         try:
-            self.names = [name[len(folder) :].decode() for name in names]
+            self.names = list(map(bytes.decode, map(itemgetter(slice(len(folder), None)), names)))
         except UnicodeDecodeError:
             raise damaged(self.name, "the name of one of its records is not UTF-8") from None
-        self.numbers = {name: number for number, name in enumerate(self.names)}
+        self.numbers = dict(zip(self.names, range(count)))
         if len(self.numbers) != count:
             raise damaged(self.name, "two of its records have the same name")
         if any(methods) and sum(sizes) > FREE_EXPANSION_BYTES + MAX_EXPANSION * self._size:
@@ -67,7 +71,7 @@ class Members:
             sizes,
             lambda number: f"record {labels[number]}",
             [crc or None for crc in crcs],  # torch writes zeros when told not to compute them
-            {number: self._stored[number] for number, method in enumerate(methods) if method},
+            dict(compress(enumerate(self._stored), methods)),
             borders=[*starts, start],
         )
 
@@ -106,17 +110,27 @@ class Members:
 
     def _parse_directory(self, directory: bytes, count: int) -> list[_Entry]:
         entries = []
-        at = 0
+        at, unpack, fixed = 0, _CENTRAL.unpack_from, _CENTRAL.size
         try:
             for _ in range(count):
-                magic, flags, method, crc, stored, size, named, extra, comment, start = (
-                    CENTRAL.unpack_from(directory, at)
-                )
-                if magic != CENTRAL_MAGIC or directory[at + 34] or directory[at + 35]:  # its disk
+                (
+                    magic,
+                    flags,
+                    method,
+                    crc,
+                    stored,
+                    size,
+                    named,
+                    extra,
+                    comment,
+                    disk,
+                    mode,
+                    start,
+                ) = unpack(directory, at)
+                # torch reads nothing of a member that is marked as a folder.
+                if magic != CENTRAL_MAGIC or disk or (mode & _FOLDER and size):
                     raise struct.error
-                if size and directory[at + 38] & 0x10:  # marked as a folder, so torch reads nothing
-                    raise struct.error
-                at += CENTRAL.size + named
+                at += fixed + named
                 name = directory[at - named : at]
                 if extra and MAX_32 in (size, stored, start):
                     size, stored, start = _widen(directory[at : at + extra], size, stored, start)
@@ -142,19 +156,21 @@ class Members:
 
     def _likely_offsets(self, starts: Sequence[int], end: int, flags: Sequence[int]) -> list[int]:
         """Of each member's data. No two overlap, so the file bounds their total size."""
-        offsets = []
+        offsets, header = [], LOCAL.size
         for name, start, limit, stored, own in zip(
             self.names, starts, [*starts[1:], end], self._stored, flags
         ):
-            first = start + LOCAL.size
+            first = start + header
             if first + stored > limit:
                 if first > limit:
                     raise damaged(
                         self.name, f"record {name} overlaps another, or lies outside the file"
                     )
                 raise cut_short(self.name, f"record {name}", stored, limit - first)
-            descriptor = 0 if not own & _DESCRIBED else 16 if max(start, stored) < MAX_32 else 24
-            offsets.append(max(first, limit - descriptor - stored))
+            offset = limit - stored
+            if own & _DESCRIBED:
+                offset -= 16 if start < MAX_32 and stored < MAX_32 else 24
+            offsets.append(offset if offset > first else first)
         return offsets
 
 

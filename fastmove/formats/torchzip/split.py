@@ -13,6 +13,7 @@ from ...pickling.graph import LARGE_BYTES, Graph
 from ...pickling.split import Splitter
 from ...rules.context import SESSION, Call, Description, Reduced
 from ...tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD
+from ...transfer.engine import only_for
 from ..scan import STORAGE_CLASSES
 
 CLASSES = {dtype: getattr(torch, name) for dtype, name in STORAGE_CLASSES.items()}
@@ -39,6 +40,8 @@ class TorchSplitter(Splitter):
         self._sizes: list[int] = []
         self._locations: dict[torch.device, str] = {}
         self._shapes: list[tuple[int, tuple[int, ...], tuple[int, ...]]] = []
+        # For a usual tensor: its storage's size, device and id, and its other arguments.
+        self._precedents: dict[Description, tuple[int, torch.device, Id, tuple[Any, ...]]] = {}
 
     def graph(self, obj: object) -> Graph:
         ids, untyped, typed = self._ids, torch.UntypedStorage, torch.TypedStorage
@@ -52,11 +55,9 @@ class TorchSplitter(Splitter):
                 declared = self._id_of(value._untyped_storage, value.dtype)
                 # Under another dtype its rule rewraps it.
                 return declared if declared and declared[1] is CLASSES.get(value.dtype) else None
-            if (cls is bytes or cls is bytearray) and len(value) >= LARGE_BYTES:
-                return self._large.persistent_id(value)
-            return None
+            return self._large.persistent_id(value) if len(value) >= LARGE_BYTES else None
 
-        self.persistent_id = persistent_id
+        self.persistent_id = only_for((untyped, typed, bytes, bytearray), persistent_id)
         try:
             graph = self.split(obj)
         finally:
@@ -96,6 +97,22 @@ class TorchSplitter(Splitter):
         return session.storage, (SESSION, "meta", storage.nbytes(), None, None)
 
     def tensor(self, storage: torch.UntypedStorage, description: Description) -> Reduced:
+        """The hot path: a tensor that differs from an earlier one only in its storage's key."""
+        precedent = self._precedents.get(description)
+        if precedent is None or storage in self._numbers:
+            return self._any_tensor(storage, description)
+        size, device, (tag, cls, _, location, count), rest = precedent
+        if storage.nbytes() != size or storage.device != device:
+            return self._any_tensor(storage, description)
+        number = self._numbers[storage] = len(self._sizes)
+        self._sizes.append(size)
+        self._ids[storage] = tag, cls, str(number), location, count
+        if (flags := description[4]) & PARAMETER:
+            data = Call(_torch.rebuild_tensor_v2, storage, *rest)
+            return _torch.rebuild_parameter, (data, bool(flags & REQUIRES_GRAD), None)
+        return _torch.rebuild_tensor_v2, (storage, *rest)
+
+    def _any_tensor(self, storage: torch.UntypedStorage, description: Description) -> Reduced:
         dtype, size, stride, offset, flags = description
         number = self.view_number(storage, description)
         if number == len(self._shapes):  # shared, so that the memo writes each shape once
@@ -121,6 +138,10 @@ class TorchSplitter(Splitter):
             if flags & (CONJUGATE | NEGATIVE):
                 bits = ("conj", CONJUGATE), ("neg", NEGATIVE)
                 arguments += ({name: True for name, bit in bits if flags & bit},)
+            elif function is _torch.rebuild_tensor_v2 and not self._compact:
+                stored = self._sizes[self._numbers[storage]]
+                if stored == storage.nbytes():  # which the view is known to fit in
+                    self._precedents[description] = stored, storage.device, declared, arguments[1:]
         if flags & PARAMETER:
             return _torch.rebuild_parameter, (Call(function, *arguments), requires_grad, None)
         if own_grad and function is _torch.rebuild_tensor_v3:  # which fails if it is told itself

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import struct
 import sys
+from itertools import repeat
 
 from ...pickling.graph import Graph
 from ...transfer.checksum import combined, crc32
@@ -25,6 +26,9 @@ _EXTRA = struct.Struct("<2sH")
 _MAX_ALIGNMENT = 1 << 16
 _REPORT_BYTES = 4 << 20
 
+# Around a member: its header, extra field and descriptor, the bytes before its data, and all.
+_Frame = tuple[bytes, bytes, bytes, int, int]
+
 
 def _zip64_extra(size: int, offset: int) -> bytes:
     fields = [size, size] * (size >= MAX_32) + [offset] * (offset >= MAX_32)
@@ -39,6 +43,22 @@ def checked_alignment(alignment: int) -> int:
             f"between 1 and {_MAX_ALIGNMENT:,} bytes. Set it to a number in that range."
         )
     return alignment
+
+
+def _frame(name: bytes, size: int, start: int, alignment: int) -> _Frame:
+    extra = _zip64_extra(size, start)
+    descriptor = (_DESCRIPTOR_64 if extra else _DESCRIPTOR).pack(_DESCRIPTOR_MAGIC, size, size)
+    padding = -(start + LOCAL.size + len(name) + len(extra) + _EXTRA.size) % alignment
+    extra += _EXTRA.pack(b"FB", padding) + b"Z" * padding
+    if len(extra) >= _MAX_ALIGNMENT:
+        raise ValueError(
+            f"a zip has no room for the padding that aligns {name.decode()} to "
+            f"{alignment:,} bytes. Set torch's storage_alignment to 32,768 or less."
+        )
+    flags, descriptor = (_DESCRIBED, descriptor) if size else (_UTF8, b"")
+    header = LOCAL.pack(LOCAL_MAGIC, flags, 0, 0, 0, 0, len(name), len(extra))
+    before = LOCAL.size + len(name) + len(extra)
+    return header, extra, descriptor, before, before + size + len(descriptor)
 
 
 class Archive:
@@ -71,27 +91,17 @@ class Archive:
     def _lay_out(self, alignment: int) -> None:
         gaps: list[bytes] = []
         starts, offsets = [], []
+        frames: dict[tuple[int, int, int], _Frame] = {}  # most members have one of a few
         position = 0
         for name, size in zip(self._names, self._sizes):
-            large = size >= MAX_32 or position >= MAX_32
-            extra = _zip64_extra(size, position) if large else b""
+            key = len(name), size, position % alignment if position < MAX_32 else position
+            if key not in frames:
+                frames[key] = _frame(name, size, position, alignment)
+            header, extra, descriptor, before, length = frames[key]
+            gaps += header, name, extra, descriptor
             starts.append(position)
-            position += LOCAL.size + len(name) + len(extra) + _EXTRA.size
-            padding = -position % alignment
-            position += padding
-            offsets.append(position)
-            extra += _EXTRA.pack(b"FB", padding) + b"Z" * padding
-            if len(extra) >= _MAX_ALIGNMENT:
-                raise ValueError(
-                    f"a zip has no room for the padding that aligns {name.decode()} to "
-                    f"{alignment:,} bytes. Set torch's storage_alignment to 32,768 or less."
-                )
-            flags = _DESCRIBED if size else _UTF8
-            gaps += LOCAL.pack(LOCAL_MAGIC, flags, 0, 0, 0, 0, len(name), len(extra)), name, extra
-            if size:
-                descriptor = _DESCRIPTOR_64 if large else _DESCRIPTOR
-                gaps.append(descriptor.pack(_DESCRIPTOR_MAGIC, size, size))
-                position += size + descriptor.size
+            offsets.append(position + before)
+            position += length
         self._pieces.offsets = [offset - starts[1] for offset in offsets[1:]]
         self._starts = starts
         self._graph_header, self._graph_descriptor = b"".join(gaps[:3]), gaps[3]
@@ -125,22 +135,16 @@ class Archive:
         return crc
 
     def _directory(self, crcs: list[int]) -> bytes:
-        parts: list[bytes] = []
-        for name, size, start, crc in zip(self._names, self._sizes, self._starts, crcs):
-            extra = b""
-            if size >= MAX_32 or start >= MAX_32:
-                extra, size, start = (
-                    _zip64_extra(size, start),
-                    min(size, MAX_32),
-                    min(start, MAX_32),
-                )
-            flags = _DESCRIBED if size else _UTF8
-            lengths = len(name), len(extra), 0
-            parts += (
-                CENTRAL.pack(CENTRAL_MAGIC, flags, 0, crc, size, size, *lengths, start),
-                name,
-                extra,
-            )
+        names, sizes, starts = self._names, self._sizes, self._starts
+        extras = [b""] * len(names)
+        if self.size >= MAX_32:
+            extras = list(map(_zip64_extra, sizes, starts))
+            sizes, starts = ([min(n, MAX_32) for n in column] for column in (sizes, starts))
+        flags = [_DESCRIBED if size else _UTF8 for size in sizes]
+        lengths = map(len, names), map(len, extras), repeat(0)
+        columns = repeat(CENTRAL_MAGIC), flags, repeat(0), crcs, sizes, sizes, *lengths, starts
+        parts = 3 * extras
+        parts[::3], parts[1::3], parts[2::3] = map(CENTRAL.pack, *columns), names, extras
         directory = b"".join(parts)
         count, size = len(self._names), len(directory)
         short = min(count, 0xFFFF), min(count, 0xFFFF), min(size, MAX_32), min(self.size, MAX_32)

@@ -7,7 +7,7 @@ arrives here, and nobody asks for `Capture`, `Uploader` or `any_pinned`.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..checksum import crc32
 from .memory import Lease, Span, address_of, copy_out, copy_to, new_bytes
@@ -32,6 +32,10 @@ class Warming:
 
     def __init__(self, address: int, size: int, owner: object, options: Options) -> None:
         pass
+
+
+def only_for(types: tuple[type, ...], hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: hook(value) if type(value) in types else None
 
 
 def crc() -> Callable[[memoryview, int], int]:

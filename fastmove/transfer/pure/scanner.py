@@ -64,7 +64,7 @@ def scan(pickle: bytes) -> tuple[Any, ...]:
     storages = [[row[column] for row in scanner.storages.values()] for column in range(1, 5)]
     views = [(*view[:2], list(view[2]), list(view[3]), *view[4:]) for view in scanner.view_numbers]
     names = list(map(_decoded, scanner.globals))
-    return end, False, names, *storages, views, scanner.tensor_storages, scanner.tensor_views
+    return end, False, False, names, *storages, views, scanner.tensor_storages, scanner.tensor_views
 
 
 class _Scanner:
