@@ -14,7 +14,7 @@ from . import chart, report
 from .plans import JOBS, PLANS, SIMULATED, Selection
 
 MODES = {
-    "quick": "the main workloads, in a few minutes (the default)",
+    "quick": "the main workloads, within two minutes (the default)",
     "full": "every workload and peer, and host memory; needs 16 GB of memory and 6 GB of disk",
     "smoke": "tiny workloads, to check that the suite works",
 }
@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, default=math.inf, help="the most time for the GPU half")
     add("--dir", type=Path, help="for files (default: the temporary directory; GPU: /dev/shm)")
     add("--output", type=Path, metavar="DIR", help="default: build/bench, or beside --report")
-    add("--docs", type=Path, metavar="PAGE", help="rewrite the marked block of this page")
+    add("--docs", type=Path, action="append", default=[], metavar="PAGE", help="rewrite its block")
     return parser
 
 
@@ -57,7 +57,7 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     if options.dir and not options.dir.is_dir():
         parser.error(f"{options.dir} is not a directory")
-    for path in filter(None, (options.report, options.docs)):
+    for path in filter(None, (options.report, *options.docs)):
         if not path.is_file():
             parser.error(f"{path} is not a file")
     output = options.output or (options.report.parent if options.report else Path("build/bench"))
@@ -80,8 +80,8 @@ def main(arguments: list[str] | None = None) -> None:
     table.write_text(report.full(results), encoding="utf-8")
     if reason := chart.draw(results, table):
         print(f"No chart: {reason}.", file=sys.stderr)
-    if options.docs:
-        report.update_page(options.docs, results)
+    for page in options.docs:
+        report.update_page(page, results)
     print(f"{report.console(results)}\n\nThe whole report is in {table}.")
     if any("failed" in heat["reason"] for heat in results.get("unfinished", ())):
         sys.exit("Some of it failed: see above.")

@@ -48,7 +48,7 @@ def _round(name: str, path: str) -> dict[str, float]:
     from .equality import check
 
     workload, seconds = _workload(name), {}
-    obj, is_safe = workload.obj, workload.is_state_dict or not workload.tensors
+    obj, is_safe = workload.obj, workload.is_weights_only or not workload.tensors
     gc.freeze()  # or every collection walks the workload and all of torch
 
     def timed(job: str, call: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -83,7 +83,9 @@ def _installed(commit: str, folder: Path) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.against", description=__doc__)
     parser.add_argument("commit", help="or a folder into which one is installed")
-    parser.add_argument("workloads", nargs="*", default=[*WITH_TENSORS, "plain", "plain-bytes"])
+    parser.add_argument(
+        "workloads", nargs="*", default=[*WITH_TENSORS, "extras", "plain", "plain-bytes"]
+    )
     parser.add_argument("--rounds", type=int, default=7)
     options, order = parser.parse_args(), random.Random(0)
     print(

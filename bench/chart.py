@@ -1,54 +1,61 @@
-"""A chart of the main rows: a panel for each workload and job."""
+"""One chart: how many times faster than stock, and how far from the limit."""
 
 from __future__ import annotations
 
 from pathlib import Path
+from statistics import median
 
-from .plans import MAIN
-from .report import STOCK, duration, label, ran
+from .headline import figures, short
 from .targets import Results
 
-COLOURS = {"ours": "#0072b2", "peer": "#a6a6a6", "limit": "#e69f00"}
+TITLES = {
+    "dumps": "dumps, against pickle",
+    "loads": "loads, against pickle",
+    "save": "save, against torch.save",
+    "load": "load, against torch.load",
+}
+OURS, LIMIT = "#0072b2", "#e69f00"
 
 
 def draw(results: Results, stem: Path) -> str | None:
-    """Writes a PNG and an SVG, or returns why it did not."""
+    """Writes a PNG, or returns why it did not."""
     try:
-        import matplotlib
         from matplotlib.figure import Figure
     except ImportError:
         return "matplotlib is not installed"
-    rows = [row for row in results["timings"] if row["job"] in STOCK]
-    rows = [row for row in rows if row["workload"] in (*MAIN, "7b")] or rows
+    rows = [f for f in figures(results) if f.job in TITLES and f.workload not in ("one", "extras")]
     if not rows:
         return "no row to draw"
-    labels = list(dict.fromkeys(map(label, rows)))
-    jobs = [job for job in STOCK if any(row["job"] == job for row in rows)]
-
-    figure = Figure((4.2 * max(len(jobs), 2), 2.6 * len(labels) + 0.6), layout="constrained")
+    titles = list(dict.fromkeys(row.title for row in rows))
+    figure = Figure((10, 1.6 + 0.75 * len(titles)), layout="constrained")
+    panels = dict(zip(TITLES, figure.subplots(2, 2, sharex=True, sharey=True).flat))
     for row in rows:
-        position = labels.index(label(row)) * len(jobs) + jobs.index(row["job"]) + 1
-        axes = figure.add_subplot(len(labels), len(jobs), position)
-        entries = sorted(ran(row), key=lambda entry: -entry["median_s"])
-        medians, colours = [e["median_s"] for e in entries], [COLOURS[e["role"]] for e in entries]
-        axes.barh([e["name"] for e in entries], medians, color=colours)
-        for index, entry in enumerate(entries):
-            axes.plot(
-                (entry["min_s"], entry["max_s"]), (index, index), color="black", linewidth=0.7
-            )
-            axes.text(entry["max_s"], index, f" {duration(entry['median_s'])}", va="center", size=8)
-        axes.set_title(f"{row['job']}: {label(row)}", size=10, loc="left")
-        axes.set_xticks([])
-        axes.margins(x=0.3)
-        axes.tick_params(labelsize=8, length=0)
+        axes, y = panels[row.job], titles.index(row.title)
+        low, high = min(row.speedups), max(row.speedups)
+        axes.barh(y, row.speedup - 1, 0.6, left=1, color=OURS, zorder=2)
+        axes.plot((low, high), (y, y), color="black", linewidth=1, zorder=3)
+        text = f"  {short(row.speedup)}x"
+        if row.distances:
+            limit = row.speedup * median(row.distances)
+            axes.barh(y, limit - 1, 0.6, left=1, color=LIMIT, alpha=0.4)
+            text, high = f"{text} (limit {short(limit)}x)", max(high, limit)
+        axes.text(high, y, text, va="center", size=9)
+    for job, axes in panels.items():
+        axes.set_title(TITLES[job], size=11, loc="left", weight="bold")
+        axes.set_xscale("log")
+        axes.set_xticks((1, 3, 10, 30, 100), ("1x", "3x", "10x", "30x", "100x"))
+        axes.set_yticks(range(len(titles)), titles)
+        axes.set_ylim(len(titles) - 0.5, -0.5)
+        axes.minorticks_off()
+        axes.tick_params(labelsize=9, length=0)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    hardware = results["hardware"]
+    axes.set_xlim(right=8 * max(r.speedup * max(r.distances, default=1) for r in rows))
+    hardware, count = results["hardware"], max(len(row.speedups) for row in rows)
     figure.suptitle(
-        "Warm median and range; shorter is better. Blue: fastmove. Grey: peers. Orange: limits.\n"
-        f"{hardware['cpu']}, {hardware['cores']} cores, {results['plan']['mode']} mode",
-        size=10,
+        "Times faster than stock. Blue: fastmove, with checksums. Orange: a raw copy of the bytes."
+        f"\nMedian and range of {count} process{'es' * (count > 1)}. "
+        f"{hardware['cpu']}, {hardware['cores']} cores.",
+        size=11,
     )
     figure.savefig(stem.with_suffix(".png"), dpi=100)
-    with matplotlib.rc_context({"svg.hashsalt": "bench", "svg.fonttype": "none"}):
-        figure.savefig(stem.with_suffix(".svg"), metadata={"Date": None})
     return None

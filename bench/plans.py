@@ -18,7 +18,9 @@ JOBS = QUICK_JOBS + LOAD_JOBS + BUFFER_JOBS + STORAGE_JOBS
 MAIN = ("gpt2", "mixed", "small")
 WITH_TENSORS = (*MAIN, "resnet50", "trainer", "one")
 DROP_IN = (*MAIN, "roots")
-COMMON = (*WITH_TENSORS, "plain", "plain-bytes", "roots", "buffers")
+HEADLINE = (*WITH_TENSORS, "extras")
+HEADLINE_JOBS = ("dumps", "loads", "save", "load", "plain-dumps", "plain-loads")
+COMMON = (*HEADLINE, "plain", "plain-bytes", "roots", "buffers")
 LOADING = ("gpt2", "small")
 ON_DISK = ("gpt2", "5gb")
 ON_S3 = ("gpt2", "mixed")
@@ -43,6 +45,7 @@ class Plan:
     simulated: tuple[str, ...] = SIMULATED
     jobs: tuple[str, ...] = JOBS
     footprint: bool = False
+    processes: int = 1  # in which the headline rows are measured
     shrink: int = 1
     omit: tuple[tuple[str, str], ...] = ()  # workloads and contenders that take too long
 
@@ -79,6 +82,7 @@ PLANS = {
         sweep_counts=(1, 10, 100, 1000, 10_000),
         sweep_bytes=(256, 4 << 10, 64 << 10, 1 << 20, 16 << 20),
         footprint=True,
+        processes=5,
     ),
     "smoke": Plan(
         "smoke",
@@ -90,6 +94,7 @@ PLANS = {
         sweep_counts=(1, 10),
         sweep_bytes=(4 << 10,),
         footprint=True,
+        processes=2,
         shrink=1000,
     ),
 }

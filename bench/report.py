@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from statistics import median
 
+from .headline import CALLS, Figure, figures, short
 from .plans import (
     BUFFER_JOBS,
-    DROP_IN,
     DROP_IN_JOBS,
-    INTO,
     LOAD_JOBS,
+    MAIN,
     STEP_JOBS,
     STORAGE_JOBS,
     TENTH,
@@ -20,6 +21,7 @@ from .plans import (
 from .targets import RIVALS, Results, Target, judge, lost_s
 
 START, END = "<!-- results:start -->", "<!-- results:end -->"
+HEADLINE_START, HEADLINE_END = "<!-- headline:start -->", "<!-- headline:end -->"
 SIGNS = {">=": "≥", ">": ">", "<=": "≤"}
 COUNTS_NOTE = "These are counts from simulated devices. They say nothing about speed."
 STOCK = {"dumps": "pickle", "loads": "pickle", "save": "torch", "load": "torch"}
@@ -81,6 +83,36 @@ def _setting(results: Results) -> str:
     if results["plan"]["shrink"] > 1:
         text += " **The workloads were shrunk, so the figures and verdicts mean nothing.**"
     return text
+
+
+def _headline(rows: Iterable[Figure], cell: Callable[[Figure], str]) -> str:
+    cells = {(row.title, row.job): cell(row) for row in rows}
+    titles = dict.fromkeys(title for title, _ in cells)
+    lines = ((title, *(cells.get((title, job), "-") for job in CALLS)) for title in titles)
+    return _table(("Workload", *CALLS.values()), lines)
+
+
+def _speedup(row: Figure) -> str:
+    spread = f" ({short(min(row.speedups))}-{short(max(row.speedups))})"
+    return f"**{short(row.speedup)}x**" + spread * (len(row.speedups) > 1)
+
+
+def _distance(row: Figure) -> str:
+    distance = f" ({short(median(row.distances))}x)" if row.distances else ""
+    return duration(median(row.seconds)) + distance
+
+
+def _headlines(results: Results, level: str) -> str:
+    rows = list(figures(results))
+    count = max((len(row.speedups) for row in rows), default=0)
+    spread = f"The median and range of {count} separate processes. " * (count > 1)
+    note = f"{spread}The last two columns are a `fastmove.Module` under plain pickle."
+    limits = "fastmove's time, and how many times longer that is than the limit's."
+    parts = (
+        _section(f"{level} Times faster than stock", note, _headline(rows, _speedup)),
+        _section(f"{level} How far from the limit", limits, _headline(rows, _distance)),
+    )
+    return "\n\n".join(filter(None, parts))
 
 
 def _overview(rows: list[dict], jobs: Sequence[str]) -> str:
@@ -152,7 +184,7 @@ def _timings(rows: list[dict]) -> str:
     return _table((*header, "Peak host MB", "Peak pinned MB", "Copy path"), lines)
 
 
-def _counts(rows: list[dict], names: Sequence[str] = ()) -> str:
+def _counts(rows: list[dict]) -> str:
     lines = (
         (
             *(row["title"], row["job"], e["name"], f"{e['host_waits']:,}", f"{e['copy_calls']:,}"),
@@ -161,7 +193,7 @@ def _counts(rows: list[dict], names: Sequence[str] = ()) -> str:
         )
         for row in rows
         for e in ran(row)
-        if row["job"] != "copy" and (not names or e["name"] in names or row["job"] == INTO)
+        if row["job"] != "copy"
     )
     header = "Workload", "Job", "Contender", "Host waits", "Copy calls", "Pageable MB"
     return _table((*header, "Pinned allocations", "New device MB"), lines)
@@ -299,6 +331,7 @@ def full(results: Results) -> str:
     )
     parts = (
         _section("# Benchmark results", _setting(results), results["method"]),
+        _headlines(results, "##"),
         _section("## Overview", OVERVIEW_NOTE, overview),
         _loading(results, "##"),
         _buffers(results, "##"),
@@ -319,44 +352,36 @@ def full(results: Results) -> str:
 def console(results: Results) -> str:
     targets = judge(results)
     measured = _targets(target for target in targets if target.measured is not None)
-    parts = _timings(results["timings"]), measured, tally(targets), _steps(results, "##")
+    headlines = _headlines(results, "##")
+    parts = (
+        headlines or _timings(results["timings"]),
+        measured,
+        tally(targets),
+        _steps(results, "##"),
+    )
     return "\n\n".join(filter(None, (*parts, _best_settings(results, "##"), _unfinished(results))))
 
 
 def summary(results: Results) -> str:
     targets = judge(results)
-    missed = _targets(target for target in targets if target.verdict == "missed")
-    counted = [
-        row
-        for row in results["counts"]
-        if row["workload"] in ("small", "module-1k") and row["job"] in ("dumps", "loads", INTO)
-    ]
-    timed = [
-        row
-        for row in results["timings"]
-        if row["workload"] in (*DROP_IN, "7b")
-        or (row["workload"] in ("resnet50", "trainer") and row["job"] in STOCK)
-    ]
-    overview = _overview(timed, (*STOCK, *DROP_IN_JOBS, "stall"))
     parts = (
         _setting(results),
-        _section("### Speed", OVERVIEW_NOTE, overview),
+        _headlines(results, "###"),
         _loading(results, "###"),
-        _buffers(results, "###"),
         _storage(results, "###"),
-        _section("### Targets", tally(targets)),
-        missed,
-        _footprint(results, "###"),
-        _section("### Counts", COUNTS_NOTE, _counts(counted, ("fastmove", "Module", "pickle 5"))),
-        _batching(results, "###"),
         _steps(results, "###"),
+        _section("### Targets", tally(targets)),
     )
     return "\n\n".join(filter(None, parts))
 
 
 def update_page(page: Path, results: Results) -> None:
-    before, start, rest = page.read_text(encoding="utf-8").partition(START)
-    _, end, after = rest.partition(END)
-    if not (start and end):
-        raise ValueError(f"{page} has no block to rewrite. Add {START} and {END} to it.")
-    page.write_text(f"{before}{START}\n\n{summary(results)}\n\n{END}{after}", encoding="utf-8")
+    """Rewrites the page's block, which is either the summary or the README's table."""
+    table = _headline((row for row in figures(results) if row.workload in MAIN), _speedup)
+    for start, end, text in ((START, END, summary(results)), (HEADLINE_START, HEADLINE_END, table)):
+        before, _, rest = page.read_text(encoding="utf-8").partition(start)
+        if end in rest:
+            after = rest.partition(end)[2]
+            page.write_text(f"{before}{start}\n\n{text}\n\n{end}{after}", encoding="utf-8")
+            return
+    raise ValueError(f"{page} has no block to rewrite. Add {START} and {END} to it.")

@@ -11,13 +11,14 @@ from pathlib import Path
 from timeit import default_timer
 from typing import Any
 
-from . import footprint, machine, measure, simulated, suite
+from . import children, footprint, machine, measure, simulated, suite
 from . import gpu as gpu_half
 from .contenders.base import Contender
-from .plans import Plan, Selection
+from .plans import HEADLINE, HEADLINE_JOBS, Plan, Selection
 from .workloads import Workload
 
 TMPFS = Path("/dev/shm")
+REPEATED = ("fastmove", "Module", "pickle", "pickle 4", "pickle 5", "torch")
 
 METHOD = (
     "The contenders of a row run in one process, in an order that is shuffled every round. Each "
@@ -35,8 +36,23 @@ METHOD = (
     "tensors unless marked otherwise or mapped. A stall is the time until the call returns. The "
     "load- jobs other than load-cold write their files once: fastmove and torch read the same one, "
     "from torch.save. The peaks under Loading and under Arrays and bytes come from a new process "
-    "for each contender. Simulated devices give counts from the second call, and no times."
+    "for each contender. Simulated devices give counts from the second call, and no times. The "
+    "headline rows are measured again in further processes, and their targets are judged by the "
+    "median of the processes' ratios. All other figures come from the first process."
 )
+
+
+def _repeat(plan: Plan, selection: Selection, directory: Path) -> list[suite.Row]:
+    """The headline rows again, with only fastmove, stock and the limits."""
+
+    def race(workload: Workload, heat: list[Contender]) -> dict[str, list[measure.Entry]]:
+        heat = [c for c in heat if c.role == "limit" or c.write.name in REPEATED]
+        heat = [c for c in heat if c.write.job in HEADLINE_JOBS]
+        return measure.race(heat, plan, False, workload.nbytes)
+
+    jobs = tuple(filter(selection.has_job, HEADLINE_JOBS))
+    only = dataclasses.replace(selection, jobs=jobs)
+    return suite.run(HEADLINE, "cpu", plan, only, directory, race) if jobs else []
 
 
 def collect(
@@ -70,6 +86,7 @@ def collect(
         "file_system": {},
         "gpu": "not run: turned off",
         "timings": [],
+        "repeats": [],
         "counts": [],
         "footprint": [],
         "unfinished": [],
@@ -87,6 +104,8 @@ def collect(
         directory = Path(name).resolve()
         results["file_system"]["cpu"] = machine.file_system(directory)
         results["timings"] += suite.run(plan.cpu, "cpu", plan, selection, directory, race)
+        for _ in range(plan.processes - 1):
+            results["repeats"].append(children.call(_repeat, plan, selection, directory))
         if plan.footprint and selection.has_job("memory") and selection.has_workload("5gb"):
             print("cpu: memory beyond the object", file=sys.stderr, flush=True)
             results["footprint"] = footprint.run(plan.shrink, directory)

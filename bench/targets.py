@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -76,6 +77,15 @@ RIVALS = {
 }
 
 
+def times(
+    results: Results, key: tuple[str, str, str], *sides: tuple[str, ...]
+) -> list[tuple[float, ...]]:
+    """For each process that has them all, the time of the fastest contender of each side."""
+    rows = (find_row(rows, *key) for rows in (results["timings"], *results.get("repeats", ())))
+    found: list[Any] = [tuple(_least(row, names) for names in sides) for row in rows]
+    return list(filter(all, found))
+
+
 def _speed(
     results: Results,
     jobs: tuple[str, ...],
@@ -91,9 +101,9 @@ def _speed(
     group = f"{'GPU: ' if device == 'cuda' else ''}{ours} {measure} against {rival}"
     for workload in workloads:
         for job in jobs:
-            row = find_row(results["timings"], device, workload, job)
-            times = _least(row, (ours,)), _least(row, RIVALS[rival])
-            ratio = _ratio(*times) if relation == "<=" else _ratio(*reversed(times))
+            pairs = times(results, (device, workload, job), (ours,), RIVALS[rival])
+            ratios = [own / other if relation == "<=" else other / own for own, other in pairs]
+            ratio = statistics.median(ratios) if ratios else None
             yield Target(group, f"{job} {workload}", ratio, relation, bound)
 
 
@@ -104,9 +114,11 @@ def _cpu(results: Results) -> Iterator[Target]:
         (memory, small, "stock pickle", ">=", 10),
         (memory, MAIN, "torch at its best", ">", 1),
         (memory, MAIN, "safetensors", ">", 1),
-        (memory, ("gpt2",), "the copy limit", "<=", 1.5),
+        (memory, ("gpt2",), "the copy limit", "<=", 1.4),
         (files, large, "torch", ">=", 1.5),
         (files, small, "torch", ">=", 3),
+        (("load",), ("resnet50", "trainer"), "torch", ">=", 3),
+        (("load",), ("extras",), "torch", ">=", 1),
         (files, MAIN, "safetensors", ">=", 1),
         (("save",), ("gpt2",), "the raw write", "<=", 1.25),
         (("plain-dumps",), large, "stock pickle", ">=", 1.5, "Module"),
@@ -130,8 +142,8 @@ def _cpu(results: Results) -> Iterator[Target]:
     for what, workload in (("bytes", "5gb"), ("tensors", "100k")):
         for job in memory + files:
             row = find_row(results["timings"], "cpu", workload, job)
-            times = _least(row, ("fastmove",)), _least(row, ("fastmove" + TENTH,))
-            yield Target(f"time for ten times the {what}", job, _ratio(*times), "<=", 12)
+            both = _least(row, ("fastmove",)), _least(row, ("fastmove" + TENTH,))
+            yield Target(f"time for ten times the {what}", job, _ratio(*both), "<=", 12)
     beyond = {e["call"]: e["beyond_object_bytes"] / 1e6 for e in results["footprint"]}
     for call in ("pickle.dump", "pickle.load", *files):
         yield Target("host memory beyond a 5 GB object", call, beyond.get(call), "<=", 300, " MB")

@@ -37,6 +37,10 @@ class Workload:
         return isinstance(self.obj, dict) and all(map(torch.is_tensor, self.obj.values()))
 
     @property
+    def is_weights_only(self) -> bool:
+        return self.is_state_dict or self.name == "extras"
+
+    @property
     def on_gpu(self) -> bool:
         return self.device != "cpu"
 
@@ -100,6 +104,12 @@ def _plain(shrink: int, device: str) -> Any:
     return [{"id": i, "name": f"row {draw()}", "x": draw()} for i in range(25_000 // shrink)]
 
 
+def _extras(shrink: int, device: str) -> Any:
+    rows = _plain(shrink * 5 // 3, device)
+    state = uniform(max(100 // shrink, 2), 4096, device)
+    return {"model": state, "history": rows, "tags": {"best"}, "device": torch.device("cpu")}
+
+
 BUILDERS: dict[str, tuple[str, Builder]] = {
     "gpt2": ("GPT-2 small", _gpt2),
     "mixed": ("400 mixed tensors", _mixed),
@@ -111,6 +121,7 @@ BUILDERS: dict[str, tuple[str, Builder]] = {
         lambda s, d: models.trainer(*((512, 32) if s == 1 else (8, 2)), d),
     ),
     "one": ("one tensor of 4 KiB", lambda s, d: uniform(1, 4096, d)),
+    "extras": ("100 small tensors beside 1 MB of plain data", _extras),
     "plain": ("25,000 dicts, no tensors", _plain),
     "plain-bytes": (
         "16 MB of bytes, no tensors",

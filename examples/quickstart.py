@@ -1,46 +1,66 @@
-"""The three one-line changes, on a GPU if there is one. Needs no download."""
+"""The three one-line changes against stock, on a GPU if there is one. Needs no download."""
 
-import pickle as stock_pickle
+import pickle
 import tempfile
-import timeit
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 import fastmove
-from fastmove import pickle  # was: import pickle
+
+
+class StockPolicy(nn.Module):
+    def __init__(self, layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = layers
 
 
 class Policy(fastmove.Module):  # was: nn.Module
-    def __init__(self) -> None:
+    def __init__(self, layers: nn.Module) -> None:
         super().__init__()
-        self.layers = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24)))
+        self.layers = layers
 
-    def forward(self, observation: torch.Tensor) -> torch.Tensor:
-        return self.layers(observation)
+
+def best_time(trip: Callable[[], Any], expected: dict[str, torch.Tensor]) -> float:
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        copy = trip()
+        seconds.append(time.perf_counter() - start)
+        assert all(torch.equal(copy[name], tensor) for name, tensor in expected.items())
+    return min(seconds)
 
 
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    policy = Policy().to(device)
-    state = policy.state_dict()
+    layers = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24))).to(device)
+    state = layers.state_dict()
 
-    with fastmove.map_location("cpu"):
-        copies = [stock_pickle.loads(stock_pickle.dumps(policy)).state_dict()]
-    copies.append(pickle.loads(pickle.dumps(state), map_location="cpu"))
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "policy.pt"
-        fastmove.save(state, path)  # was: torch.save
-        copies += fastmove.load(path, "cpu"), torch.load(path, "cpu")
-    for copy in copies:
-        assert all(torch.equal(copy[name], tensor.cpu()) for name, tensor in state.items())
+    def as_module(cls: type[nn.Module]) -> Any:
+        return pickle.loads(pickle.dumps(cls(layers))).layers.state_dict()
 
+    def as_bytes(module: Any) -> Any:
+        return module.loads(module.dumps(state))
+
+    def as_file(module: Any) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            module.save(state, Path(folder) / "policy.pt")
+            return module.load(Path(folder) / "policy.pt")
+
+    print(f"{'One round trip, after this change':36}{'stock':>10}{'fastmove':>11}")
+    for change, trip, sides in (
+        ("class Policy(fastmove.Module)", as_module, (StockPolicy, Policy)),
+        ("from fastmove import pickle", as_bytes, (pickle, fastmove.pickle)),
+        ("fastmove.save, fastmove.load", as_file, (torch, fastmove)),
+    ):
+        old, new = (best_time(lambda t=trip, s=side: t(s), state) for side in sides)
+        print(f"  {change:34}{old * 1e3:7.0f} ms{new * 1e3:8.0f} ms{old / new:7.1f}x")
     size = sum(tensor.nbytes for tensor in state.values())
-    print(f"{size / 1e6:.0f} MB on {device} came back unchanged. One round trip takes:")
-    for name, module in (("pickle", stock_pickle), ("fastmove.pickle", pickle)):
-        seconds = min(timeit.repeat(lambda m=module: m.loads(m.dumps(state)), number=1, repeat=3))
-        print(f"  {name:16} {seconds * 1e3:6.1f} ms")
+    print(f"Each time, {size / 1e6:.0f} MB on {device} came back unchanged.")
 
 
 if __name__ == "__main__":

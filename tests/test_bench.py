@@ -1,6 +1,7 @@
 """The benchmark suite works at a tiny scale. Nothing here asserts on a time."""
 
 import contextlib
+import copy
 import errno
 import fcntl
 import json
@@ -89,11 +90,24 @@ def test_reports_come_from_the_json(output, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("seconds", "verdict"), [(1, "met"), (1.01, "missed"), (9, "missed")])
 def test_verdict_is_against_the_faster_protocol(results, seconds, verdict):
+    results["repeats"] = []
     times = {"fastmove": seconds, "pickle 4": 60, "pickle 5": 6}
     for entry in targets.find_row(results["timings"], "cpu", "gpt2", "dumps")["entries"]:
         entry["median_s"] = times.get(entry["name"], 100)
     target = targets.judge(results)[0]
     assert (target.case, target.measured, target.verdict) == ("dumps gpt2", 6 / seconds, verdict)
+
+
+def test_headlines_are_the_median_and_range_of_separate_processes(results, tmp_path):
+    (repeat,) = results["repeats"]
+    results["repeats"] = [repeat, copy.deepcopy(repeat)]
+    for rows, seconds in zip((results["timings"], *results["repeats"]), (1, 4, 2)):
+        for entry in targets.find_row(rows, "cpu", "gpt2", "dumps")["entries"]:
+            entry["median_s"] = seconds if entry["name"] == "fastmove" else 8
+    assert targets.judge(results)[0].measured == 4
+    (page := tmp_path / "page.md").write_text(report.HEADLINE_START + report.HEADLINE_END)
+    report.update_page(page, results)
+    assert "| GPT-2 small | **4.0x** (2.0-8.0) |" in page.read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("name", ["mixed", "resnet50", "trainer"])
@@ -117,8 +131,8 @@ def test_loading_rows_have_peers_and_peaks(results, output):
         assert {"fastmove", "torch", "torch, mmap"} <= set(entries)
         assert entries["fastmove"]["read_bytes"] >= row["bytes"]
     text = (output / "results.md").read_text(encoding="utf-8")
-    for page in (text, report.summary(results)):
-        assert all(f"\n| {job} | " in page for job in LOAD_JOBS + BUFFER_JOBS)
+    assert all(f"\n| {job} | " in text for job in LOAD_JOBS + BUFFER_JOBS)
+    assert all(f"\n| {job} | " in report.summary(results) for job in LOAD_JOBS)
 
 
 @pytest.mark.parametrize(("extra", "verdict"), [(0, "met"), (1, "missed")])

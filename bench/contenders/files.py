@@ -38,7 +38,7 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
     if not workload.tensors:
         return []
     obj, device, path = workload.obj, workload.device, directory / "checkpoint"
-    safe = workload.is_state_dict
+    safe = workload.is_weights_only
 
     def entry(
         role: Any, name: str, save: Callable, loads: dict[str, Callable], **rest: Any

@@ -72,7 +72,7 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
             "peer",
             "torch",
             partial(torch_dumps, torch.save),
-            partial(torch_loads, weights_only=workload.is_state_dict),
+            partial(torch_loads, weights_only=workload.is_weights_only),
         ),
         pair(
             "peer",
