@@ -8,7 +8,7 @@ import inspect
 import os
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from . import _system, _torch
 from .checkpoint import Writer
 from .errors import CorruptDataError
 from .files import background
-from .files.names import is_url, path_of
+from .files.names import identity_of, is_url, path_of
 from .formats.torchzip.layout import LOCAL_MAGIC
 from .formats.torchzip.stock import LeftToTorch, StockSplitter
 from .loading import load
@@ -32,6 +32,7 @@ _PICKLERS = ("pickle", "dill", "cloudpickle")
 _lock = threading.RLock()
 _patches: list[Patch] = []  # those that have not been undone
 _installed: list[tuple[Any, str, Function, Function]] = []  # home, name, theirs, ours
+_being_loaded: list[str | None] = []  # the path of each load that is under way
 _system.unlock_in_child(_lock)
 
 
@@ -136,7 +137,21 @@ def _can_be_replaced(path: str) -> bool:
         old = os.stat(path)
     except OSError:
         return not is_url(path) and os.path.isdir(os.path.dirname(path) or ".")
-    return bool(old.st_size) and not _system.is_open_here(old)
+    with _lock:  # another thread's load has it open too, and needs the old file to stay whole
+        is_held = identity_of(path) not in _being_loaded and _system.is_open_here(old)
+    return bool(old.st_size) and not is_held
+
+
+@contextlib.contextmanager
+def _loading(path: str | None) -> Iterator[None]:
+    name = path and identity_of(path)
+    with _lock:
+        _being_loaded.append(name)
+    try:
+        yield
+    finally:
+        with _lock:
+            _being_loaded.remove(name)
 
 
 class _TorchsPlacement(Placement):
@@ -164,12 +179,12 @@ def _load(
     mmap: bool | None = None,
     encoding: str = "utf-8",
 ) -> Any:
-    background.queue.wait_for(path_of(f))
+    background.queue.wait_for(path := path_of(f))
     is_known = map_location is None or isinstance(map_location, (str, torch.device, dict))
-    if not ((is_known or callable(map_location)) and _is_zip(f)):
-        raise LeftToTorch
     try:
-        with _TorchsPlacement(map_location):  # which a load inside it takes over
+        with _loading(path), _TorchsPlacement(map_location):  # which a load inside it takes over
+            if not ((is_known or callable(map_location)) and _is_zip(f)):
+                raise LeftToTorch
             how: dict[str, Any] = {} if encoding == "utf-8" else {"encoding": encoding}
             return load(f, None, pickle_module, weights_only=weights_only, mmap=mmap, **how)
     except CorruptDataError as error:

@@ -213,3 +213,17 @@ def test_a_failed_save_keeps_the_old_file_and_damage_is_seen(tmp_path):
         with pytest.raises(RuntimeError, match="checksum") as caught:
             torch.load(path)
     assert isinstance(caught.value, fastmove.CorruptDataError)
+
+
+def test_a_file_that_is_being_loaded_is_still_replaced_atomically(tmp_path):
+    def save_meanwhile(storage, location):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(torch.save, 2, path).result()
+        inodes.append(path.stat().st_ino)
+        return storage
+
+    with fastmove.patch_torch():
+        torch.save(torch.ones(1), path := tmp_path / "f")
+        inodes = [path.stat().st_ino]
+        assert torch.load(path, save_meanwhile) == 1 and torch.load(path) == 2
+    assert inodes[0] != inodes[1]
