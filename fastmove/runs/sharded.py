@@ -90,8 +90,12 @@ def flattened(
     by_path, replicated = _parameters_by_path(state), _replicated(state)
     tensors: dict[str, torch.Tensor] = {}
     holes: dict[Path, tuple[str, str]] = {}  # the key and the device of each
+    taken: dict[int, Path] = {}
 
     def take(path: Path, tensor: Any) -> Any:
+        if path[:2] == (KEY, "uncast") and id(tensor) in taken:
+            holes[path] = holes[taken[id(tensor)]]
+            return torch.empty(0, device="cpu")
         if isinstance(tensor, DTensor):
             if any(placement.is_partial() for placement in tensor.placements):
                 raise ValueError(
@@ -110,6 +114,7 @@ def flattened(
         if key in tensors:
             raise ValueError(f"two tensors of the state are called {key}. Rename one.")
         tensors[key], holes[path] = tensor.detach(), (key, str(tensor.device))
+        taken[id(tensor)] = path
         return torch.empty(0, device="cpu")
 
     outline = {"state": _mapped(dicts, take), "holes": holes}
@@ -154,12 +159,14 @@ def read(
     read_tensors(place, metadata, {key: (data := empty(key, None, "cpu"))})
     stream = io.BytesIO(view_of(data.data_ptr(), data.nbytes))
     outline = load(stream, weights_only=weights_only)
-    likes, tensors, placement = _likes(state), {}, Placement(None)
+    likes, tensors, placement = _likes(state), dict[str, torch.Tensor](), Placement(None)
 
     def fill(path: Path, tensor: torch.Tensor) -> torch.Tensor:
         if path not in outline["holes"]:
             return tensor
         key, location = outline["holes"][path]
+        if key in tensors:
+            return tensors[key]
         like = likes.get(bare(dotted(path)), likes.get(bare(dotted(path[:-1]))))
         if location != "cpu":  # a GPU of the same number may now be another rank's
             location = like.device if like is not None else placement.device(location.split(":")[0])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
+import operator
 import random
 import sys
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -104,6 +106,34 @@ def _pending_in(record: Any) -> torch.Tensor | None:
     return getattr(getattr(record, "_unsharded_param", None), "grad", None)
 
 
+def _uncast(state: State, dicts: dict[Any, Any]) -> dict[str, dict[Any, torch.Tensor]]:
+    """What `Optimizer.load_state_dict` will round to its parameter's dtype, such as float32 moments
+    of bfloat16 weights. They are the very tensors of `dicts`, and so are written once."""
+    found: dict[str, dict[Any, torch.Tensor]] = {}
+    for path, part in parts(state):
+        saved = functools.reduce(operator.getitem, path, dicts)
+        states = saved.get("state") if isinstance(saved, dict) else None
+        for number, parameter in enumerate(stepped_by(part) if isinstance(states, dict) else ()):
+            own = states.get(number) if states else None
+            for key, value in own.items() if isinstance(own, dict) else ():
+                if key != "step" and _differ_in_dtype(value, parameter):
+                    found.setdefault(dotted((*path, number)), {})[key] = value
+    return found
+
+
+def _differ_in_dtype(value: Any, tensor: torch.Tensor) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype != tensor.dtype
+
+
+def _undo_casts(state: State, uncast: Mapping[str, Any]) -> None:
+    for path, part in parts(state):
+        for number, parameter in enumerate(stepped_by(part)):
+            for key, value in uncast.get(dotted((*path, number)), {}).items():
+                own = part.state.get(parameter, {})
+                if _differ_in_dtype(own.get(key), value) and own[key].shape == value.shape:
+                    own[key] = value.to(own[key].device)
+
+
 def captured(state: State) -> dict[Any, Any]:
     """The tensors are the live ones."""
     dicts = {key: state_dicts(value) for key, value in state.items()}
@@ -112,6 +142,7 @@ def captured(state: State) -> dict[Any, Any]:
     dicts[KEY] = {
         "gradients": {name: p.grad for name, p in named.items() if p.grad is not None},
         "unreduced": {name: grad for name, grad in pending.items() if grad is not None},
+        "uncast": _uncast(state, dicts),
         # Last, because asking a data loader for its state can draw a seed.
         "random": _random_states({p.device for p in named.values()}),
     }
@@ -120,6 +151,7 @@ def captured(state: State) -> dict[Any, Any]:
 
 def resume(state: State, extras: Mapping[str, Any]) -> None:
     """Call it once the state dicts are loaded, with what was captured under `KEY`."""
+    _undo_casts(state, extras.get("uncast", {}))
     named, records = parameters(state), _unreduced(state)
     gradients = _matched(extras["gradients"], named)
     for name, parameter in named.items():

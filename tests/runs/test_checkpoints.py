@@ -12,6 +12,7 @@ import fsspec
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import fastmove
@@ -206,3 +207,29 @@ def test_the_stored_samples(step):
     assert Checkpoints(SAMPLES / "run-v1").restore(state, step) == step
     assert model.weight.eq(step).all() and model.weight.grad.eq(1).all()
     assert state["epoch"] == torch.initial_seed() == step
+
+
+@pytest.fixture
+def join(tmp_path):
+    """Starts a process group of one rank."""
+    yield lambda: dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_an_optimizers_state_keeps_its_own_dtype(tmp_path, join, is_sharded):
+    def made():
+        model = nn.Linear(300, 300, bias=False, dtype=torch.bfloat16)
+        return model.weight, {"model": model, "optimizers": [torch.optim.SGD(model.parameters())]}
+
+    if is_sharded:
+        join()
+    weight, state = made()
+    own = {"master": torch.rand(300, 300), "count": torch.tensor(1001)}
+    state["optimizers"][0].state[weight] = own
+    Checkpoints(tmp_path).save(state, 1).result()
+    assert sum(f.stat().st_size for f in tmp_path.rglob("*")) < 300 * 300 * 8  # written once
+    weight, state = made()
+    Checkpoints(tmp_path).restore(state)
+    assert_same(state["optimizers"][0].state[weight], own)
