@@ -11,6 +11,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, SupportsFloat
 
+import torch.distributed as dist
+
 from ..errors import CorruptDataError, warn
 from ..files.background import Outcome
 from ..files.names import is_url, path_of, shown
@@ -26,7 +28,7 @@ from ..overlap import Optimizers
 from ..snapshots import save_async
 from .folder import KEY, Entry, Folder
 from .preemption import Preemption
-from .ranks import Ranks
+from .ranks import Ranks, is_distributed
 from .state import State, captured, checked, resume
 
 
@@ -74,6 +76,7 @@ class Checkpoints:
         `state` is a dict of models, optimizers and whatever else `load_into` takes. The random
         states and any pending gradients go with it. `overlap` is as for `snapshot`.
         """
+        self._check_ranks()
         state, step = checked(state), _at_least(0, "step", step)
         value = None if loss is None else float(getattr(loss, "item", lambda: loss)())
         outcome = Outcome()
@@ -96,6 +99,13 @@ class Checkpoints:
         finally:
             self._pending.append(outcome)
         return outcome
+
+    def _check_ranks(self) -> None:
+        if not self._ranks.group and is_distributed() and dist.get_world_size() > 1:
+            raise RuntimeError(
+                "this Checkpoints was made before the process group, so the ranks would overwrite "
+                "each other's file. Make it on every rank, after init_process_group."
+            )
 
     def _new_entry(self, step: int, loss: float | None) -> Entry:
         entry = self._folder.new_entry(step, loss, bool(self._ranks.group), self._serial + 1)
@@ -166,6 +176,7 @@ class Checkpoints:
 
         Returns its step, or None if nothing was ever saved. `weights_only` is as for `load`.
         """
+        self._check_ranks()
         state = checked(state)
         self.wait()
         entries = self._ranks.first(self._folder.entries)

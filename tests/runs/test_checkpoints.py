@@ -233,3 +233,12 @@ def test_an_optimizers_state_keeps_its_own_dtype(tmp_path, join, is_sharded):
     weight, state = made()
     Checkpoints(tmp_path).restore(state)
     assert_same(state["optimizers"][0].state[weight], own)
+
+
+def test_one_that_was_made_before_the_process_group_refuses(tmp_path, join, monkeypatch):
+    checkpoints = saving(tmp_path, 1)
+    join()
+    monkeypatch.setattr(dist, "get_world_size", lambda: 2)
+    for call in (checkpoints.save, checkpoints.restore):
+        with pytest.raises(RuntimeError, match="after init_process_group"):
+            call(tiny(), 1)
