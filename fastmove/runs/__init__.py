@@ -26,7 +26,7 @@ from ..into import fill_from
 from ..loading import load_into
 from ..overlap import Optimizers
 from ..snapshots import save_async
-from .folder import KEY, Entry, Folder
+from .folder import KEY, Entry, Folder, Header
 from .preemption import Preemption
 from .ranks import Ranks, is_distributed
 from .state import State, captured, checked, resume
@@ -62,6 +62,7 @@ class Checkpoints:
         self._signalled: list[bool] = []
         self._handlers: list[Preemption] = []
         self._is_checked = False
+        self._latest: Header | None = None  # what was last saved or restored
 
     def save(
         self,
@@ -108,9 +109,11 @@ class Checkpoints:
             )
 
     def _new_entry(self, step: int, loss: float | None) -> Entry:
+        if loss is None and self._latest and self._latest.step == step:  # it may be the best
+            loss = self._latest.loss
         entry = self._folder.new_entry(step, loss, bool(self._ranks.group), self._serial + 1)
         assert entry.header
-        self._serial = entry.header.serial
+        self._serial, self._latest = entry.header.serial, entry.header
         return entry
 
     def _start_file(
@@ -196,6 +199,7 @@ class Checkpoints:
             problems += [e.problem for e in wanted if not e.header and e.step > entry.step]
             for problem in dict.fromkeys(problems):
                 warn(f"{problem} The run goes on from step {entry.step}.")
+            self._latest = entry.header
             return entry.step
         if step is None and all(e.header and not e.header.is_finished for e in wanted):
             for problem in problems:  # an unfinished save never removes a whole one

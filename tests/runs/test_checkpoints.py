@@ -242,3 +242,11 @@ def test_one_that_was_made_before_the_process_group_refuses(tmp_path, join, monk
     for call in (checkpoints.save, checkpoints.restore):
         with pytest.raises(RuntimeError, match="after init_process_group"):
             call(tiny(), 1)
+
+
+def test_saving_a_step_again_keeps_its_loss(tmp_path):
+    checkpoints = saving(tmp_path, (1, 2.0), (2, 1.0), 2, 3, keep=1, keep_best=1)
+    assert checkpoints.steps() == [2, 3]
+    checkpoints.save(state := tiny(), checkpoints.restore(state, 2))
+    checkpoints.save(state, 4, loss=3.0)
+    assert checkpoints.steps() == [2, 4]
