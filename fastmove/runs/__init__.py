@@ -215,27 +215,29 @@ class Checkpoints:
         assert entry.header
         place, crc = self._place / entry.name, entry.header.metadata_crc
         target, dicts = {**state, KEY: None}, {}
+        is_direct = not (entry.is_sharded or self._ranks.group)
 
         def read() -> str:
             try:
-                if entry.is_sharded:
-                    from . import sharded
-
-                    dicts.update(sharded.read(state, place, crc, self._ranks, weights_only))
-                else:
+                if is_direct:
                     how: Any = {"weights_only": weights_only, "storage_options": place.options}
                     load_into(target, place.path, **how)
+                    return ""
+                from . import sharded
+
+                if entry.is_sharded:
+                    dicts.update(sharded.read(state, place, crc, self._ranks, weights_only))
+                else:
+                    dicts.update(sharded.read_file(state, place, self._ranks, weights_only))
             except CorruptDataError as error:
                 return str(error)
             return ""
 
         def apply() -> None:
-            if entry.is_sharded:
+            if not is_direct:
                 fill_from(target, dicts, shown(place.path))
             extras: Any = target.pop(KEY)
             state.update(target)
-            if self._ranks.rank and not entry.is_sharded:  # they are one process's
-                extras["random"] = {}
             resume(state, extras)
 
         if problem := max(self._ranks.each(read)):

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict_saver import async_save
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..checkpoint import save
@@ -38,7 +38,7 @@ from .folder import KEY
 from .ranks import Ranks
 from .state import Path, State, dotted, parameters, parts, state_dicts, stepped_by
 
-__all__ = ["Files", "flattened", "read", "start"]
+__all__ = ["Files", "flattened", "read", "read_file", "start"]
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -167,7 +167,7 @@ def read(
         key, location = outline["holes"][path]
         if key in tensors:
             return tensors[key]
-        like = likes.get(bare(dotted(path)), likes.get(bare(dotted(path[:-1]))))
+        like = _like(likes, path)
         if location != "cpu":  # a GPU of the same number may now be another rank's
             location = like.device if like is not None else placement.device(location.split(":")[0])
         tensors[key] = empty(key, like, location)
@@ -175,6 +175,32 @@ def read(
 
     dicts = _mapped(outline["state"], fill)
     read_tensors(place, metadata, tensors)
+    return _for_ranks(dicts, place, count, ranks)
+
+
+def read_file(
+    state: State, place: Place, ranks: Ranks, weights_only: bool | None
+) -> dict[Any, Any]:
+    """The same from the file of a single process, all of which each rank reads."""
+    whole = load(place.path, "cpu", weights_only=weights_only, storage_options=place.options)
+    likes, shards = _likes(state), dict[int, torch.Tensor]()
+
+    def shard(path: Path, tensor: torch.Tensor) -> torch.Tensor:
+        like = _like(likes, path)
+        if isinstance(like, DTensor) and type(tensor) in _PLAIN:
+            mesh, is_alike = like.device_mesh, like.shape == tensor.shape
+            if is_alike or tensor.dim():  # an optimizer's step stays plain
+                placements = like.placements if is_alike else [Replicate()] * mesh.ndim
+                shards[id(tensor)] = distribute_tensor(
+                    tensor.detach(), mesh, placements, src_data_rank=None
+                )
+        return shards.get(id(tensor), tensor)
+
+    return _for_ranks(_mapped(whole, shard), place, 1, ranks)
+
+
+def _for_ranks(dicts: dict[Any, Any], place: Place, count: int, ranks: Ranks) -> dict[Any, Any]:
+    """`count` is the number of ranks that saved them."""
     if count != ranks.count:
         warn(
             f"{shown(place.path)} was saved by {count} ranks, and there are now {ranks.count}. The "
@@ -184,6 +210,10 @@ def read(
     if ranks.rank >= count:  # or two ranks would draw the same numbers
         dicts[KEY]["random"] = {}
     return dicts
+
+
+def _like(likes: dict[str, torch.Tensor], path: Path) -> torch.Tensor | None:
+    return likes.get(bare(dotted(path)), likes.get(bare(dotted(path[:-1]))))
 
 
 def _likes(state: State) -> dict[str, torch.Tensor]:

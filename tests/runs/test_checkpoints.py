@@ -14,6 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import fastmove
 from fastmove import Checkpoints, _system
@@ -250,3 +252,24 @@ def test_saving_a_step_again_keeps_its_loss(tmp_path):
     checkpoints.save(state := tiny(), checkpoints.restore(state, 2))
     checkpoints.save(state, 4, loss=3.0)
     assert checkpoints.steps() == [2, 4]
+
+
+def test_the_file_of_a_single_process_resumes_under_fsdp(tmp_path, join):
+    def made(wrap):
+        wrap(model := nn.Linear(4, 3))
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    def train(state, steps):
+        for step in steps:
+            state["model"](torch.randn(2, 4)).square().sum().backward()
+            if step % 2 == 0:
+                state["optimizer"].step(), state["optimizer"].zero_grad()
+        return state["model"].weight
+
+    train(state := made(id), [1, 2, 3])
+    Checkpoints(tmp_path).save(state, 3).result()
+    expected = train(state, [4])
+    join()
+    state = made(lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (1,))))
+    assert Checkpoints(tmp_path).restore(state) == 3
+    assert train(state, [4]).full_tensor().equal(expected)
