@@ -218,9 +218,11 @@ def _like(likes: dict[str, torch.Tensor], path: Path) -> torch.Tensor | None:
 
 def _likes(state: State) -> dict[str, torch.Tensor]:
     """By its name without wrappers, the live tensor whose layout a saved one should get."""
-    found = {(KEY, "gradients", name): p for name, p in parameters(state).items()}
-    likes: dict[Path, torch.Tensor] = {**found, **_parameters_by_path(state)}
+    own: dict[Path, torch.Tensor] = {}
+    # First, because this makes FSDP2 put back the shards, which an evaluation leaves gathered.
     for path, part in parts(state):
         if not isinstance(part, torch.utils.data.DataLoader):  # which would start its workers
-            _mapped(state_dicts(part), likes.__setitem__, path)
+            _mapped(state_dicts(part), own.__setitem__, path)
+    found = {(KEY, "gradients", name): p for name, p in parameters(state).items()}
+    likes: dict[Path, torch.Tensor] = {**found, **_parameters_by_path(state), **own}
     return {bare(dotted(path)): tensor for path, tensor in likes.items()}

@@ -271,5 +271,7 @@ def test_the_file_of_a_single_process_resumes_under_fsdp(tmp_path, join):
     expected = train(state, [4])
     join()
     state = made(lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (1,))))
+    with torch.no_grad():  # which leaves the parameters gathered
+        state["model"](torch.ones(1, 4))
     assert Checkpoints(tmp_path).restore(state) == 3
     assert train(state, [4]).full_tensor().equal(expected)
