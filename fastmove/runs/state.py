@@ -83,21 +83,36 @@ def stepped_by(part: Any) -> list[torch.Tensor]:
     return [parameter for group in groups for parameter in group["params"]]
 
 
-def _unreduced(state: State) -> dict[str, Any]:
-    """FSDP2's records of its parameters. Under `set_requires_gradient_sync(False)` the pending
-    gradients are there, and not in `grad`."""
-    found: dict[str, Any] = {}
+def _fsdp_groups(state: State) -> Iterator[tuple[str, list[Any]]]:
+    """FSDP2's groups of parameters, by the name of their module."""
     if not (fsdp := sys.modules.get("torch.distributed.fsdp")):
-        return found
+        return
     for path, part in parts(state):
         modules = part.named_modules(prefix=dotted(path)) if isinstance(part, Module) else ()
         for name, module in modules:
             if isinstance(module, fsdp.FSDPModule):
                 own = module._get_fsdp_state()
                 groups = getattr(own, "_fsdp_param_groups", None) or [own._fsdp_param_group]
-                records = (record for group in groups if group for record in group.fsdp_params)
-                found |= {f"{name}.{number}": record for number, record in enumerate(records)}
-    return found
+                yield name, [group for group in groups if group]
+
+
+def _unreduced(state: State) -> dict[str, Any]:
+    """FSDP2's records of its parameters. Under `set_requires_gradient_sync(False)` the pending
+    gradients are there, and not in `grad`."""
+    return {
+        f"{name}.{number}": record
+        for name, groups in _fsdp_groups(state)
+        for number, record in enumerate(each for group in groups for each in group.fsdp_params)
+    }
+
+
+def _half_reduced(state: State) -> dict[str, Any]:
+    """The groups themselves, which hold them under HSDP's `set_requires_all_reduce(False)`."""
+    return {
+        f"{name}.{number}": group
+        for name, groups in _fsdp_groups(state)
+        for number, group in enumerate(groups)
+    }
 
 
 def _pending_in(record: Any) -> torch.Tensor | None:
@@ -139,9 +154,11 @@ def captured(state: State) -> dict[Any, Any]:
     dicts = {key: state_dicts(value) for key, value in state.items()}
     named = parameters(state)
     pending = {name: _pending_in(record) for name, record in _unreduced(state).items()}
+    sums = {name: group._partial_reduce_output for name, group in _half_reduced(state).items()}
     dicts[KEY] = {
         "gradients": {name: p.grad for name, p in named.items() if p.grad is not None},
         "unreduced": {name: grad for name, grad in pending.items() if grad is not None},
+        "half_reduced": {name: grad for name, grad in sums.items() if grad is not None},
         "uncast": _uncast(state, dicts),
         # Last, because asking a data loader for its state can draw a seed.
         "random": _random_states({p.device for p in named.values()}),
@@ -164,6 +181,10 @@ def resume(state: State, extras: Mapping[str, Any]) -> None:
             record._unsharded_param.grad = None
         grad = unreduced.get(name)
         record.unsharded_accumulated_grad = None if grad is None else grad.to(record.device)
+    groups = _half_reduced(state)
+    sums = _matched(extras.get("half_reduced", {}), groups)
+    for name, group in groups.items():
+        group._partial_reduce_output = sums[name].to(group.device) if name in sums else None
     for _, part in parts(state):
         # torchdata's loader takes its state only when it is next used, and draws a seed then.
         if isinstance(part, torch.utils.data.DataLoader):

@@ -275,3 +275,21 @@ def test_the_file_of_a_single_process_resumes_under_fsdp(tmp_path, join):
         state["model"](torch.ones(1, 4))
     assert Checkpoints(tmp_path).restore(state) == 3
     assert train(state, [4]).full_tensor().equal(expected)
+
+
+def test_a_cut_before_hsdps_all_reduce_resumes_exactly(tmp_path, join):
+    def made():
+        mesh = init_device_mesh("cpu", (1, 1), mesh_dim_names=("replicate", "shard"))
+        return fully_shard(nn.Linear(4, 3), mesh=mesh)
+
+    def gradient(model, all_reduce):
+        model.set_requires_all_reduce(all_reduce)
+        model(torch.randn(2, 4)).sum().backward()
+        return model.weight.grad
+
+    join()
+    assert gradient(model := made(), False) is None
+    Checkpoints(tmp_path).save(model, 1).result()
+    expected = gradient(model, True)
+    Checkpoints(tmp_path).restore(model := made())
+    assert gradient(model, True).equal(expected)
