@@ -11,6 +11,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, SupportsFloat
 
+import torch.distributed as dist
+
 from ..errors import CorruptDataError, warn
 from ..files.background import Outcome
 from ..files.names import is_url, path_of, shown
@@ -24,9 +26,9 @@ from ..into import fill_from
 from ..loading import load_into
 from ..overlap import Optimizers
 from ..snapshots import save_async
-from .folder import KEY, Entry, Folder
+from .folder import KEY, Entry, Folder, Header
 from .preemption import Preemption
-from .ranks import Ranks
+from .ranks import Ranks, is_distributed
 from .state import State, captured, checked, resume
 
 
@@ -60,6 +62,7 @@ class Checkpoints:
         self._signalled: list[bool] = []
         self._handlers: list[Preemption] = []
         self._is_checked = False
+        self._latest: Header | None = None  # what was last saved or restored
 
     def save(
         self,
@@ -74,6 +77,7 @@ class Checkpoints:
         `state` is a dict of models, optimizers and whatever else `load_into` takes. The random
         states and any pending gradients go with it. `overlap` is as for `snapshot`.
         """
+        self._check_ranks()
         state, step = checked(state), _at_least(0, "step", step)
         value = None if loss is None else float(getattr(loss, "item", lambda: loss)())
         outcome = Outcome()
@@ -97,10 +101,19 @@ class Checkpoints:
             self._pending.append(outcome)
         return outcome
 
+    def _check_ranks(self) -> None:
+        if not self._ranks.group and is_distributed() and dist.get_world_size() > 1:
+            raise RuntimeError(
+                "this Checkpoints was made before the process group, so the ranks would overwrite "
+                "each other's file. Make it on every rank, after init_process_group."
+            )
+
     def _new_entry(self, step: int, loss: float | None) -> Entry:
+        if loss is None and self._latest and self._latest.step == step:  # it may be the best
+            loss = self._latest.loss
         entry = self._folder.new_entry(step, loss, bool(self._ranks.group), self._serial + 1)
         assert entry.header
-        self._serial = entry.header.serial
+        self._serial, self._latest = entry.header.serial, entry.header
         return entry
 
     def _start_file(
@@ -166,6 +179,7 @@ class Checkpoints:
 
         Returns its step, or None if nothing was ever saved. `weights_only` is as for `load`.
         """
+        self._check_ranks()
         state = checked(state)
         self.wait()
         entries = self._ranks.first(self._folder.entries)
@@ -185,6 +199,7 @@ class Checkpoints:
             problems += [e.problem for e in wanted if not e.header and e.step > entry.step]
             for problem in dict.fromkeys(problems):
                 warn(f"{problem} The run goes on from step {entry.step}.")
+            self._latest = entry.header
             return entry.step
         if step is None and all(e.header and not e.header.is_finished for e in wanted):
             for problem in problems:  # an unfinished save never removes a whole one
@@ -200,27 +215,29 @@ class Checkpoints:
         assert entry.header
         place, crc = self._place / entry.name, entry.header.metadata_crc
         target, dicts = {**state, KEY: None}, {}
+        is_direct = not (entry.is_sharded or self._ranks.group)
 
         def read() -> str:
             try:
-                if entry.is_sharded:
-                    from . import sharded
-
-                    dicts.update(sharded.read(state, place, crc, self._ranks, weights_only))
-                else:
+                if is_direct:
                     how: Any = {"weights_only": weights_only, "storage_options": place.options}
                     load_into(target, place.path, **how)
+                    return ""
+                from . import sharded
+
+                if entry.is_sharded:
+                    dicts.update(sharded.read(state, place, crc, self._ranks, weights_only))
+                else:
+                    dicts.update(sharded.read_file(state, place, self._ranks, weights_only))
             except CorruptDataError as error:
                 return str(error)
             return ""
 
         def apply() -> None:
-            if entry.is_sharded:
+            if not is_direct:
                 fill_from(target, dicts, shown(place.path))
             extras: Any = target.pop(KEY)
             state.update(target)
-            if self._ranks.rank and not entry.is_sharded:  # they are one process's
-                extras["random"] = {}
             resume(state, extras)
 
         if problem := max(self._ranks.each(read)):

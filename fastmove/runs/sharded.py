@@ -20,7 +20,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict_saver import async_save
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..checkpoint import save
@@ -38,7 +38,7 @@ from .folder import KEY
 from .ranks import Ranks
 from .state import Path, State, dotted, parameters, parts, state_dicts, stepped_by
 
-__all__ = ["Files", "flattened", "read", "start"]
+__all__ = ["Files", "flattened", "read", "read_file", "start"]
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -90,8 +90,12 @@ def flattened(
     by_path, replicated = _parameters_by_path(state), _replicated(state)
     tensors: dict[str, torch.Tensor] = {}
     holes: dict[Path, tuple[str, str]] = {}  # the key and the device of each
+    taken: dict[int, Path] = {}
 
     def take(path: Path, tensor: Any) -> Any:
+        if path[:2] == (KEY, "uncast") and id(tensor) in taken:
+            holes[path] = holes[taken[id(tensor)]]
+            return torch.empty(0, device="cpu")
         if isinstance(tensor, DTensor):
             if any(placement.is_partial() for placement in tensor.placements):
                 raise ValueError(
@@ -110,6 +114,7 @@ def flattened(
         if key in tensors:
             raise ValueError(f"two tensors of the state are called {key}. Rename one.")
         tensors[key], holes[path] = tensor.detach(), (key, str(tensor.device))
+        taken[id(tensor)] = path
         return torch.empty(0, device="cpu")
 
     outline = {"state": _mapped(dicts, take), "holes": holes}
@@ -154,13 +159,15 @@ def read(
     read_tensors(place, metadata, {key: (data := empty(key, None, "cpu"))})
     stream = io.BytesIO(view_of(data.data_ptr(), data.nbytes))
     outline = load(stream, weights_only=weights_only)
-    likes, tensors, placement = _likes(state), {}, Placement(None)
+    likes, tensors, placement = _likes(state), dict[str, torch.Tensor](), Placement(None)
 
     def fill(path: Path, tensor: torch.Tensor) -> torch.Tensor:
         if path not in outline["holes"]:
             return tensor
         key, location = outline["holes"][path]
-        like = likes.get(bare(dotted(path)), likes.get(bare(dotted(path[:-1]))))
+        if key in tensors:
+            return tensors[key]
+        like = _like(likes, path)
         if location != "cpu":  # a GPU of the same number may now be another rank's
             location = like.device if like is not None else placement.device(location.split(":")[0])
         tensors[key] = empty(key, like, location)
@@ -168,6 +175,32 @@ def read(
 
     dicts = _mapped(outline["state"], fill)
     read_tensors(place, metadata, tensors)
+    return _for_ranks(dicts, place, count, ranks)
+
+
+def read_file(
+    state: State, place: Place, ranks: Ranks, weights_only: bool | None
+) -> dict[Any, Any]:
+    """The same from the file of a single process, all of which each rank reads."""
+    whole = load(place.path, "cpu", weights_only=weights_only, storage_options=place.options)
+    likes, shards = _likes(state), dict[int, torch.Tensor]()
+
+    def shard(path: Path, tensor: torch.Tensor) -> torch.Tensor:
+        like = _like(likes, path)
+        if isinstance(like, DTensor) and type(tensor) in _PLAIN:
+            mesh, is_alike = like.device_mesh, like.shape == tensor.shape
+            if is_alike or tensor.dim():  # an optimizer's step stays plain
+                placements = like.placements if is_alike else [Replicate()] * mesh.ndim
+                shards[id(tensor)] = distribute_tensor(
+                    tensor.detach(), mesh, placements, src_data_rank=None
+                )
+        return shards.get(id(tensor), tensor)
+
+    return _for_ranks(_mapped(whole, shard), place, 1, ranks)
+
+
+def _for_ranks(dicts: dict[Any, Any], place: Place, count: int, ranks: Ranks) -> dict[Any, Any]:
+    """`count` is the number of ranks that saved them."""
     if count != ranks.count:
         warn(
             f"{shown(place.path)} was saved by {count} ranks, and there are now {ranks.count}. The "
@@ -179,11 +212,17 @@ def read(
     return dicts
 
 
+def _like(likes: dict[str, torch.Tensor], path: Path) -> torch.Tensor | None:
+    return likes.get(bare(dotted(path)), likes.get(bare(dotted(path[:-1]))))
+
+
 def _likes(state: State) -> dict[str, torch.Tensor]:
     """By its name without wrappers, the live tensor whose layout a saved one should get."""
-    found = {(KEY, "gradients", name): p for name, p in parameters(state).items()}
-    likes: dict[Path, torch.Tensor] = {**found, **_parameters_by_path(state)}
+    own: dict[Path, torch.Tensor] = {}
+    # First, because this makes FSDP2 put back the shards, which an evaluation leaves gathered.
     for path, part in parts(state):
         if not isinstance(part, torch.utils.data.DataLoader):  # which would start its workers
-            _mapped(state_dicts(part), likes.__setitem__, path)
+            _mapped(state_dicts(part), own.__setitem__, path)
+    found = {(KEY, "gradients", name): p for name, p in parameters(state).items()}
+    likes: dict[Path, torch.Tensor] = {**found, **_parameters_by_path(state), **own}
     return {bare(dotted(path)): tensor for path, tensor in likes.items()}

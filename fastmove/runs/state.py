@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
+import operator
 import random
 import sys
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -81,21 +83,36 @@ def stepped_by(part: Any) -> list[torch.Tensor]:
     return [parameter for group in groups for parameter in group["params"]]
 
 
-def _unreduced(state: State) -> dict[str, Any]:
-    """FSDP2's records of its parameters. Under `set_requires_gradient_sync(False)` the pending
-    gradients are there, and not in `grad`."""
-    found: dict[str, Any] = {}
+def _fsdp_groups(state: State) -> Iterator[tuple[str, list[Any]]]:
+    """FSDP2's groups of parameters, by the name of their module."""
     if not (fsdp := sys.modules.get("torch.distributed.fsdp")):
-        return found
+        return
     for path, part in parts(state):
         modules = part.named_modules(prefix=dotted(path)) if isinstance(part, Module) else ()
         for name, module in modules:
             if isinstance(module, fsdp.FSDPModule):
                 own = module._get_fsdp_state()
                 groups = getattr(own, "_fsdp_param_groups", None) or [own._fsdp_param_group]
-                records = (record for group in groups if group for record in group.fsdp_params)
-                found |= {f"{name}.{number}": record for number, record in enumerate(records)}
-    return found
+                yield name, [group for group in groups if group]
+
+
+def _unreduced(state: State) -> dict[str, Any]:
+    """FSDP2's records of its parameters. Under `set_requires_gradient_sync(False)` the pending
+    gradients are there, and not in `grad`."""
+    return {
+        f"{name}.{number}": record
+        for name, groups in _fsdp_groups(state)
+        for number, record in enumerate(each for group in groups for each in group.fsdp_params)
+    }
+
+
+def _half_reduced(state: State) -> dict[str, Any]:
+    """The groups themselves, which hold them under HSDP's `set_requires_all_reduce(False)`."""
+    return {
+        f"{name}.{number}": group
+        for name, groups in _fsdp_groups(state)
+        for number, group in enumerate(groups)
+    }
 
 
 def _pending_in(record: Any) -> torch.Tensor | None:
@@ -104,14 +121,45 @@ def _pending_in(record: Any) -> torch.Tensor | None:
     return getattr(getattr(record, "_unsharded_param", None), "grad", None)
 
 
+def _uncast(state: State, dicts: dict[Any, Any]) -> dict[str, dict[Any, torch.Tensor]]:
+    """What `Optimizer.load_state_dict` will round to its parameter's dtype, such as float32 moments
+    of bfloat16 weights. They are the very tensors of `dicts`, and so are written once."""
+    found: dict[str, dict[Any, torch.Tensor]] = {}
+    for path, part in parts(state):
+        saved = functools.reduce(operator.getitem, path, dicts)
+        states = saved.get("state") if isinstance(saved, dict) else None
+        for number, parameter in enumerate(stepped_by(part) if isinstance(states, dict) else ()):
+            own = states.get(number) if states else None
+            for key, value in own.items() if isinstance(own, dict) else ():
+                if key != "step" and _differ_in_dtype(value, parameter):
+                    found.setdefault(dotted((*path, number)), {})[key] = value
+    return found
+
+
+def _differ_in_dtype(value: Any, tensor: torch.Tensor) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype != tensor.dtype
+
+
+def _undo_casts(state: State, uncast: Mapping[str, Any]) -> None:
+    for path, part in parts(state):
+        for number, parameter in enumerate(stepped_by(part)):
+            for key, value in uncast.get(dotted((*path, number)), {}).items():
+                own = part.state.get(parameter, {})
+                if _differ_in_dtype(own.get(key), value) and own[key].shape == value.shape:
+                    own[key] = value.to(own[key].device)
+
+
 def captured(state: State) -> dict[Any, Any]:
     """The tensors are the live ones."""
     dicts = {key: state_dicts(value) for key, value in state.items()}
     named = parameters(state)
     pending = {name: _pending_in(record) for name, record in _unreduced(state).items()}
+    sums = {name: group._partial_reduce_output for name, group in _half_reduced(state).items()}
     dicts[KEY] = {
         "gradients": {name: p.grad for name, p in named.items() if p.grad is not None},
         "unreduced": {name: grad for name, grad in pending.items() if grad is not None},
+        "half_reduced": {name: grad for name, grad in sums.items() if grad is not None},
+        "uncast": _uncast(state, dicts),
         # Last, because asking a data loader for its state can draw a seed.
         "random": _random_states({p.device for p in named.values()}),
     }
@@ -120,6 +168,7 @@ def captured(state: State) -> dict[Any, Any]:
 
 def resume(state: State, extras: Mapping[str, Any]) -> None:
     """Call it once the state dicts are loaded, with what was captured under `KEY`."""
+    _undo_casts(state, extras.get("uncast", {}))
     named, records = parameters(state), _unreduced(state)
     gradients = _matched(extras["gradients"], named)
     for name, parameter in named.items():
@@ -132,6 +181,10 @@ def resume(state: State, extras: Mapping[str, Any]) -> None:
             record._unsharded_param.grad = None
         grad = unreduced.get(name)
         record.unsharded_accumulated_grad = None if grad is None else grad.to(record.device)
+    groups = _half_reduced(state)
+    sums = _matched(extras.get("half_reduced", {}), groups)
+    for name, group in groups.items():
+        group._partial_reduce_output = sums[name].to(group.device) if name in sums else None
     for _, part in parts(state):
         # torchdata's loader takes its state only when it is next used, and draws a seed then.
         if isinstance(part, torch.utils.data.DataLoader):

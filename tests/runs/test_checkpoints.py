@@ -12,7 +12,10 @@ import fsspec
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import fastmove
 from fastmove import Checkpoints, _system
@@ -206,3 +209,87 @@ def test_the_stored_samples(step):
     assert Checkpoints(SAMPLES / "run-v1").restore(state, step) == step
     assert model.weight.eq(step).all() and model.weight.grad.eq(1).all()
     assert state["epoch"] == torch.initial_seed() == step
+
+
+@pytest.fixture
+def join(tmp_path):
+    """Starts a process group of one rank."""
+    yield lambda: dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_an_optimizers_state_keeps_its_own_dtype(tmp_path, join, is_sharded):
+    def made():
+        model = nn.Linear(300, 300, bias=False, dtype=torch.bfloat16)
+        return model.weight, {"model": model, "optimizers": [torch.optim.SGD(model.parameters())]}
+
+    if is_sharded:
+        join()
+    weight, state = made()
+    own = {"master": torch.rand(300, 300), "count": torch.tensor(1001)}
+    state["optimizers"][0].state[weight] = own
+    Checkpoints(tmp_path).save(state, 1).result()
+    assert sum(f.stat().st_size for f in tmp_path.rglob("*")) < 300 * 300 * 8  # written once
+    weight, state = made()
+    Checkpoints(tmp_path).restore(state)
+    assert_same(state["optimizers"][0].state[weight], own)
+
+
+def test_one_that_was_made_before_the_process_group_refuses(tmp_path, join, monkeypatch):
+    checkpoints = saving(tmp_path, 1)
+    join()
+    monkeypatch.setattr(dist, "get_world_size", lambda: 2)
+    for call in (checkpoints.save, checkpoints.restore):
+        with pytest.raises(RuntimeError, match="after init_process_group"):
+            call(tiny(), 1)
+
+
+def test_saving_a_step_again_keeps_its_loss(tmp_path):
+    checkpoints = saving(tmp_path, (1, 2.0), (2, 1.0), 2, 3, keep=1, keep_best=1)
+    assert checkpoints.steps() == [2, 3]
+    checkpoints.save(state := tiny(), checkpoints.restore(state, 2))
+    checkpoints.save(state, 4, loss=3.0)
+    assert checkpoints.steps() == [2, 4]
+
+
+def test_the_file_of_a_single_process_resumes_under_fsdp(tmp_path, join):
+    def made(wrap):
+        wrap(model := nn.Linear(4, 3))
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    def train(state, steps):
+        for step in steps:
+            state["model"](torch.randn(2, 4)).square().sum().backward()
+            if step % 2 == 0:
+                state["optimizer"].step(), state["optimizer"].zero_grad()
+        return state["model"].weight
+
+    train(state := made(id), [1, 2, 3])
+    Checkpoints(tmp_path).save(state, 3).result()
+    expected = train(state, [4])
+    join()
+    state = made(lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (1,))))
+    with torch.no_grad():  # which leaves the parameters gathered
+        state["model"](torch.ones(1, 4))
+    assert Checkpoints(tmp_path).restore(state) == 3
+    assert train(state, [4]).full_tensor().equal(expected)
+
+
+def test_a_cut_before_hsdps_all_reduce_resumes_exactly(tmp_path, join):
+    def made():
+        mesh = init_device_mesh("cpu", (1, 1), mesh_dim_names=("replicate", "shard"))
+        return fully_shard(nn.Linear(4, 3), mesh=mesh)
+
+    def gradient(model, all_reduce):
+        model.set_requires_all_reduce(all_reduce)
+        model(torch.randn(2, 4)).sum().backward()
+        return model.weight.grad
+
+    join()
+    assert gradient(model := made(), False) is None
+    Checkpoints(tmp_path).save(model, 1).result()
+    expected = gradient(model, True)
+    Checkpoints(tmp_path).restore(model := made())
+    assert gradient(model, True).equal(expected)
