@@ -92,7 +92,9 @@ ATTRIBUTES = {
 }
 
 # The way to FSDP2's unreduced gradients. Only a process group shows them: see tests/runs.
-FSDP_ATTRIBUTES = "_get_fsdp_state _fsdp_param_group _fsdp_param_groups _unsharded_param"
+FSDP_ATTRIBUTES = (
+    "_get_fsdp_state _fsdp_param_group _fsdp_param_groups _unsharded_param _partial_reduce_output"
+)
 METADATA_FUNCTION = ("torch.serialization", "_get_layout")  # which DCP's .metadata calls
 
 # Modules and functions that are recognised by name, because importing some of them takes seconds.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -27,11 +27,15 @@ def allows(names: Iterable[str]) -> bool:
 def load(graph: bytes, tensors: Iterable[torch.Tensor], placement: Placement) -> Any:
     """Each call that would rebuild a tensor gets the next of those that were built in bulk."""
     take = iter(tensors).__next__
-    own: dict[str, Callable[..., Any]] = {
+
+    def device(*parts: object) -> torch.device:
+        return placement.follow(":".join(map(str, parts)), always=False)
+
+    own: dict[str, Any] = {
         "_rebuild_parameter": lambda data, grad, _: torch.nn.Parameter(data, grad),
         "_rebuild_tensor_v2": lambda *_: take(),
         "_rebuild_tensor_v3": lambda *_: take(),
-        "device": lambda *parts: placement.follow(":".join(map(str, parts)), always=False),
+        "device": device,
     }
 
     def find_class(module: str, name: str) -> Any:

@@ -382,7 +382,7 @@ def test_a_damaged_file(change):
     state = made(convolutional, 2).state_dict()
     data, target = flipped(saved(state), state["0.weight"]), change(convolutional())
     load = lambda **keywords: fastmove.load_into(target, io.BytesIO(data), **keywords)  # noqa: E731
-    untouched(target, CorruptDataError, r"checksum\. Restore it from another copy\.$", load)
+    untouched(target, CorruptDataError, r"match its checksum\.(?!.*overwritten)", load)
     with pytest.raises(CorruptDataError, match="partly overwritten"):
         load(atomic=False)
     assert load(checksum=False) == ([], [])
