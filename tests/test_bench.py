@@ -23,6 +23,8 @@ from bench.plans import BUFFER_JOBS, LOAD_JOBS, NOT_ATOMIC, PLANS, STORAGE_JOBS,
 
 from . import cudasim
 
+pytestmark = pytest.mark.compiled
+
 SMOKE = PLANS["smoke"]
 
 
