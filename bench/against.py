@@ -9,12 +9,14 @@ import argparse
 import functools
 import gc
 import multiprocessing
+import os
 import pickle
 import random
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from timeit import default_timer
@@ -22,6 +24,8 @@ from typing import Any
 
 from .children import CHECKOUT
 from .plans import WITH_TENSORS
+
+Call = Callable[..., Any]
 
 JOBS = ("dumps", "loads", "save", "load", "stall", "plain-dumps", "plain-loads")
 
@@ -34,39 +38,46 @@ def _start(package: str) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _workload(name: str) -> Any:
-    from . import workloads
-
-    return workloads.build(name)
-
-
-def _round(name: str, path: str) -> dict[str, float]:
-    """The seconds for each job."""
+def _calls(name: str, path: str) -> tuple[Any, dict[str, tuple[Call, Call]]]:
+    """The workload, and for each job its call and what turns the result back into the object."""
     import fastmove
 
+    from . import workloads
+
+    workload = workloads.build(name)
+    obj, is_safe = workload.obj, workload.is_weights_only or not workload.tensors
+    (module := fastmove.Module()).value = obj
+    record, inline, kept = fastmove.pickle.dumps(obj), pickle.dumps(module), f"{path}.kept"
+    load = functools.partial(fastmove.load, weights_only=is_safe)
+    fastmove.save(obj, kept)
+    gc.collect()
+    gc.freeze()  # or every collection walks the workload and all of torch
+    return workload, {
+        "dumps": (lambda: fastmove.pickle.dumps(obj), fastmove.pickle.loads),
+        "loads": (lambda: fastmove.pickle.loads(record), lambda loaded: loaded),
+        "save": (lambda: fastmove.save(obj, path), lambda _: load(path)),
+        "load": (lambda: load(kept), lambda loaded: loaded),
+        "stall": (lambda: fastmove.save_async(obj, path), lambda it: it.result() or load(path)),
+        "plain-dumps": (lambda: pickle.dumps(module), lambda data: pickle.loads(data).value),
+        "plain-loads": (lambda: pickle.loads(inline), lambda loaded: loaded.value),
+    }
+
+
+def _seconds(name: str, job: str, folder: str) -> float:
     from . import machine
     from .equality import check
 
-    workload, seconds = _workload(name), {}
-    obj, is_safe = workload.obj, workload.is_weights_only or not workload.tensors
-    gc.freeze()  # or every collection walks the workload and all of torch
-
-    def timed(job: str, call: Any, *arguments: Any, **keywords: Any) -> Any:
-        gc.collect()
-        if workload.nbytes > 1 << 20:
-            machine.level_memory(workload.nbytes)
-        start = default_timer()
-        result = call(*arguments, **keywords)
-        seconds[job] = default_timer() - start
-        return result
-
-    check(timed("loads", fastmove.pickle.loads, timed("dumps", fastmove.pickle.dumps, obj)), obj)
-    timed("save", fastmove.save, obj, path)
-    check(timed("load", fastmove.load, path, weights_only=is_safe), obj)
-    timed("stall", fastmove.save_async, obj, path).result()
-    Path(path).unlink()
-    (module := fastmove.Module()).value = obj
-    check(timed("plain-loads", pickle.loads, timed("plain-dumps", pickle.dumps, module)).value, obj)
+    path = f"{folder}/{os.getpid()}"
+    workload, calls = _calls(name, path)
+    call, back = calls[job]
+    gc.collect()
+    if workload.nbytes > 1 << 20:
+        machine.level_memory(workload.nbytes)
+    start = default_timer()
+    result = call()
+    seconds = default_timer() - start
+    check(back(result), workload.obj)
+    Path(path).unlink(missing_ok=True)
     return seconds
 
 
@@ -86,27 +97,27 @@ def main() -> None:
     parser.add_argument(
         "workloads", nargs="*", default=[*WITH_TENSORS, "extras", "plain", "plain-bytes"]
     )
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--job", action="append", choices=JOBS, help="may be repeated")
     options, order = parser.parse_args(), random.Random(0)
-    print(
-        "| Times faster than it | " + " | ".join(JOBS) + " |\n" + "| --- " * (len(JOBS) + 1) + "|"
-    )
+    jobs = options.job or JOBS
+    print(f"| Times faster than it | {' | '.join(jobs)} |\n{'| --- ' * (len(jobs) + 1)}|")
     with tempfile.TemporaryDirectory() as folder:
         context = multiprocessing.get_context("spawn")
         sides = [
             ProcessPoolExecutor(1, context, _start, (str(package),))
             for package in (_installed(options.commit, Path(folder)), CHECKOUT)
         ]
+
+        def ratio(name: str, job: str) -> float:
+            turns = order.sample(sides, 2)
+            seconds = {side: side.submit(_seconds, name, job, folder).result() for side in turns}
+            return seconds[sides[0]] / seconds[sides[1]]
+
         for name in options.workloads:
-            rounds: dict[Any, list[dict[str, float]]] = {side: [] for side in sides}
-            for _ in range(1 + options.rounds * (20 if name == "one" else 1)):
-                for side in order.sample(sides, 2):
-                    rounds[side].append(side.submit(_round, name, f"{folder}/file").result())
-            cells = []
-            for job in JOBS:
-                old, new = (statistics.median(r[job] for r in rounds[side][1:]) for side in sides)
-                cells.append(f"{old / new:.2f}x ({new * 1000:.3g} ms)")
-            print(f"| {name} | " + " | ".join(cells) + " |", flush=True)
+            count = 1 + options.rounds * (20 if name == "one" else 1)
+            medians = (statistics.median([ratio(name, j) for _ in range(count)][1:]) for j in jobs)
+            print(f"| {name} | {' | '.join(f'{m:.2f}x' for m in medians)} |", flush=True)
 
 
 if __name__ == "__main__":
