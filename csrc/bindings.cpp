@@ -311,6 +311,7 @@ PYBIND11_MODULE(_core, module) {
                                static_cast<py::ssize_t>(span.size));
       });
   py::class_<Warming>(module, "Warming").def(py::init<uintptr_t, size_t, py::object, Options>());
+  py::class_<HeapWarming>(module, "HeapWarming").def(py::init<size_t>());
   py::class_<Lease>(module, "Lease")
       .def(py::init(&lease_pageable))
       .def_property_readonly("address", [](Lease& lease) { return as_integer(lease.data()); });

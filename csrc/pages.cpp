@@ -51,6 +51,16 @@ void prefault(char* address, size_t size) {
   advise(begin, begin + size, kPopulateWrite);
 }
 
+HeapWarming::HeapWarming(size_t size) {
+  constexpr size_t kBlockBytes = size_t{120} << 10;  // malloc maps larger ones apart
+  std::vector<std::unique_ptr<char[]>> blocks(size / kBlockBytes);
+  for (auto& block : blocks) {
+    block.reset(new char[kBlockBytes]);
+    prefault(block.get(), kBlockBytes);
+  }
+  last_.reset(new char[kBlockBytes]);
+}
+
 Prefaulter::Prefaulter(char* address, size_t size) : process_(getpid()) {
   // In steps, because each call holds a lock that the caller's allocations need.
   constexpr size_t kStepBytes = size_t{256} << 10;

@@ -38,4 +38,14 @@ class Prefaulter {
   std::unique_ptr<std::thread> thread_;
 };
 
+// Gets the C heap ready for many small allocations, for as long as it lives. Each of those would
+// otherwise fault in a page by itself, which costs more than the allocation and the copy together.
+class HeapWarming {
+ public:
+  explicit HeapWarming(size_t size);
+
+ private:
+  std::unique_ptr<char[]> last_;  // keeps malloc from giving the rest back
+};
+
 }  // namespace fastmove

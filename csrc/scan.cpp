@@ -33,18 +33,27 @@ enum class Kind : uint8_t {
 // What is known of one object on the unpickler's stack.
 struct Value {
   Kind kind = Kind::kOpaque;
-  bool data = false;   // may be stored in a simple container
-  int64_t number = 0;  // an int, a storage's index, or for a tensor's arguments 1 + their view's
-  size_t first = 0;    // a tuple's items, or a text's bytes
-  size_t count = 0;
+  bool data = false;      // may be stored in a simple container
   bool recalled = false;  // from the memo
+  uint32_t count = 0;     // a tuple's items, or a text's bytes
+  size_t first = 0;
+  int64_t number = 0;  // an int, a storage's index, or for a tensor's arguments 1 + their view's
 };
 
 struct Malformed {};
 
+Value value_of(Kind kind, bool data, int64_t number = 0, size_t first = 0, uint64_t count = 0) {
+  if (count > UINT32_MAX) throw Malformed();
+  return {kind, data, false, static_cast<uint32_t>(count), first, number};
+}
+
 class Scanner {
  public:
-  explicit Scanner(std::string_view pickle) : pickle_(pickle) {}
+  explicit Scanner(std::string_view pickle) : pickle_(pickle) {
+    // Growing these would fault in twice the memory, which costs more than the scan.
+    size_t likely = std::min<size_t>(pickle.size() / 6, 1 << 22);
+    memo_.reserve(likely), items_.reserve(likely);
+  }
 
   Scan run() {
     try {
@@ -157,8 +166,10 @@ class Scanner {
   }
   void pop(size_t count) { stack_.resize(static_cast<size_t>(top(count) - stack_.data())); }
   void replace(size_t count, Value value = {}) { pop(count), stack_.push_back(value); }
-  void push(Kind kind, int64_t number = 0) { stack_.push_back({kind, true, number}); }
-  void push_text(uint64_t size) { stack_.push_back({Kind::kText, true, 0, skip(size), size}); }
+  void push(Kind kind, int64_t number = 0) { stack_.push_back(value_of(kind, true, number)); }
+  void push_text(uint64_t size) {
+    stack_.push_back(value_of(Kind::kText, true, 0, skip(size), size));
+  }
   std::string_view text(const Value& value) const {
     return pickle_.substr(value.first, value.count);
   }
@@ -194,7 +205,7 @@ class Scanner {
     size_t end = middle == pickle_.npos ? middle : pickle_.find('\n', middle + 1);
     if (end == pickle_.npos) throw Malformed();
     std::string_view name = pickle_.substr(position_, end - position_);
-    stack_.push_back({Kind::kGlobal, is_constant(name), 0, position_, name.size()});
+    stack_.push_back(value_of(Kind::kGlobal, is_constant(name), 0, position_, name.size()));
     if (globals_.insert(name).second) scan_.globals.push_back(name);
     uncalled_rebuilds_ += name == kRebuild;
     position_ = end + 1;
@@ -203,7 +214,7 @@ class Scanner {
   // STACK_GLOBAL's two texts lie apart, so only the name is kept.
   void join_global() {
     Value name = top(2)[1];
-    replace(2, name.kind == Kind::kText ? Value{Kind::kGlobal, false, 0, name.first, name.count}
+    replace(2, name.kind == Kind::kText ? value_of(Kind::kGlobal, false, 0, name.first, name.count)
                                         : Value{});
   }
 
@@ -242,8 +253,8 @@ class Scanner {
 
   void make_tuple(size_t count) {
     const Value* values = top(count);
-    Value tuple{Kind::kTuple, all_data(values, count), describe(values, count), items_.size(),
-                count};
+    Value tuple = value_of(Kind::kTuple, all_data(values, count), describe(values, count),
+                           items_.size(), count);
     items_.insert(items_.end(), values, values + count);
     replace(count, tuple);
   }
@@ -295,7 +306,7 @@ class Scanner {
     if (fresh) scan_.storages.push_back(storage);
     const ScannedStorage& known = scan_.storages[entry->second];
     simple_ &= id.count == 5 && known.type == storage.type && known.count == storage.count;
-    replace(1, {Kind::kStorage, false, static_cast<int64_t>(entry->second)});
+    replace(1, value_of(Kind::kStorage, false, static_cast<int64_t>(entry->second)));
   }
 
   void reduce() {
@@ -305,7 +316,7 @@ class Scanner {
                     : Kind::kOpaque;
     simple_ &= kind != Kind::kOpaque;
     uncalled_rebuilds_ -= is_rebuild(function);
-    replace(2, {kind, kind != Kind::kOpaque});
+    replace(2, value_of(kind, kind != Kind::kOpaque));
   }
 
   Kind result_of(std::string_view function, const Value& arguments) {

@@ -22,6 +22,9 @@ class Span:
 class Warming:
     def __init__(self, address: int, size: int, owner: object, options: Options, /) -> None: ...
 
+class HeapWarming:
+    def __init__(self, size: int, /) -> None: ...
+
 class Lease:
     def __init__(self, size: int, options: Options, /) -> None: ...
     @property

@@ -279,3 +279,11 @@ def test_limits(load, monkeypatch):
     monkeypatch.setattr(members, "FREE_EXPANSION_BYTES", 0)
     with pytest.raises(CorruptDataError, match="would unpack"):
         load(ZIPS["deflated"](torch.zeros(1 << 20)))
+
+
+def test_many_small_tensors_are_separate_ordinary_allocations(load):
+    state = [torch.full((1000,), i) for i in range(600)]
+    loaded = load(saved(state))
+    loaded[0].resize_(5000)
+    assert_same(loaded[1:], state[1:])
+    assert len({tensor.untyped_storage().data_ptr() for tensor in loaded}) == 600

@@ -56,7 +56,11 @@ class Splitter(RuleContext):
             self.explain(obj)
         # Only now: a __getstate__ may have resized a storage that was met earlier.
         self.table.sizes = self._final_sizes = [storage.nbytes() for storage in self._numbers]
-        self._devices = [storage.device for storage in self._numbers]
+        self._devices = devices = [storage.device for storage in self._numbers]
+        if devices and devices.count(devices[0]) == len(
+            devices
+        ):  # one object is quicker to look up
+            self._devices = devices[:1] * len(devices)
         names = {device: str(device) for device in set(self._devices)}
         self.table.locations = list(map(names.__getitem__, self._devices))
         if self._compact:

@@ -25,7 +25,7 @@ def walk(root: object, seen: dict[int, object]) -> list[Any]:
 
     `seen` keeps what was visited alive, so that an id is not taken for a later object's.
     """
-    stack, found = [root], []
+    stack, found, are_atoms = [root], [], ATOMS.issuperset
     while stack:
         obj: Any = stack.pop()
         cls = type(obj)
@@ -37,7 +37,12 @@ def walk(root: object, seen: dict[int, object]) -> list[Any]:
         elif cls in _MAPPINGS or cls in _SEQUENCES:
             if not obj:
                 continue
-            children = _items(obj) if cls in _MAPPINGS else _unless_atoms(obj)
+            if cls not in _MAPPINGS:
+                children = [] if are_atoms(map(type, obj)) else list(obj)
+            elif not are_atoms(map(type, obj)):
+                children = [part for pair in list(obj.items()) for part in pair]
+            else:
+                children = [] if are_atoms(map(type, obj.values())) else list(obj.values())
         elif cls is types.FunctionType and "<" in obj.__qualname__:  # saved by value, if at all
             found.append(obj)
             children = [obj.__defaults__, *(obj.__closure__ or ())]
@@ -47,18 +52,9 @@ def walk(root: object, seen: dict[int, object]) -> list[Any]:
             found.append(obj)
             children = _attributes(obj)
         seen[id(obj)] = obj
-        stack += reversed(children)
+        if children:
+            stack += reversed(children)
     return found
-
-
-def _unless_atoms(items: Any) -> list[Any]:
-    return [] if ATOMS.issuperset(map(type, items)) else list(items)
-
-
-def _items(mapping: dict[Any, Any]) -> list[Any]:
-    if ATOMS.issuperset(map(type, mapping)):
-        return _unless_atoms(mapping.values())
-    return [part for pair in list(mapping.items()) for part in pair]
 
 
 def _attributes(obj: Any) -> list[Any]:

@@ -12,6 +12,8 @@ from ..transfer.engine import HOST, Pieces
 from .placement import META, Placement
 from .views import View
 
+_MANY = 256
+
 
 @dataclass
 class Table:
@@ -62,7 +64,10 @@ class Allocation:
             sizes = [0 if index in borrowed else size for index, size in enumerate(sizes)]
             for index in borrowed:
                 self._owner_views[index] = None
+        is_many = len(sizes) >= _MANY and set(devices.values()) == {engine.CPU}
+        warming = engine.warm_heap(sizes) if is_many else None
         self._owners = self._allocate(sizes, devices)
+        del warming
         for index, storage_bytes in borrowed.items():
             self._owners[index].set_(storage_bytes)
 

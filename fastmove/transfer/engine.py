@@ -15,6 +15,7 @@ from .steady import Origins
 
 HOST = -1
 CPU = torch.device("cpu")
+_FAULTED_BY_MALLOC_BYTES = 16 << 10  # its headers lie on many of the pages of such blocks
 
 Medium = int | Callable[[int, int, int], int] | None
 Progress = Callable[[int], object] | None
@@ -163,7 +164,8 @@ def move(
     between the pieces are moved too: csrc/plan.h explains `gaps` and `seal_distance`.
     `uncached` says that the page cache would be of no use to what is written.
     """
-    for origins in pieces.origins:
+    # Before a copy to memory, no callback has had a chance to move them.
+    for origins in () if writing and medium is None else pieces.origins:
         origins.check()
     crcs = core.move(
         writing,
@@ -194,6 +196,11 @@ def copy(pieces: Pieces, addresses: list[int], *, outward: bool, checksum: bool)
     """
     pieces.offsets = addresses  # memory is the medium that starts at address zero
     return move(pieces, writing=outward, checksum=checksum)
+
+
+def warm_heap(sizes: Iterable[int]) -> object:
+    """Keep the result while host storages of these sizes are allocated."""
+    return core.HeapWarming(sum(size for size in sizes if size <= _FAULTED_BY_MALLOC_BYTES))
 
 
 def empty_cache() -> None:

@@ -87,3 +87,14 @@ def test_buffers_that_alias_a_moved_storage_are_refused():
     with pytest.raises(fastmove.pickle.UnpicklingError, match="moved to shared memory"):
         fastmove.pickle.loads(data, buffers=buffers)
     fastmove.save(tensor, io.BytesIO(), progress=lambda *_: tensor.share_memory_())  # it stays put
+
+
+def test_a_buffer_callback_that_frees_the_storage_fails_the_dump():
+    tensor = torch.ones(10_000_000)
+
+    def in_band(buffer):
+        tensor.untyped_storage().resize_(0)
+        return True
+
+    with pytest.raises(RuntimeError, match="moved or resized"):
+        fastmove.pickle.dumps(tensor, 5, buffer_callback=in_band)

@@ -89,6 +89,8 @@ class _Record:
                 self._outside[index] = crcs[index]
                 view = memoryview(b"")
             self._data.add_buffer(view)
+        for origins in data.origins:  # the callback may have moved them
+            origins.check()
 
     def write(self, sink: Sink | BytesSink) -> None:
         header, head, offsets, ending, _ = self._layout

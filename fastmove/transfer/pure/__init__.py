@@ -34,6 +34,11 @@ class Warming:
         pass
 
 
+class HeapWarming:
+    def __init__(self, size: int) -> None:
+        pass
+
+
 def only_for(types: tuple[type, ...], hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda value: hook(value) if type(value) in types else None
 
