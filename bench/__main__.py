@@ -14,7 +14,7 @@ from . import chart, report
 from .plans import JOBS, PLANS, SIMULATED, Selection
 
 MODES = {
-    "quick": "the main workloads, within two minutes (the default)",
+    "quick": "the main workloads against stock, within two minutes (the default)",
     "full": "every workload and peer, and host memory; needs 16 GB of memory and 6 GB of disk",
     "smoke": "tiny workloads, to check that the suite works",
 }

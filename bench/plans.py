@@ -82,7 +82,7 @@ PLANS = {
         sweep_counts=(1, 10, 100, 1000, 10_000),
         sweep_bytes=(256, 4 << 10, 64 << 10, 1 << 20, 16 << 20),
         footprint=True,
-        processes=5,
+        processes=3,
     ),
     "smoke": Plan(
         "smoke",

@@ -350,16 +350,20 @@ def full(results: Results) -> str:
 
 
 def console(results: Results) -> str:
+    """The headline tables come last, where they stay on the screen."""
     targets = judge(results)
-    measured = _targets(target for target in targets if target.measured is not None)
-    headlines = _headlines(results, "##")
+    is_long = not any(results["selection"].values()) and results["gpu"] != "real"
+    shown = ("missed",) if is_long else ("met", "missed")
     parts = (
-        headlines or _timings(results["timings"]),
-        measured,
+        "" if is_long else _timings(results["timings"]),
+        _targets(target for target in targets if target.verdict in shown),
         tally(targets),
         _steps(results, "##"),
+        _best_settings(results, "##"),
+        _headlines(results, "##"),
+        _unfinished(results),
     )
-    return "\n\n".join(filter(None, (*parts, _best_settings(results, "##"), _unfinished(results))))
+    return "\n\n".join(filter(None, parts))
 
 
 def summary(results: Results) -> str:

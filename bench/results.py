@@ -42,8 +42,8 @@ METHOD = (
 )
 
 
-def _repeat(plan: Plan, selection: Selection, directory: Path) -> list[suite.Row]:
-    """The headline rows again, with only fastmove, stock and the limits."""
+def _headline(plan: Plan, selection: Selection, directory: Path) -> list[suite.Row]:
+    """The headline rows, with only fastmove, stock and the limits."""
 
     def race(workload: Workload, heat: list[Contender]) -> dict[str, list[measure.Entry]]:
         heat = [c for c in heat if c.role == "limit" or c.write.name in REPEATED]
@@ -52,7 +52,8 @@ def _repeat(plan: Plan, selection: Selection, directory: Path) -> list[suite.Row
 
     jobs = tuple(filter(selection.has_job, HEADLINE_JOBS))
     only = dataclasses.replace(selection, jobs=jobs)
-    return suite.run(HEADLINE, "cpu", plan, only, directory, race) if jobs else []
+    names = tuple(name for name in HEADLINE if name in plan.cpu)
+    return suite.run(names, "cpu", plan, only, directory, race) if jobs else []
 
 
 def collect(
@@ -84,7 +85,7 @@ def collect(
         "tuning": machine.tuning(),
         "method": METHOD,
         "file_system": {},
-        "gpu": "not run: turned off",
+        "gpu": "not run: " + ("turned off" if gpu == "off" else "no GPU"),
         "timings": [],
         "repeats": [],
         "counts": [],
@@ -103,13 +104,17 @@ def collect(
     with tempfile.TemporaryDirectory(prefix="fastmove-bench-", dir=parent) as name:
         directory = Path(name).resolve()
         results["file_system"]["cpu"] = machine.file_system(directory)
-        results["timings"] += suite.run(plan.cpu, "cpu", plan, selection, directory, race)
+        is_brief = plan.mode == "quick" and not (selection.jobs or selection.contenders)
+        if is_brief:
+            results["timings"] += _headline(plan, selection, directory)
+        else:
+            results["timings"] += suite.run(plan.cpu, "cpu", plan, selection, directory, race)
         for _ in range(plan.processes - 1):
-            results["repeats"].append(children.call(_repeat, plan, selection, directory))
+            results["repeats"].append(children.call(_headline, plan, selection, directory))
         if plan.footprint and selection.has_job("memory") and selection.has_workload("5gb"):
             print("cpu: memory beyond the object", file=sys.stderr, flush=True)
             results["footprint"] = footprint.run(plan.shrink, directory)
-        if gpu == "simulated" or (gpu == "auto" and not machine.has_real_gpu()):
+        if gpu == "simulated" or (gpu == "auto" and not (is_brief or machine.has_real_gpu())):
             half = simulated.run(plan, selection, directory)
             results["counts"] = half.get("counts", [])
             results["gpu"] = f"not run: {half['not_run']}" if "not_run" in half else "simulated"
