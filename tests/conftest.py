@@ -18,6 +18,11 @@ def pytest_addoption(parser):
     parser.addoption("--models", action="store_true", help="also run tests that download models")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file starts first, or its worker would finish minutes after the other."""
+    items.sort(key=lambda item: item.path.name != "test_simulated.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("models") and not item.config.getoption("--models"):
         pytest.skip("downloads a model: pass --models")
