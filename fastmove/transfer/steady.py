@@ -62,22 +62,29 @@ class _Hold:
         return self._by_key.get(key)
 
 
+def _holder(key: int) -> _Hold | None:
+    """A running transfer of the storage."""
+    return next((h for h in _holds.copy() if h.running.locked() and h.find(key) is not None), None)
+
+
 class _Gate(NamedTuple):
     """What torch takes for the lock of a storage that someone else is sharing."""
 
-    hold: _Hold
+    key: int
     storage: UntypedStorage
 
     def __enter__(self) -> None:
         if self.storage.is_shared():  # then nothing moves
             return
-        if self.hold.thread == threading.get_ident():
-            raise RuntimeError(
-                "a tensor cannot be moved to shared memory from a callback or a signal handler "
-                "while it is being saved. Share it before or after the save."
-            )
-        with self.hold.running:
-            pass
+        # Left to the next gate, each of a series of overlapping transfers would deepen the stack.
+        while hold := _holder(self.key):
+            if hold.thread == threading.get_ident():
+                raise RuntimeError(
+                    "a tensor cannot be moved to shared memory from a callback or a signal handler "
+                    "while it is being saved. Share it before or after the save."
+                )
+            with hold.running:
+                pass
         # Having waited, torch would go on without entering its table, unseen by the next transfer.
         self.storage.share_memory_()
 
@@ -91,10 +98,9 @@ class _Table(dict[int, Any]):
     def __contains__(self, key: Any) -> bool:
         if super().__contains__(key):
             return True
-        for hold in _holds.copy():
-            if hold.running.locked() and (storage := hold.find(key)) is not None:
-                self._gate = _Gate(hold, storage)
-                return True
+        if (hold := _holder(key)) and (storage := hold.find(key)) is not None:
+            self._gate = _Gate(key, storage)
+            return True
         return False
 
     def __missing__(self, key: int) -> _Gate:

@@ -1,7 +1,10 @@
 """Storages whose memory is swapped or freed while they are being saved."""
 
 import io
+import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -45,6 +48,28 @@ def test_sharing_waits_for_every_save_that_reads_the_storage():
     sharer.join()
     assert not any(shared) and tensor.is_shared() and tensor.sum() == 1000
     assert not torch.storage._share_memory_map
+
+
+def test_sharing_outlasts_any_number_of_overlapping_saves():
+    tensor = torch.ones(1000)
+
+    def begin_save():
+        inside, leave = threading.Event(), threading.Event()
+        progress = lambda *_: (inside.set(), leave.wait())  # noqa: E731
+        pool.submit(fastmove.save, tensor, io.BytesIO(), progress=progress)
+        assert inside.wait(60)
+        return leave
+
+    with ThreadPoolExecutor(8) as pool:
+        leave = begin_save()
+        share = pool.submit(tensor.share_memory_)
+        for _ in range(sys.getrecursionlimit() // 2):
+            previous, leave = leave, begin_save()
+            previous.set()
+            time.sleep(0.001)  # for the share to meet the next save
+        was_shared = tensor.is_shared()
+        leave.set()
+    assert share.result().is_shared() and not was_shared and tensor.sum() == 1000
 
 
 @pytest.mark.parametrize(
