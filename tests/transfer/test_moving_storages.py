@@ -123,3 +123,24 @@ def test_a_buffer_callback_that_frees_the_storage_fails_the_dump():
 
     with pytest.raises(RuntimeError, match="moved or resized"):
         fastmove.pickle.dumps(tensor, 5, buffer_callback=in_band)
+
+
+def test_a_storage_that_shrinks_while_a_dump_waits_for_a_share_is_not_read():
+    code = """
+        import pytest
+
+        class Share:
+            def __enter__(self):
+                storage.resize_(4)
+
+            def __exit__(self, *exception):
+                pass
+
+        for keywords in ({}, {"buffer_callback": [].append}):
+            storage = (tensor := torch.ones(30_000_000)).untyped_storage()
+            torch.storage._share_memory_map[storage._cdata] = Share()
+            with pytest.raises(RuntimeError, match="moved or resized"):
+                fastmove.pickle.dumps(tensor, 5, **keywords)
+            torch.storage._share_memory_map.clear()
+    """
+    python(code)

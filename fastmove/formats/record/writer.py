@@ -52,6 +52,8 @@ class _Record:
     def _lay_out(self) -> None:
         splitter, frames, checksum = self._splitter, self._graph, self._checksum
         table, self._data = splitter.table, splitter.pieces()
+        for origins in self._data.origins:  # their sizes date from before the wait for shares
+            origins.check()
         self._outside: dict[int, int] = {}  # the CRC of each storage that travels out of band
         if self._buffer_callback:
             self._send_out_of_band(checksum)
