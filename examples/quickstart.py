@@ -31,7 +31,8 @@ def best_time(trip: Callable[[], Any], expected: dict[str, torch.Tensor]) -> flo
         start = time.perf_counter()
         copy = trip()
         seconds.append(time.perf_counter() - start)
-        assert all(torch.equal(copy[name], tensor) for name, tensor in expected.items())
+        for name, tensor in expected.items():
+            assert copy[name].device == tensor.device and copy[name].cpu().equal(tensor.cpu())
     return min(seconds)
 
 
@@ -61,6 +62,8 @@ def main() -> None:
         print(f"  {change:34}{old * 1e3:7.0f} ms{new * 1e3:8.0f} ms{old / new:7.1f}x")
     size = sum(tensor.nbytes for tensor in state.values())
     print(f"Each time, {size / 1e6:.0f} MB on {device} came back unchanged.")
+    if device == "cpu":
+        print("On the CPU, fastmove.Module is for portability and checksums more than for speed.")
 
 
 if __name__ == "__main__":
