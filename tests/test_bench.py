@@ -80,7 +80,7 @@ def test_simulated_half_gives_counts_and_no_times(results):
 
 
 def test_reports_come_from_the_json(output, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     page = tmp_path / "page.md"
     page.write_text(f"before\n{report.START}\nstale\n{report.END}\nafter\n")
     main(["--report", str(output / "results.json"), "--output", str(tmp_path), "--docs", str(page)])

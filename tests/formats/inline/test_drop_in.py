@@ -402,20 +402,19 @@ class FastHolder(Holder, fastmove.Relocatable):
 @pytest.mark.parametrize("dumps", [pickle.dumps, pickle._dumps])
 def test_each_object_is_walked_once(monkeypatch, dumps):
     visits = collections.Counter()
-    for name in ("_attributes", "_items", "_unless_atoms"):
-        function = getattr(walk, name)
+    for name, function in (("_attributes", walk._attributes), ("map", map)):  # map scans containers
 
-        def counting(obj, name=name, function=function):
-            visits[name, id(obj)] += 1
-            return function(obj)
+        def counting(*arguments, name=name, function=function):
+            visits[name, id(arguments[-1])] += 1
+            return function(*arguments)
 
-        monkeypatch.setattr(walk, name, counting)
+        monkeypatch.setattr(walk, name, counting, raising=False)
     words = dict.fromkeys("abc", 0)
     world = Holder([words])
     world.shared += [FastHolder([world, words]) for _ in range(50)]
     assert len(pickle.loads(dumps(world)).shared) == 51
-    assert visits["_attributes", id(world)] == visits["_items", id(words)] == 1
-    assert visits["_unless_atoms", id(world.shared)] == 1
+    assert visits["_attributes", id(world)] == visits["map", id(words)] == 1
+    assert visits["map", id(world.shared)] == 1
 
 
 def test_large_host_storages_whatever_is_got_ready_for_them():
