@@ -18,6 +18,7 @@ from fastmove.integrations.lightning import CheckpointIO  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
+    "ignore::lightning_fabric.utilities.warnings.PossibleUserWarning",
     "ignore:.*LeafSpec.*:FutureWarning",
     "ignore:Checkpoint directory .* exists:UserWarning",
 )
