@@ -1,5 +1,6 @@
 """Raising an error, or running a handler, at a chosen point of the Python code in a block."""
 
+import dis
 import linecache
 import sys
 
@@ -39,7 +40,12 @@ def raising(error):
 
 
 def _is_shielded(frame, event):
-    """No signal arrives on a `try:`, or between a `with` and its exit. Finalizers cannot raise."""
+    """No signal arrives on a `try:`, or between a `with` and its exit. Finalizers cannot raise.
+
+    Nor does one arrive as an `except` ends, where an error would leave the old one in `exc_info`.
+    """
+    if frame.f_code.co_code[frame.f_lasti] == dis.opmap["POP_EXCEPT"]:
+        return True
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
     in_with = event == "line" and line.split()[:1] in (["with"], ["try:"])
     if in_with or event == "exception" or frame.f_code.co_filename == __file__:

@@ -3,7 +3,6 @@ import http.server
 import json
 import pickle
 import re
-import sys
 import threading
 import traceback
 import tracemalloc
@@ -209,7 +208,7 @@ def test_no_message_shows_a_credential(options, call, capsys, monkeypatch):
             call(url, storage_options=own)
         text = "".join(traceback.format_exception(caught.value)[1:])
         assert "s3cr3t" not in text and "Zq8x" not in text
-        assert caught.value.__context__ is sys.exc_info()[1]  # nothing of the back end's is chained
+        assert caught.value.__context__ is None
     assert main(["--json", "inspect", signed]) == main(["verify", signed]) == 2
     assert "Zq8x" not in "".join(capsys.readouterr())
 

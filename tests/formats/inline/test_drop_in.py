@@ -25,7 +25,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import fastmove
-from fastmove.pickling import walk
+from fastmove.pickling.walk import walk
 
 from ...support import Box, Net, assert_same, python, shares
 from .test_mixin import every_pickler, no_scope_stays_open  # noqa: F401
@@ -402,19 +402,19 @@ class FastHolder(Holder, fastmove.Relocatable):
 @pytest.mark.parametrize("dumps", [pickle.dumps, pickle._dumps])
 def test_each_object_is_walked_once(monkeypatch, dumps):
     visits = collections.Counter()
-    for name, function in (("_attributes", walk._attributes), ("map", map)):  # map scans containers
 
-        def counting(*arguments, name=name, function=function):
-            visits[name, id(arguments[-1])] += 1
-            return function(*arguments)
+    def counting(root, seen):
+        before = set(seen)
+        found = walk(root, seen)
+        visits.update(seen.keys() - before)
+        return found
 
-        monkeypatch.setattr(walk, name, counting, raising=False)
+    monkeypatch.setattr("fastmove.formats.inline.context.walk", counting)
     words = dict.fromkeys("abc", 0)
     world = Holder([words])
     world.shared += [FastHolder([world, words]) for _ in range(50)]
     assert len(pickle.loads(dumps(world)).shared) == 51
-    assert visits["_attributes", id(world)] == visits["map", id(words)] == 1
-    assert visits["map", id(world.shared)] == 1
+    assert [visits[id(obj)] for obj in (world, words, world.shared)] == [1, 1, 1]
 
 
 def test_large_host_storages_whatever_is_got_ready_for_them():
