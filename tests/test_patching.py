@@ -215,6 +215,7 @@ def test_a_failed_save_keeps_the_old_file_and_damage_is_seen(tmp_path):
     assert isinstance(caught.value, fastmove.CorruptDataError)
 
 
+@pytest.mark.linux  # Windows cannot rename over an open file
 def test_a_file_that_is_being_loaded_is_still_replaced_atomically(tmp_path):
     def save_meanwhile(storage, location):
         with ThreadPoolExecutor(1) as pool:
