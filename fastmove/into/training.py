@@ -84,7 +84,10 @@ def can_take(plan: Plan, target: Any, given: Mapping[Any, Any], path: str) -> bo
         cause = "is disabled, as it is without its device" if given else "was saved while disabled"
         text = f"The gradient scaler {cause}, so its scale is not restored."
         if plan.strict:
-            plan.errors.append(f"{text} Pass strict=False to go on without it.")
+            plan.errors.append(
+                f"{text} Make it with the same `enabled` as the saved one (device='cpu' needs no "
+                "GPU), or go on without it through load_into with strict=False."
+            )
         else:
             warn(text)
         plan.note(path, wanted, given)
