@@ -70,6 +70,8 @@ def _seconds(name: str, job: str, folder: str) -> float:
     path = f"{folder}/{os.getpid()}"
     workload, calls = _calls(name, path)
     call, back = calls[job]
+    if job == "load":  # the kernel may have dropped the idle file, and a direct read leaves it so
+        Path(f"{path}.kept").read_bytes()
     gc.collect()
     if workload.nbytes > 1 << 20:
         machine.level_memory(workload.nbytes)

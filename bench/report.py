@@ -62,6 +62,14 @@ def label(row: dict) -> str:
     return row["title"] + (" (GPU)" if row["device"] == "cuda" else "")
 
 
+def _filters(results: Results) -> str:
+    selection = results["selection"]
+    left_out = [name for name in results["plan"]["cpu"] if name not in selection["workloads"]]
+    if selection["jobs"] or selection["contenders"] or not left_out:
+        return "The run was filtered."
+    return f"Workloads left out: {', '.join(f'`{name}`' for name in left_out)}."
+
+
 def _setting(results: Results) -> str:
     hardware, mode = results["hardware"], results["plan"]["mode"]
     versions = ", ".join(f"{name} {v}" for name, v in results["versions"].items() if v)
@@ -77,7 +85,7 @@ def _setting(results: Results) -> str:
     if results["tuning"].get("engine") == "pure":
         text += " fastmove ran on its pure engine."
     if any(results["selection"].values()):
-        text += " The run was filtered."
+        text += f" {_filters(results)}"
     if results["gpu"] == "rehearsal":
         text += " **This was a rehearsal on simulated devices, whose times mean nothing.**"
     if results["plan"]["shrink"] > 1:
