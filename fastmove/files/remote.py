@@ -156,7 +156,7 @@ class Remote:
             )
 
     @contextlib.contextmanager
-    def replacing(self, turn: Turn) -> Iterator[_Upload]:
+    def replacing(self, turn: Turn, size: int) -> Iterator[_Upload]:
         """An object store shows nothing of an upload until it is committed. Elsewhere, opening a
         file empties it, so the upload goes to another name."""
         fs, base = self._fs, AbstractFileSystem

@@ -35,7 +35,7 @@ class Target:
     def opened(self, size: int = 0) -> Iterator[Any]:
         """`size` is roughly that of the file, if it is known."""
         if self._remote and self._turn:
-            with self._remote.replacing(self._turn) as upload:
+            with self._remote.replacing(self._turn, size) as upload:
                 yield upload
         elif self._path is not None and self._turn:
             with replacing(self._path, self._turn, self.fsync, size) as file:
