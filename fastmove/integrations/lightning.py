@@ -40,7 +40,7 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
         self,
         *,
         background: bool = False,
-        fsync: bool = False,
+        fsync: bool | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         self._background = background
@@ -58,13 +58,16 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
         filesystem, name, target = _resolved(path, options)
         if storage_options is not None and isinstance(filesystem, LocalFileSystem):
             raise TypeError(f"storage_options are for URLs, and {name} is a local path")
-        in_background = self._background and not _trainer_is_idle()
+        is_link = isinstance(filesystem, LocalFileSystem) and os.path.islink(name)
+        in_background = self._background and not is_link and not _trainer_is_idle()
         self._collect(block=not in_background)
         if not filesystem.async_impl:  # an object store has no folders
             filesystem.makedirs(posixpath.dirname(name), exist_ok=True)
         how: dict[str, Any] = {"fsync": self._fsync, "storage_options": options}
         if in_background:
             self._pending.append(save_async(checkpoint, target, **how))
+        elif is_link:
+            _replace_link(checkpoint, name, self._fsync is not False)
         else:
             save(checkpoint, target, **how)
 
@@ -123,6 +126,14 @@ def _resolved(path: Any, options: dict[str, Any] | None) -> tuple[Any, str, str]
     """The file system that Lightning would use, the name in it, and the absolute path or URL."""
     filesystem, name = url_to_fs(str(path), **(options or {}))
     return filesystem, name, name if isinstance(filesystem, LocalFileSystem) else str(path)
+
+
+def _replace_link(checkpoint: dict[str, Any], link: str, fsync: bool) -> None:
+    """`save` follows a link, but the one that `save_last="link"` leaves leads to the best
+    checkpoint. So the link itself is replaced, as Lightning's own plugin does."""
+    folder, name = os.path.split(link)
+    save(checkpoint, finished := os.path.join(folder, f".{name}.new"), fsync=fsync)
+    os.replace(finished, link)
 
 
 def _trainer_is_idle() -> bool:

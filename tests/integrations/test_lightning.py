@@ -216,3 +216,18 @@ def test_pytorch_lightnings_trainer_takes_it_beside_lightning():
     trainer = pytest.importorskip("pytorch_lightning").Trainer
     plugin = CheckpointIO()
     assert trainer(plugins=plugin, accelerator="cpu", logger=False).strategy.checkpoint_io is plugin
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_link_is_replaced_and_what_it_led_to_stays(tmp_path, background):
+    best, last = tmp_path / "best.ckpt", tmp_path / "last.ckpt"
+    torch.save({"step": 2}, best)
+    last.symlink_to(best.name)  # as save_last="link" leaves it
+    plugin = CheckpointIO(background=background)
+    with pytest.raises(TypeError, match="pickle"):
+        plugin.save_checkpoint({"step": threading.Lock()}, last)
+    assert last.is_symlink()
+    plugin.save_checkpoint({"step": 8}, last)
+    plugin.wait()
+    assert [torch.load(path)["step"] for path in (best, last)] == [2, 8]
+    assert sorted(tmp_path.iterdir()) == [best, last]
