@@ -2,7 +2,7 @@
 
 A KeyboardInterrupt or a signal handler can arrive between any two steps of a caller. So callers
 hold no lock that anyone else needs for long, and hand a job over in one call that cannot be split.
-Threads of our own, which get no signals, do the rest.
+A thread of our own, which gets no signals, does the rest.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from .names import identity_of, shown
 
 MAX_PENDING = 2
 _RECHECK_S = 0.05
+_NAME = "fastmove-save"
 
 _failures = itertools.count(1)
 
@@ -80,10 +81,16 @@ class _Queue:
         self._captured: collections.deque[_Job] = collections.deque()
         self._writing = threading.RLock()
         self._writer: int | None = None
+        self._has_thread = False  # one that will still take what is added to `_captured`
+        self._staffing = threading.Lock()  # guards that flag. Only our own threads take it.
 
-    def submit(self, path: str, capture: Callable[[], Callable[[], None]]) -> Future[None]:
+    def submit(
+        self, path: str, capture: Callable[[], Callable[[], None]], can_cancel: bool = True
+    ) -> Outcome:
         """Waits for room, then calls `capture`, whose result does the writing."""
         job, future = _Job(path), Outcome()
+        if not can_cancel:
+            future.set_running_or_notify_cancel()
         with job.capturing:
             self._jobs.append(job)
             jobs = self._pending()
@@ -120,19 +127,20 @@ class _Queue:
                 return
 
     def _hand_over(self, job: _Job) -> bool:
-        """Queues the job. Returns whether a thread has been started for it."""
+        """Queues the job. Returns whether the background thread will run it."""
         outcome: SimpleQueue[bool] = SimpleQueue()
 
         # On a bare thread, because an interrupt inside `start` or `is_alive` does lasting harm.
         def start() -> None:
-            self._enqueue(job)
-            started = False
-            with contextlib.suppress(RuntimeError):
+            with self._staffing:
+                self._enqueue(job)
                 # Not a daemon, so exit waits for it. Once exit has begun, nothing would.
-                if threading.main_thread().is_alive():
-                    threading.Thread(target=self._work, name="fastmove-save", daemon=False).start()
-                    started = True
-            outcome.put(started)
+                if not self._has_thread and threading.main_thread().is_alive():
+                    thread = threading.Thread(target=self._serve, name=_NAME, daemon=False)
+                    with contextlib.suppress(RuntimeError):
+                        thread.start()
+                        self._has_thread = True
+                outcome.put(self._has_thread)
 
         try:
             _thread.start_new_thread(start, ())
@@ -144,6 +152,18 @@ class _Queue:
     def _enqueue(self, job: _Job) -> None:
         job.queued = True
         self._captured.append(job)
+
+    def _serve(self) -> None:
+        """The one background thread. It ends when it is idle, or exit would wait for ever."""
+        while True:
+            try:
+                self._work()
+            except BaseException:  # from a future's callback, which must not strand later saves
+                traceback.print_exc()
+            with self._staffing:
+                if not self._captured:
+                    self._has_thread = False
+                    return
 
     def _work(self) -> None:
         with self._writing:
@@ -157,7 +177,7 @@ class _Queue:
     def _run(self, job: _Job) -> None:
         assert job.work
         (write, future), job.work, error = job.work, None, None
-        started = future.set_running_or_notify_cancel()
+        started = future.running() or future.set_running_or_notify_cancel()
         try:
             if started:
                 write()
