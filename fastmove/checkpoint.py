@@ -35,14 +35,15 @@ def save(
     *,
     checksum: bool | None = None,
     progress: ProgressArgument = False,
-    fsync: bool = False,
+    fsync: bool | None = None,
     compact: bool = False,
     storage_options: StorageOptions = None,
 ) -> None:
     """Like `torch.save`. A path is replaced atomically: if this fails, the old file stays whole.
 
-    `progress` is True for a bar, or a function of the bytes done and their total. `fsync` makes
-    the file survive a power loss. `checksum` defaults to torch's `get_crc32_options()`.
+    `progress` is True for a bar, or a function of the bytes done and their total. By default a file
+    is synced before it replaces another, so that a power loss leaves one of them. `fsync=True` also
+    syncs a new file, and the folder. `checksum` defaults to torch's `get_crc32_options()`.
     `compact` writes only the bytes that the tensors reach, so offsets and strides may change.
     `f` may be a URL, for whose fsspec back end `storage_options` are.
     """
@@ -78,7 +79,7 @@ class Writer:
         f: Any,
         checksum: bool | None,
         progress: ProgressArgument,
-        fsync: bool,
+        fsync: bool | None,
         storage_options: StorageOptions,
         byteorder: bool = True,
     ) -> None:
@@ -93,4 +94,4 @@ class Writer:
             self.target.opened(archive.size) as file,
             reporting(self._progress, archive.size, "saving") as report,
         ):
-            archive.write(Sink(file, self.target.fsync), self._checksum, report)
+            archive.write(Sink(file, self.target.will_sync()), self._checksum, report)

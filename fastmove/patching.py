@@ -107,24 +107,26 @@ def _save(
     _disable_byteorder_record: bool = False,
 ) -> None:
     background.queue.wait_for(path := path_of(f))
-    if not (
+    is_ours = (
         _use_new_zipfile_serialization
         and getattr(pickle_module, "__name__", "") in _PICKLERS
         and pickle_protocol in range(2, pickle.HIGHEST_PROTOCOL + 1)
-        and not getattr(_torch.serialization_state, "skip_data", False)
-        and (hasattr(f, "write") if path is None else _can_be_replaced(path))
+    )
+    if getattr(_torch.serialization_state, "skip_data", False) or not (
+        is_ours and hasattr(f, "write") if path is None else _can_be_replaced(path)
     ):
         raise LeftToTorch
-    writer = Writer(f, None, False, False, None, not _disable_byteorder_record)
-    splitter = StockSplitter(pickle_protocol, pickle_module)
+    writer = Writer(f, None, False, None, None, not _disable_byteorder_record)
     try:
-        with contextlib.suppress(LeftToTorch):
-            graph = splitter.graph(obj)
-            return steady.holding(splitter.storages, lambda: writer.write(graph, splitter.pieces()))
-        with writer.target.opened() as file:  # so that the old file survives torch's error
-            return theirs(
-                obj, file, pickle_module, pickle_protocol, True, _disable_byteorder_record
-            )
+        if is_ours:
+            with contextlib.suppress(LeftToTorch):
+                splitter = StockSplitter(pickle_protocol, pickle_module)
+                graph = splitter.graph(obj)
+                storages, pieces = splitter.storages, splitter.pieces
+                return steady.holding(storages, lambda: writer.write(graph, pieces()))
+        with writer.target.opened() as file:  # torch writes, and the old file is as safe as ever
+            layout = _use_new_zipfile_serialization, _disable_byteorder_record
+            return theirs(obj, file, pickle_module, pickle_protocol, *layout)
     except BaseException:
         writer.target.give_up()
         raise

@@ -75,7 +75,7 @@ class Snapshot:
         *,
         checksum: bool | None = None,
         progress: ProgressArgument = False,
-        fsync: bool = False,
+        fsync: bool | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
         """Writes what `fastmove.save` would have written."""
@@ -123,7 +123,7 @@ def save_async(
     *,
     checksum: bool | None = None,
     progress: ProgressArgument = False,
-    fsync: bool = False,
+    fsync: bool | None = None,
     overlap: Optimizers = None,
     compact: bool = False,
     storage_options: StorageOptions = None,

@@ -21,7 +21,7 @@ from .samples.make import public
 
 RELEASED = (SAMPLES / "signatures.txt").read_text().splitlines()
 # None follows torch's setting, which is True unless the program has changed it.
-SAME_DEFAULTS = {("checksum", True, None)}
+SAME_DEFAULTS = {("checksum", True, None), ("fsync", False, None)}
 
 
 def spelled(function):

@@ -208,6 +208,72 @@ def test_fsync_reaches_the_file_and_its_folder(path, monkeypatch):
     assert kinds == [stat.S_IFREG, stat.S_IFDIR]
 
 
+def patched_save(obj, path, **how):
+    with fastmove.patch_torch():
+        torch.save(obj, path, **how)
+
+
+LEGACY = {"_use_new_zipfile_serialization": False}
+REPLACING = {
+    "save": fastmove.save,
+    "legacy": lambda obj, path: fastmove.save(obj, path, **LEGACY),
+    "async": lambda obj, path: fastmove.save_async(obj, path).result(),
+    "snapshot": lambda obj, path: fastmove.snapshot(obj).save(path),
+    "patched": patched_save,
+    "patched legacy": lambda obj, path: patched_save(obj, path, **LEGACY),
+}
+
+
+@pytest.mark.parametrize("save", REPLACING.values(), ids=REPLACING)
+def test_a_file_is_whole_and_synced_before_it_replaces_another(path, monkeypatch, save):
+    synced = []  # the size of the new file, and what the name still leads to
+
+    def note(descriptor):
+        synced.append((os.fstat(descriptor).st_size, torch.load(path, weights_only=False)))
+
+    monkeypatch.setattr(os, "fsync", note)
+    save("old", path)
+    assert synced == []
+    save("new", path)
+    assert synced == [(path.stat().st_size, "old")]
+    fastmove.save("newer", path, fsync=False)
+    assert len(synced) == 1
+
+
+def test_a_file_that_appears_during_a_save_counts_as_replaced(path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", synced.append)
+    fastmove.save(1, path, progress=lambda *_: path.write_bytes(b"another's"))
+    assert len(synced) == 1
+
+
+def test_a_place_that_cannot_sync_fails_only_a_save_that_asked_for_it(path, monkeypatch):
+    def refuse(descriptor):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", refuse)
+    fastmove.save(1, path)
+    fastmove.save(2, path)
+    with pytest.raises(OSError, match="Invalid"):
+        fastmove.save(3, path, fsync=True)
+    assert fastmove.load(path) == 2
+
+
+def test_one_thread_serves_all_background_saves(path):
+    threads = set()
+
+    def slowly(*_):
+        threads.update(t for t in threading.enumerate() if t.name == "fastmove-save")
+        time.sleep(0.005)
+
+    release = threading.Event()
+    fastmove.save_async(0, path, progress=lambda *_: release.wait())
+    last = fastmove.save_async(1, path, progress=slowly)
+    release.set()
+    last.result()
+    assert len(threads) == 1
+
+
 class Slow(io.BytesIO):
     """Each large part takes longer than the engine waits between two reports."""
 

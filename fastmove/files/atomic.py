@@ -31,11 +31,20 @@ _COPY_BYTES = 4 << 20
 _warned: set[str] = set()
 
 
+def needs_sync(path: str, fsync: bool | None) -> bool:
+    """Whether the new data has to be on the disk before it gets the name.
+
+    A rename can reach the disk before the data does, and a power cut would then leave neither
+    file. ext4 guards against that by itself, but not for blocks that were reserved, as ours are.
+    """
+    return os.path.isfile(path) if fsync is None else fsync
+
+
 @contextlib.contextmanager
-def replacing(path: str, turn: Turn, fsync: bool, size: int) -> Iterator[BinaryIO]:
+def replacing(path: str, turn: Turn, fsync: bool | None, size: int) -> Iterator[BinaryIO]:
     """Like `open(path, "wb")`, but the old file stays whole unless the block succeeds.
 
-    `size` is roughly that of the new file, or zero if it is not known.
+    `fsync` is as for `save`. `size` is roughly that of the new file, or zero if it is not known.
     """
     try:
         old = os.stat(path)
@@ -60,14 +69,16 @@ def replacing(path: str, turn: Turn, fsync: bool, size: int) -> Iterator[BinaryI
                 _system.inherit(file, turn.target, old)
             yield file
             file.flush()
-            if fsync:
-                _system.sync(file.fileno())
+            is_synced = needs_sync(path, fsync)  # asked again, since a file may have appeared
+            if is_synced and file.name != os.devnull:
+                with contextlib.nullcontext() if fsync else _unless_refused():
+                    _system.sync(file.fileno())
             if file.name == folder:  # it has no name
-                _name(file, turn.temporary, fsync)
+                _name(file, turn.temporary, is_synced)
         if file.name in (turn.target, os.devnull):
             turn.finish(lambda: None)
         else:
-            refusal = _finish(turn, refusal, fsync)
+            refusal = _finish(turn, refusal, is_synced)
     except BaseException as error:
         if os.getpid() == process and not turn.is_spared:
             with contextlib.suppress(OSError):
@@ -108,7 +119,7 @@ def _begin(turn: Turn, folder: str, exists: bool, size: int) -> tuple[BinaryIO, 
 
 def _create(path: str) -> BinaryIO:
     leftovers.sweep(os.path.dirname(path))
-    file = open_own(path, "xb")
+    file = open_own(path, "x+b")
     leftovers.claim(file.fileno())
     return file
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .. import _system
-from .atomic import replacing
+from .atomic import needs_sync, replacing
 from .names import is_url, path_of
 from .turns import Turn
 
@@ -18,8 +18,8 @@ StorageOptions = Mapping[str, Any] | None
 class Target:
     """Where one save goes. Making it takes that save's turn among those to the same path."""
 
-    def __init__(self, f: Any, fsync: bool, storage_options: StorageOptions = None) -> None:
-        self._stream, self.fsync = f, fsync
+    def __init__(self, f: Any, fsync: bool | None, storage_options: StorageOptions = None) -> None:
+        self._stream, self._fsync = f, fsync
         self._path = path_of(f)
         self._turn = None if self._path is None else Turn(self._path)
         if self._path is None and not hasattr(f, "write"):
@@ -31,6 +31,10 @@ class Target:
 
             self._remote = Remote(self._path, storage_options)
 
+    def will_sync(self) -> bool:
+        """Whether the data is going to be synced, so that the page cache would only delay it."""
+        return bool(self._fsync) if self._path is None else needs_sync(self._path, self._fsync)
+
     @contextlib.contextmanager
     def opened(self, size: int = 0) -> Iterator[Any]:
         """`size` is roughly that of the file, if it is known."""
@@ -38,10 +42,10 @@ class Target:
             with self._remote.replacing(self._turn, size) as upload:
                 yield upload
         elif self._path is not None and self._turn:
-            with replacing(self._path, self._turn, self.fsync, size) as file:
+            with replacing(self._path, self._turn, self._fsync, size) as file:
                 yield file
         else:
-            descriptor = self._stream.fileno() if self.fsync else None  # fails before any write
+            descriptor = self._stream.fileno() if self._fsync else None  # fails before any write
             yield self._stream
             if hasattr(self._stream, "flush"):
                 self._stream.flush()

@@ -60,7 +60,7 @@ def test_a_cached_file_is_read_from_the_cache(path):
     def read_from_disk():
         return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
 
-    fastmove.save(LARGE, path)
+    fastmove.save(LARGE, path, fsync=False)
     before = read_from_disk()
     assert_same(fastmove.load(path), LARGE)
     assert cached_share(path) > 0.9 and read_from_disk() - before < 10e6
@@ -70,7 +70,7 @@ def test_a_cached_file_is_read_from_the_cache(path):
 def test_a_file_too_large_for_the_cache(path, monkeypatch):
     monkeypatch.setattr(cores, "memory_bytes", lambda: 50e6)
     monkeypatch.setattr(media, "_STEP_BYTES", 1 << 20)
-    fastmove.save(LARGE, path)
+    fastmove.save(LARGE, path, fsync=False)
     assert cached_share(path) < 0.5
 
 
