@@ -17,6 +17,7 @@ from . import background
 from .forks import open_own
 from .names import is_url, path_of, shown
 from .saving import StorageOptions
+from .siblings import Siblings
 
 # In the order in which Hugging Face's libraries prefer them.
 _IN_A_FOLDER = (
@@ -45,11 +46,16 @@ def opened(f: Any, storage_options: StorageOptions = None, whole: bool = False) 
 
 
 def _open_path(path: str, files: contextlib.ExitStack) -> Source:
+    def open_beside(name: str, files: contextlib.ExitStack) -> Source:
+        return _open_path(os.path.join(os.path.dirname(path), name), files)
+
     background.queue.wait_for(path)
     if os.path.isdir(path):
         return _open_path(os.path.join(path, _checkpoint_in(path, os.listdir(path))), files)
-    source = _source(files.enter_context(open_own(path, "rb")))
-    source.beside = lambda name: _open_path(os.path.join(os.path.dirname(path), name), files)
+    file = files.enter_context(open_own(path, "rb"))
+    source, facts = _source(file), os.fstat(file.fileno())
+    source.version = facts.st_ino, facts.st_size, facts.st_mtime_ns
+    source.beside = files.enter_context(Siblings(open_beside)).source
     return source
 
 
@@ -58,13 +64,17 @@ def _open_url(
 ) -> Source:
     from .remote import Remote, folder_of, joined  # importing fsspec takes a while
 
+    def open_beside(name: str, files: contextlib.ExitStack) -> Source:
+        return _open_url(joined(folder_of(url), name), options, files, False)
+
     background.queue.wait_for(url)
     remote = Remote(url, options)
     if remote.is_folder():
         name = _checkpoint_in(remote.name, remote.names())
         return _open_url(joined(url, name), options, files, whole)
     source = _source(files.enter_context(remote.reading(whole)))
-    source.beside = lambda name: _open_url(joined(folder_of(url), name), options, files, False)
+    source.version = remote.version()
+    source.beside = files.enter_context(Siblings(open_beside)).source
     return source
 
 

@@ -14,7 +14,7 @@ from ..errors import CorruptDataError, cut_short, damaged
 from ..transfer import buffers
 from ..transfer.checksum import combined, crc32
 from ..transfer.engine import HOST, Pieces, Progress
-from ..transfer.media import FileSource, Source
+from ..transfer.media import Source
 
 BATCH_BYTES = 4 << 20
 _INFLATE_BYTES = 1 << 20
@@ -188,7 +188,7 @@ class Spans:
 
     def mapped(self, numbers: Iterable[int]) -> list[torch.UntypedStorage | None]:
         """Each span as a storage that maps the file, unless it is deflated or not aligned."""
-        if not isinstance(self.source, FileSource) or (whole := self.source.mapped()) is None:
+        if (whole := self.source.mapped()) is None:
             return []
         self.locate(numbers := list(numbers))
         rows = ((n, self.offsets[n], self.sizes[n]) for n in numbers)

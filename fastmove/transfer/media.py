@@ -110,6 +110,7 @@ class Source:
 
     seeks_dearly = True
     beside: Callable[[str], Source] | None = None  # opens another file of the same folder
+    version: object = None  # differs once another file has taken its name
 
     def __init__(self, file: Any, name: str, head: bytes = b"") -> None:
         """`head` is what has already been read from the stream, and is read again."""
@@ -165,6 +166,10 @@ class Source:
 
     def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
         """A hint of the starts and ends of what is about to be read, in that order."""
+
+    def mapped(self) -> torch.UntypedStorage | None:
+        """All of it as a storage that maps the file, if that can be done."""
+        return None
 
     def move(
         self, pieces: Pieces, length: int | None, checksum: bool, progress: Progress = None

@@ -15,6 +15,7 @@ from torch import nn
 
 import fastmove
 from fastmove.cli import main
+from fastmove.files import backends
 
 from .. import s3
 from ..files_of import WRITERS
@@ -153,6 +154,21 @@ def test_an_upload_takes_bounded_memory(options, url):
         assert tracemalloc.get_traced_memory()[1] < tensor.nbytes / 2
     finally:
         tracemalloc.stop()
+
+
+def test_parts_are_equal_and_few_enough(options, url, monkeypatch):
+    sizes, call = [], s3fs.S3File._call_s3
+
+    def recording(self, method, *arguments, **keywords):
+        sizes.extend([len(keywords["Body"])] if method == "upload_part" else [])
+        return call(self, method, *arguments, **keywords)
+
+    monkeypatch.setattr(s3fs.S3File, "_call_s3", recording)
+    monkeypatch.setitem(backends._STORES, "s3", backends._STORES["s3"]._replace(most_parts=4))
+    obj = [torch.randn(n) for n in (7, 3_000_001, 1000, 3_500_000)]  # five of the usual parts
+    fastmove.save(obj, url, storage_options=options | {"default_block_size": 5 << 20})
+    assert len(sizes) == 4 and len(set(sizes[:-1])) == 1 and sizes[-1] <= sizes[0]
+    assert_same(fastmove.load(url, storage_options=options), obj)
 
 
 @pytest.mark.parametrize("write", [WRITERS["torch"], safetensors.torch.save])

@@ -1,6 +1,10 @@
 import io
 import json
+import os
+import pickle
+import threading
 
+import fsspec
 import pytest
 import safetensors.torch
 import torch
@@ -89,3 +93,64 @@ def test_the_command_line(sharded, capsys):
     assert main(["inspect", folder]) == 0 and "1.weight" in capsys.readouterr().out
     (index.parent / files["0.bias"]).unlink()
     assert main(["verify", folder]) == 2 and files["0.bias"] in capsys.readouterr().out
+
+
+WRITERS = {
+    "safetensors": safetensors.torch.save_file,
+    "zip": torch.save,
+    "legacy": lambda obj, path: torch.save(obj, path, _use_new_zipfile_serialization=False),
+    "record": lambda obj, path: path.write_bytes(fastmove.pickle.dumps(obj)),
+    "pickle": lambda obj, path: path.write_bytes(pickle.dumps(obj)),
+}
+
+
+def many_shards(folder, count, write):
+    """Each has two tensors, whose keys lie far apart in the index."""
+    state = {f"{kind}{i}": torch.randn(3) for kind in "ab" for i in range(count)}
+    for i in range(count):
+        write({key: state[key] for key in (f"a{i}", f"b{i}")}, folder / f"{i}.part")
+    index = {"weight_map": {key: f"{key[1:]}.part" for key in state}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    return state
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("kind", WRITERS)
+def test_more_shards_than_descriptors(tmp_path, kind):
+    import resource
+
+    state, out = many_shards(tmp_path, 60, WRITERS[kind]), tmp_path / "out.pt"
+    target = {key: torch.zeros(3) for key in state}
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 20, limits[1]))
+    try:
+        assert_same(fastmove.load(tmp_path, weights_only=False), state)
+        assert_same(fastmove.load(tmp_path, weights_only=False, mmap=True, progress=max), state)
+        fastmove.load_into(target, tmp_path, weights_only=False)
+        index = str(tmp_path / "model.safetensors.index.json")
+        assert main(["inspect", index]) == main(["verify", index]) == 0
+        assert main(["convert", index, str(out)]) == 0
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert_same(target, state)
+    assert_same(dict(torch.load(out)), state)
+
+
+def test_shards_behind_a_url_are_not_all_held(tmp_path):
+    state, threads = many_shards(tmp_path, 40, torch.save), []
+    fsspec.filesystem("memory").put(str(tmp_path), url := f"memory://{tmp_path.name}", True)
+    before = threading.active_count()
+    loaded = fastmove.load(url, progress=lambda *_: threads.append(threading.active_count()))
+    assert_same(loaded, state)
+    assert min(threads) - before < 30  # an open one has a thread or more
+
+
+def test_a_shard_that_is_replaced_while_it_is_closed(tmp_path):
+    many_shards(tmp_path, 10, safetensors.torch.save_file)
+
+    def replace(done, total):
+        safetensors.torch.save_file({"a8": torch.ones(3), "b8": torch.ones(3)}, tmp_path / "new")
+        os.replace(tmp_path / "new", tmp_path / "8.part")
+
+    with pytest.raises(fastmove.CorruptDataError, match=r"8\.part was replaced"):
+        fastmove.load(tmp_path, progress=replace)

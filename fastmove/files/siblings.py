@@ -1,0 +1,71 @@
+"""The files beside an index of shards, of which only a few are open at a time."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, cast
+
+from ..errors import CorruptDataError
+from ..transfer.media import Source
+
+_MOST_OPEN = 4
+
+Opener = Callable[[str, contextlib.ExitStack], Source]  # the stack gets what is to be closed
+
+
+def replaced(name: str) -> CorruptDataError:
+    return CorruptDataError(
+        f"{name} was replaced while it was being read, so what was read may be a mixture, also in "
+        "a target that it went into. Load it again."
+    )
+
+
+class Siblings(contextlib.AbstractContextManager["Siblings"]):
+    """A reader keeps its source for the whole load, and a model may have more shards than a process
+    may have descriptors. So the file that was used longest ago is closed, until it is needed."""
+
+    def __init__(self, opener: Opener) -> None:
+        self._opener = opener
+        self._open: dict[str, tuple[Source, contextlib.ExitStack]] = {}  # oldest first
+        self._closed: dict[str, tuple[object, int, int]] = {}  # its version, and where it stood
+
+    def source(self, name: str) -> Source:
+        """Call it once for a name. The source opens its file again whenever that is needed."""
+        file = _Proxy(lambda: self._opened(name).file)
+        source = _Proxy(lambda: self._opened(name), name=self._opened(name).name, file=file)
+        return cast(Source, source)
+
+    def _opened(self, name: str) -> Source:
+        self._open[name] = self._open.pop(name) if name in self._open else self._open_anew(name)
+        return self._open[name][0]
+
+    def _open_anew(self, name: str) -> tuple[Source, contextlib.ExitStack]:
+        if len(self._open) == _MOST_OPEN:
+            source, files = self._open.pop(oldest := next(iter(self._open)))
+            with files:
+                self._closed[oldest] = source.version, source.position, source.file.tell()
+        with contextlib.ExitStack() as files:
+            source = self._opener(name, files)
+            if name in self._closed:
+                version, source.position, offset = self._closed[name]
+                if source.version != version:
+                    raise replaced(source.name)
+                source.file.seek(offset)
+            return source, files.pop_all()
+
+    def __exit__(self, *error: Any) -> None:
+        everything = contextlib.ExitStack()
+        while self._open:
+            everything.push(self._open.popitem()[1][1])
+        everything.__exit__(*error)
+
+
+class _Proxy:
+    """Asks for the object that it stands for whenever it is used, since that may be a new one."""
+
+    def __init__(self, current: Callable[[], Any], **own: Any) -> None:
+        vars(self).update(own, _current=current)
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._current(), attribute)
