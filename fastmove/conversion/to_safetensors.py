@@ -32,7 +32,8 @@ class SafetensorsPlan:
             self._names.items(), key=lambda r: (-r[1].dtype.itemsize, order[r[1].storage])
         )
         self.blocks = [block for _, block in rows]
-        self.tensors, self.is_empty = len(rows), not rows
+        self.tensors = [(block.dtype, tuple(block.view.size)) for block in self.blocks]
+        self.is_empty = not rows
         self._header = _header(rows, metadata)
 
     def _collect(self, value: Any, name: str, depth: int) -> bool:

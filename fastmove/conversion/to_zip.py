@@ -18,7 +18,7 @@ from ..formats.scan import STORAGE_CLASSES
 from ..formats.torchzip.layout import LOCAL
 from ..rules.context import Call
 from ..tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View
-from .blocks import Block
+from .blocks import Block, converted
 from .layout import lay_out
 from .ledger import ConversionError, Ledger
 from .storages import Chunk, Storages
@@ -43,7 +43,7 @@ class ZipPlan:
         leaves = _leaves(tree)
         self._tree, self._places = tree, lay_out(leaves, dtype, compact)
         self.blocks = list(dict.fromkeys(block for block, _ in self._places.values()))
-        self.tensors = len(leaves)
+        self.tensors = [(converted(v.view.dtype, dtype), tuple(v.view.size)) for v in leaves]
         # Plain values alone are worth writing, unless they are only what remains.
         self.is_empty = not leaves and (bool(ledger.left_out) or tree in (GONE, None, {}, [], ()))
 

@@ -54,16 +54,30 @@ class _Entry(NamedTuple):
             raise ValueError(f"the shape of {name} does not fit its {end - start:,} bytes")
         return _Entry(start, end, name, dtype, shape)
 
-    def view(self, file: str) -> View:
+    def torch_shape(self) -> tuple[int, ...] | None:
+        """The shape in torch's elements, or None if torch cannot hold the tensor."""
         shape, is_paired = self.shape, self.dtype == "F4"
         is_odd = is_paired and (not shape or shape[-1] % 2)
         if self.dtype not in DTYPES or is_odd or math.prod(filter(None, shape)) >= 1 << 63:
+            return None
+        return (*shape[:-1], shape[-1] // 2) if is_paired else shape
+
+    def view(self, file: str) -> View:
+        if (shape := self.torch_shape()) is None:
             raise CorruptDataError(
-                f"{self.name} in {file} is {self.dtype} of shape {list(shape)}, which torch cannot "
-                "hold. Pass select to load the other tensors."
+                f"{self.name} in {file} is {self.dtype} of shape {list(self.shape)}, which torch "
+                "cannot hold. Pass select to load the other tensors."
             )
-        shape = (*shape[:-1], shape[-1] // 2) if is_paired else shape
         return View.contiguous(DTYPES[self.dtype], shape)
+
+    def listed(self, storage: Storage) -> Tensor:
+        """A tensor that torch cannot hold keeps the file's own dtype and shape."""
+        if (shape := self.torch_shape()) is not None:
+            dtype = str(DTYPES[self.dtype]).removeprefix("torch.")
+            return Tensor(dtype, shape, storage.size, storage)
+        tensor = Tensor(self.dtype.lower(), self.shape, storage.size, storage)
+        tensor.oddity = f"a tensor of dtype {tensor.dtype} that torch cannot hold"
+        return tensor
 
 
 class SafetensorsReader(TableReader):
@@ -126,10 +140,8 @@ class SafetensorsReader(TableReader):
         return tensors[0] if self.depth else {e.name: t for e, t in zip(self._entries, tensors)}
 
     def listing(self) -> Listing:
-        """A dtype that torch lacks keeps the file's own name."""
         root = Node()
-        for number, (start, end, name, dtype, shape) in enumerate(self._entries):
-            dtype = str(DTYPES.get(dtype, dtype.lower())).removeprefix("torch.")
-            storage = Storage(end - start, "cpu", (self.spans, number))
-            root.pairs += name, Tensor(dtype, shape, end - start, storage)
+        for number, entry in enumerate(self._entries):
+            storage = Storage(entry.end - entry.start, "cpu", (self.spans, number))
+            root.pairs += entry.name, entry.listed(storage)
         return Listing(root, [], set())
