@@ -1,6 +1,7 @@
 """The examples, and real weights. Tests marked `models` download them."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -14,10 +15,10 @@ from . import cudasim
 from .support import ROOT, assert_same, quiet
 
 
-def run(name, environment=os.environ):
+def run(name, *arguments, environment=os.environ):
     path = os.pathsep.join(filter(None, (str(ROOT), environment.get("PYTHONPATH"))))
     environment = {**environment, "PYTHONPATH": path}
-    command = [sys.executable, ROOT / "examples" / name]
+    command = [sys.executable, ROOT / "examples" / name, *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
@@ -35,8 +36,9 @@ def test_resume_training():
 @pytest.mark.models
 def test_gpt2():
     environment = os.environ if torch.cuda.is_available() else cudasim.environment()
-    output = run("gpt2.py", environment)
+    output = run("gpt2.py", "--rounds", "1", environment=environment)
     assert "Epoch 1 was not saved" in output and "still tied" in output
+    assert re.search(r"fastmove.save over a file +\d+ ms", output)
 
 
 @pytest.mark.models
