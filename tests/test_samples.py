@@ -9,7 +9,7 @@ import torch
 
 import fastmove
 
-from . import samples  # noqa: F401
+from . import across_torch, samples  # noqa: F401
 from .support import LEGACY_NEEDS_TRUST, ROOT, SAMPLES, python, quiet, shares
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -76,6 +76,14 @@ def test_rare_names(loads):
     assert isinstance(rare["error"], TypeError) and "obj['lock']" in str(rare["error"])
     assert rare["device class"][0] is torch.device
     assert rare["bare storage"].tolist() == [1, 1] and rare["generator"].initial_seed() == 5
+
+
+@pytest.mark.parametrize("version", ["2.13", "2.14"])
+def test_compiled_modules_from_either_torch(version):
+    stored = pickle.loads((SAMPLES / f"compiled-torch-{version}.pkl").read_bytes())
+    with quiet():
+        failures = {writer: across_torch.failures(rows) for writer, rows in stored.items()}
+    assert failures == {"3bc6cdb": [], "71db7cb": [], "0.2.0": []}
 
 
 def test_public_functions_and_classes():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
+from ..errors import warn
 
 T = TypeVar("T")
 
@@ -74,4 +76,16 @@ def weight_norm_hook(name: str) -> Callable[..., None]:
 
 
 def construct(cls: Callable[..., T], keywords: dict[str, Any]) -> T:
-    return cls(**keywords)
+    """The settings of a compiled module, whose keywords another version of torch may not know.
+
+    They decide how it is compiled and not what it computes, so it is loaded without those.
+    """
+    known = inspect.signature(cls).parameters
+    for name, value in keywords.items():
+        if name not in known and value is not None and value is not False:  # those mean "not set"
+            warn(
+                f"a compiled module was saved with the setting {name}, which torch "
+                f"{torch.__version__} does not have, so it is loaded without it. To set it anew, "
+                "call torch.compile on the module's _orig_mod."
+            )
+    return cls(**{name: value for name, value in keywords.items() if name in known})

@@ -122,12 +122,17 @@ def is_compile_context(cls: type) -> bool:
 
 
 def reduce_compile_context(options: Any, context: Context) -> Reduced:
-    """torch's own reduce value loses `fullgraph`, `dynamic` and the compiler's settings."""
-    attributes = vars(options)
-    keywords = {
-        name: attributes[stored]
-        for name in inspect.signature(type(options)).parameters
-        for stored in (f"_{name}", name)
-        if stored in attributes and context.can_pickle(attributes[stored], options)
-    }
+    """torch's own reduce value loses `fullgraph` and `dynamic`, so this calls the constructor.
+
+    Its keywords are private, and change between versions of torch. So only those that were set are
+    stored, and `construct` passes only those that the reader's torch knows.
+    """
+    attributes, keywords = vars(options), {}
+    for name, parameter in inspect.signature(type(options)).parameters.items():
+        value = attributes.get(f"_{name}", attributes.get(name, parameter.default))
+        if value is parameter.default:
+            continue
+        # Without a required one the result could not be loaded, so there the dump has to fail.
+        if parameter.default is parameter.empty or context.can_pickle(value, options):
+            keywords[name] = value
     return wire.construct, (type(options), keywords)

@@ -110,6 +110,33 @@ def test_compiled_modules_keep_their_options_and_hooks(trip):
         assert torch.equal(loaded(torch.tensor([1, 2])), module(torch.tensor([1, 2])))
 
 
+def test_a_compiled_module_is_stored_without_the_settings_that_it_leaves_alone():
+    with quiet():
+        data = fastmove.pickle.dumps(torch.compile(nn.ReLU(), backend="eager"))
+    assert b"backend_ctx_ctor" in data
+    assert [
+        name for name in (b"fullgraph", b"dynamic_shapes", b"shapes_spec") if name in data
+    ] == []
+
+
+def test_a_compile_setting_that_this_torch_lacks_is_dropped_with_a_warning():
+    with quiet():
+        module = torch.compile(nn.ReLU(), backend="eager", dynamic=True)
+        data = pickle.dumps(fastmove.portable(module), 2)
+    assert data.count(b"first_ctx") == 1
+    with pytest.warns(UserWarning, match="the setting later_ctx"):
+        loaded = pickle.loads(data.replace(b"first_ctx", b"later_ctx"))
+    assert loaded.dynamo_ctx._dynamic is True
+
+
+@every_route
+def test_a_backend_that_cannot_be_pickled_fails_the_dump_and_not_the_load(trip):
+    with quiet():
+        module = torch.compile(nn.ReLU(), backend=lambda graph, inputs: graph.forward)
+        with pytest.raises((pickle.PicklingError, AttributeError), match="lambda"):
+            trip(module)
+
+
 @every_route
 def test_transient_on_classes_modules_and_other_objects(trip):
     model, plain = Cached(), Plain()

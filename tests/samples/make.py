@@ -4,6 +4,9 @@
 
 A sample is never rewritten, so only missing ones are written. A new format version, or a new name
 that pickles can hold, gets a new file. Those called `-v1` are from the first release.
+
+`compiled-torch-*.pkl` take several installations, so they are not made here. By the commit or the
+version of fastmove that wrote it under that torch, each has a result of `across_torch.written`.
 """
 
 import io
