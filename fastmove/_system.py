@@ -56,14 +56,14 @@ def may_write(path: str) -> bool:
     return os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
 
 
-def is_locked_by_others(descriptor: int, exclusive: bool) -> bool:
-    """If not, the caller now holds the lock, where there are locks."""
+def try_lock(descriptor: int, exclusive: bool) -> bool:
+    """False if somebody else holds the lock. Where there are no locks, nobody does."""
     try:
         if fcntl:
             fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
     except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def sync(descriptor: int) -> None:

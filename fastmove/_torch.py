@@ -95,6 +95,7 @@ ATTRIBUTES = {
 FSDP_ATTRIBUTES = (
     "_get_fsdp_state _fsdp_param_group _fsdp_param_groups _unsharded_param _partial_reduce_output"
 )
+GROUP_ATTRIBUTES = "_get_backend _device_types _timeout"  # the way to a process group's timeout
 METADATA_FUNCTION = ("torch.serialization", "_get_layout")  # which DCP's .metadata calls
 
 # Modules and functions that are recognised by name, because importing some of them takes seconds.

@@ -64,6 +64,13 @@ class Snapshot:
         options = LoadOptions(placement_for(map_location), pickle_module=module, mmap=share)
         return self._reader().load(options)
 
+    def _staged(self) -> Any:
+        """The object on the CPU, in the snapshot's own memory, for a writer of ours. A child that
+        is forked meanwhile gets no copy of pinned memory, and so must never see the result."""
+        graph, copy = self._complete()
+        reader = SnapshotReader(graph.joined(), copy, with_children=False)
+        return reader.load(LoadOptions(placement_for("cpu"), mmap=True))
+
     def restore_into(self, target: Any, *, strict: bool = True) -> Keys:
         """`fastmove.load_into`, from a snapshot of state dicts."""
         options = LoadOptions(placement_for(), pickle_module=unpickling_module(self._module))

@@ -24,7 +24,6 @@ LAYERS = [
     "integrations cli __main__",
 ]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
-USES_AN_ADAPTER = "runs", "fastmove.integrations.distributed.SnapshotStager"  # as a user would
 SOURCES = sorted((ROOT / "fastmove").rglob("*.py"))
 
 
@@ -43,7 +42,7 @@ def test_a_module_imports_only_from_its_layer_or_below(path):
     own = path.relative_to(ROOT / "fastmove").parts[0].removesuffix(".py")
     for name in imported(path):
         parts = name.split(".")
-        if parts[0] != "fastmove" or len(parts) == 1 or (own, name) == USES_AN_ADAPTER:
+        if parts[0] != "fastmove" or len(parts) == 1:
             continue
         if parts[1] == "_core" or parts[1:3] == ["transfer", "extension"]:
             assert own == "transfer", name

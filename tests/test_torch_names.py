@@ -17,6 +17,7 @@ NAMES = {name: path for paths in _torch.NAMES.values() for name, path in paths.i
 PYTHONS = {"_fields", "_replace", "_asdict", "_getframe", "_Pickler", "_Unpickler", "_slotnames"}
 PYTHONS |= {
     "_at_fork_reinit",
+    "_exit",
     "_register_atexit",
     "_operator",
     "_Pickler__settings",
@@ -93,6 +94,7 @@ def test_no_private_name_is_used_without_being_listed():
             assert not re.search(r"[ .]_", ast.unparse(node))
     listed = {path.rpartition(".")[2] for path in NAMES.values()}
     listed |= set(" ".join(_torch.ATTRIBUTES.values()).split()) | {*_torch.FSDP_ATTRIBUTES.split()}
+    listed |= set(_torch.GROUP_ATTRIBUTES.split())
     private = {name for name in used if re.fullmatch(r"_[a-zA-Z]\w*", name)}
     assert private - own - listed - PYTHONS == set()
 

@@ -81,6 +81,7 @@ class _Queue:
         self._captured: collections.deque[_Job] = collections.deque()
         self._writing = threading.RLock()
         self._writer: int | None = None
+        self._is_mid_write = False  # and not in a future's callback
         self._has_thread = False  # one that will still take what is added to `_captured`
         self._staffing = threading.Lock()  # guards that flag. Only our own threads take it.
 
@@ -102,6 +103,8 @@ class _Queue:
 
     def wait_for(self, path: str | None) -> None:
         """Returns once the saves to this path that have been asked for are over."""
+        if self._is_mid_write and self._writer == threading.get_ident():
+            return  # a write can neither wait for itself nor let a later one go first
         if path is not None and (jobs := self._pending()):
             path = identity_of(path)
             self._await([job for job in jobs if job.path == path], 0)
@@ -178,6 +181,7 @@ class _Queue:
         assert job.work
         (write, future), job.work, error = job.work, None, None
         started = future.running() or future.set_running_or_notify_cancel()
+        was_mid_write, self._is_mid_write = self._is_mid_write, True
         try:
             if started:
                 write()
@@ -185,6 +189,7 @@ class _Queue:
             error = caught
             traceback.clear_frames(error.__traceback__)  # they hold the snapshot
         del write
+        self._is_mid_write = was_mid_write
         job.queued = False
         job.ended.put(None)
         if error is not None:

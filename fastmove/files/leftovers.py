@@ -40,7 +40,7 @@ def new_name() -> str:
 
 def claim(descriptor: int) -> None:
     """Where locks reach other hosts, this protects a writer that has been stopped for days."""
-    _system.is_locked_by_others(descriptor, exclusive=True)
+    _system.try_lock(descriptor, exclusive=True)
 
 
 def spare(path: str, target: str) -> None:
@@ -91,4 +91,4 @@ def _is_dead(path: str, host: str | None, pid: str) -> bool:
     if time.time() - found.st_mtime < _IDLE_S:
         return False
     with open(path, "rb") as file:
-        return not _system.is_locked_by_others(file.fileno(), exclusive=False)
+        return _system.try_lock(file.fileno(), exclusive=False)

@@ -43,6 +43,9 @@ class Place(NamedTuple):
                     found[name] = facts.st_ino, facts.st_size, facts.st_mtime_ns
         return found
 
+    def is_link(self) -> bool:
+        return not is_url(self.path) and os.path.islink(self.path)
+
     def make_folder(self) -> None:
         remote = self._remote()
         remote.make_folder() if remote else os.makedirs(self.path, exist_ok=True)

@@ -16,23 +16,24 @@ from .spans import Spans
 class SnapshotReader(KeyedReader):
     format = "snapshot"
 
-    def __init__(self, graph: bytes, copy: HostCopy) -> None:
+    def __init__(self, graph: bytes, copy: HostCopy, with_children: bool = True) -> None:
+        """`with_children` says whether forked children need the storages that it maps."""
         super().__init__(AddressSource(None, "the snapshot"))
-        self.graph, self.spans = graph, _CopiedSpans(self.source, copy)
+        self.graph, self.spans = graph, _CopiedSpans(self.source, copy, with_children)
 
     def span_of(self, key: str) -> int:
         return int(key)
 
 
 class _CopiedSpans(Spans):
-    def __init__(self, source: Source, copy: HostCopy) -> None:
+    def __init__(self, source: Source, copy: HostCopy, with_children: bool) -> None:
         pieces = copy.pieces()
         super().__init__(source, pieces.addresses, pieces.sizes, "storage {}".format)
-        self._copy = copy
+        self._copy, self._with_children = copy, with_children
 
     def mapped(self, numbers: Iterable[int]) -> list[torch.UntypedStorage | None]:
         """Storages on the copy's own memory, which each of them keeps alive."""
-        shareable = self._copy.shareable()
+        shareable = self._copy.shareable(self._with_children)
         return [self._storage(number) if number in shareable else None for number in numbers]
 
     def _storage(self, number: int) -> torch.UntypedStorage:

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import errno
+import functools
 import operator
 import os
 import pathlib
 import pickle
+import signal
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, SupportsFloat
 
+import torch
 import torch.distributed as dist
 
 from ..errors import CorruptDataError, warn
+from ..files import background
 from ..files.background import Outcome
-from ..files.names import is_url, path_of, shown
+from ..files.names import identity_of, is_url, path_of, shown
 from ..files.places import Place
 from ..files.reading import opened
 from ..files.saving import StorageOptions
@@ -25,10 +31,11 @@ from ..formats.torchzip.reader import ZipReader
 from ..into import fill_from
 from ..loading import load_into
 from ..overlap import Optimizers
-from ..snapshots import save_async
-from .folder import KEY, Entry, Folder, Header
+from ..snapshots import Snapshot
+from .folder import KEY, Entry, Folder, Header, name_for
 from .preemption import Preemption
 from .ranks import Ranks, is_distributed
+from .rotation import Rotation
 from .state import State, captured, checked, resume
 
 
@@ -52,17 +59,24 @@ class Checkpoints:
     ) -> None:
         if (name := path_of(folder)) is None:
             raise TypeError(f"folder is a {type(folder).__name__}. Pass a path or a URL.")
-        self._keep = None if keep is None else _at_least(1, "keep", keep)
-        self._keep_best = _at_least(0, "keep_best", keep_best)
         self._place = Place(name if is_url(name) else os.path.abspath(name), storage_options)
-        self._folder, self._serial = Folder(self._place), 0
-        self._ranks, self._writers = Ranks(), Ranks()  # for the caller, and for the background
-        self._pending: list[Outcome] = []
+        self._folder = Folder(self._place)
+        keep = None if keep is None else _at_least(1, "keep", keep)
+        self._rotation = Rotation(self._folder, keep, _at_least(0, "keep_best", keep_best))
+        self._is_joint = is_distributed()
+        self._groups: tuple[Ranks, Ranks] | None = None
+        self._pending: dict[Outcome, int] = {}  # with the step of each
         self._process = os.getpid()
-        self._signalled: list[bool] = []
+        self._signalled: list[int] = []
         self._handlers: list[Preemption] = []
         self._is_checked = False
-        self._latest: Header | None = None  # what was last saved or restored
+        self._latest: Header | None = None  # what was last saved with success, or restored
+        self._connect()
+
+    def _connect(self) -> tuple[Ranks, Ranks]:
+        """The ranks for the caller and for the background, made anew after a `with` block."""
+        self._groups = self._groups or (Ranks(self._is_joint), Ranks(self._is_joint))
+        return self._groups
 
     def save(
         self,
@@ -77,88 +91,99 @@ class Checkpoints:
         `state` is a dict of models, optimizers and whatever else `load_into` takes. The random
         states and any pending gradients go with it. `overlap` is as for `snapshot`.
         """
-        self._check_ranks()
+        ranks = self._meet("save")
         state, step = checked(state), _at_least(0, "step", step)
         value = None if loss is None else float(getattr(loss, "item", lambda: loss)())
-        outcome = Outcome()
-        outcome.set_running_or_notify_cancel()
-        start = self._start_sharded if self._ranks.group else self._start_file
-        writing, finish = start(state, step, value, overlap)
-
-        def end(_: object) -> None:
-            try:
-                writing.result()
-                finish()
-            except BaseException as error:
-                outcome.fail(self._place.path, error)
-            else:
-                outcome.set_result(None)
-
-        writing.add_done_callback(end)  # on the writing thread, before any later save
+        # Under torch.distributed each pending save would hold a rank's whole state.
+        if self._is_joint or step in (*self._pending.values(), self._latest and self._latest.step):
+            self._block()
+        header = self._admit(step, value, ranks)
+        capture = self._capture_sharded if self._is_joint else self._capture_file
+        path = identity_of((self._place / name_for(step, self._is_joint)).path)
+        outcome = background.queue.submit(
+            path, lambda: capture(state, header, overlap), can_cancel=False
+        )
         try:  # only now, so that an earlier failure does not cost this save too
             self._raise_unseen()
         finally:
-            self._pending.append(outcome)
+            self._pending[outcome] = step
         return outcome
 
-    def _check_ranks(self) -> None:
-        if not self._ranks.group and is_distributed() and dist.get_world_size() > 1:
+    def _meet(self, call: str) -> Ranks:
+        if not self._is_joint and is_distributed() and dist.get_world_size() > 1:
             raise RuntimeError(
                 "this Checkpoints was made before the process group, so the ranks would overwrite "
-                "each other's file. Make it on every rank, after init_process_group."
+                "each other's file. Make it on every rank, after init_process_group: every rank "
+                f"has to call {call}."
             )
+        ranks, _ = self._connect()
+        ranks.meet(call)
+        return ranks
 
-    def _new_entry(self, step: int, loss: float | None) -> Entry:
-        if loss is None and self._latest and self._latest.step == step:  # it may be the best
-            loss = self._latest.loss
-        entry = self._folder.new_entry(step, loss, bool(self._ranks.group), self._serial + 1)
-        assert entry.header
-        self._serial, self._latest = entry.header.serial, entry.header
-        return entry
-
-    def _start_file(
-        self, state: State, step: int, loss: float | None, overlap: Optimizers
-    ) -> tuple[Future[Any], Callable[[], object]]:
-        entry, dicts = self._new_entry(step, loss), captured(state)
-        assert entry.header
-        dicts[KEY]["header"] = entry.header.stored()
-        path, options = self._place / entry.name
-
-        def finish() -> None:
-            self._folder.prune(entry, self._keep, self._keep_best)
-            self._warn_if_it_needs_trust(path)
-
-        how: dict[str, Any] = {"fsync": True, "overlap": overlap, "storage_options": options}
-        return save_async(dicts, path, checksum=True, **how), finish
-
-    def _start_sharded(
-        self, state: State, step: int, loss: float | None, overlap: Optimizers
-    ) -> tuple[Future[Any], Callable[[], object]]:
-        from . import sharded  # importing DCP takes a second
-
-        self._block()  # the background has one process group
-        tensors: dict[str, Any] = {}
-
-        def prepare() -> tuple[int, float | None]:
-            flat, outline = sharded.flattened(state, captured(state), self._ranks)
-            tensors.update(flat)
-            self._warn_if_it_needs_trust(outline)
-            return step, loss
-
-        steps, losses = zip(*self._ranks.each(prepare))
+    def _admit(self, step: int, loss: float | None, ranks: Ranks) -> Header:
+        steps, losses = zip(*ranks.each(lambda: (step, loss)))
         if len(set(steps)) > 1:
             raise ValueError(f"the ranks are saving different steps: {list(steps)}.")
-        given = [each for each in losses if each is not None]
-        mean = sum(given) / len(given) if given else None
-        entry = self._ranks.first(lambda: self._new_entry(step, mean))
-        files = sharded.Files(self._place / entry.name)
+        if given := [each for each in losses if each is not None]:
+            loss = sum(given) / len(given)
+        elif self._latest and self._latest.step == step:  # it may be the best
+            loss = self._latest.loss
+        return ranks.first(lambda: self._rotation.admit(step, loss))
 
-        def commit() -> None:
-            marked = self._folder.mark(entry, metadata_crc=files.metadata_crc)
-            self._folder.prune(marked, self._keep, self._keep_best)
+    def _capture_file(
+        self, state: State, header: Header, overlap: Optimizers
+    ) -> Callable[[], None]:
+        dicts = captured(state)
+        dicts[KEY]["header"] = header.stored()
+        snapshot = Snapshot(dicts, overlap=overlap)
 
-        writing = sharded.start(tensors, files, self._writers, overlap)
-        return writing, lambda: self._writers.first(commit)
+        def write() -> None:
+            with snapshot:
+                entry = self._rotation.begin(header, is_sharded=False)
+                path, options = self._place / entry.name
+                snapshot.save(path, checksum=True, fsync=True, storage_options=options)
+            self._latest = header
+            self._rotation.finish(entry)
+            self._warn_if_it_needs_trust(path)
+
+        return functools.partial(contextvars.copy_context().run, write)  # with torch's settings
+
+    def _capture_sharded(
+        self, state: State, header: Header, overlap: Optimizers
+    ) -> Callable[[], None]:
+        from . import sharded  # importing DCP takes a second
+
+        ranks, writers = self._connect()
+        snapshots: list[Snapshot] = []
+        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+        def capture() -> None:
+            tensors, outline = sharded.flattened(state, captured(state), ranks)
+            self._warn_if_it_needs_trust(outline)
+            snapshots.append(Snapshot(tensors, pickle, pickle.HIGHEST_PROTOCOL, overlap=overlap))
+
+        def begin() -> Entry:
+            entry = self._rotation.begin(header, is_sharded=True)
+            (self._place / entry.name).make_folder()
+            self._folder.mark(entry, is_finished=False)
+            return entry
+
+        def write() -> None:
+            if device is not None:  # a thread starts on GPU 0, which is another rank's
+                torch.cuda.set_device(device)
+            with snapshots.pop() as snapshot:
+                entry = writers.first(begin)
+                try:
+                    crc = sharded.write(snapshot, self._place / entry.name, writers)
+                except Exception:
+                    with contextlib.suppress(Exception):
+                        writers.first(lambda: self._folder.remove(entry))
+                    raise
+            writers.first(lambda: self._rotation.finish(self._folder.mark(entry, metadata_crc=crc)))
+            self._latest = header
+
+        ranks.each(capture)
+        return write
 
     def _warn_if_it_needs_trust(self, f: Any) -> None:
         """At a run's first save, and not days later when it has to resume."""
@@ -179,11 +204,11 @@ class Checkpoints:
 
         Returns its step, or None if nothing was ever saved. `weights_only` is as for `load`.
         """
-        self._check_ranks()
+        ranks = self._meet("restore")
         state = checked(state)
         self.wait()
-        entries = self._ranks.first(self._folder.entries)
-        if len(set(self._ranks.each(lambda: step))) > 1:
+        entries = ranks.first(self._folder.entries)
+        if len(set(ranks.each(lambda: step))) > 1:
             raise ValueError("the ranks are restoring different steps.")
         wanted = [entry for entry in entries if step in (None, entry.step)]
         if step is not None and not wanted:
@@ -192,7 +217,7 @@ class Checkpoints:
             raise FileNotFoundError(errno.ENOENT, message, shown(self._place.path))
         problems = []
         for entry in wanted:
-            problem = entry.problem or self._load(state, entry, weights_only)
+            problem = entry.problem or self._load(state, entry, weights_only, ranks)
             if problem:
                 problems.append(problem)
                 continue
@@ -200,8 +225,11 @@ class Checkpoints:
             for problem in dict.fromkeys(problems):
                 warn(f"{problem} The run goes on from step {entry.step}.")
             self._latest = entry.header
+            self._rotation.note_restore(entries, is_restored=True)
             return entry.step
-        if step is None and all(e.header and not e.header.is_finished for e in wanted):
+        was_never_saved = (e.is_foreign or (e.header and not e.header.is_finished) for e in wanted)
+        if step is None and all(was_never_saved):
+            self._rotation.note_restore(entries, is_restored=False)
             for problem in problems:  # an unfinished save never removes a whole one
                 warn(f"{problem} The run starts from the beginning.")
             return None
@@ -210,12 +238,12 @@ class Checkpoints:
             "these away or use another folder:\n" + "\n".join(problems)
         )
 
-    def _load(self, state: State, entry: Entry, weights_only: bool | None) -> str:
+    def _load(self, state: State, entry: Entry, weights_only: bool | None, ranks: Ranks) -> str:
         """Says what is damaged, on any rank. Then the state is as it was."""
         assert entry.header
         place, crc = self._place / entry.name, entry.header.metadata_crc
         target, dicts = {**state, KEY: None}, {}
-        is_direct = not (entry.is_sharded or self._ranks.group)
+        is_direct = not (entry.is_sharded or self._is_joint)
 
         def read() -> str:
             try:
@@ -226,9 +254,9 @@ class Checkpoints:
                 from . import sharded
 
                 if entry.is_sharded:
-                    dicts.update(sharded.read(state, place, crc, self._ranks, weights_only))
+                    dicts.update(sharded.read(state, place, crc, ranks, weights_only))
                 else:
-                    dicts.update(sharded.read_file(state, place, self._ranks, weights_only))
+                    dicts.update(sharded.read_file(state, place, ranks, weights_only))
             except CorruptDataError as error:
                 return str(error)
             return ""
@@ -240,10 +268,10 @@ class Checkpoints:
             state.update(target)
             resume(state, extras)
 
-        if problem := max(self._ranks.each(read)):
+        if problem := max(ranks.each(read)):
             self._folder.note_damage(entry, problem)
         else:
-            self._ranks.each(apply)
+            ranks.each(apply)
         return problem
 
     def steps(self) -> list[int]:
@@ -256,9 +284,7 @@ class Checkpoints:
         step = _at_least(0, "step", step)
         self._block()
         names = (e.name for e in self._folder.entries() if e.step == step and not e.problem)
-        path = (
-            self._place / next(names, f"step-{step:08d}" + ".pt" * (not self._ranks.group))
-        ).path
+        path = (self._place / next(names, name_for(step, self._is_joint))).path
         return path if is_url(path) else pathlib.Path(path)
 
     def wait(self) -> None:
@@ -268,12 +294,12 @@ class Checkpoints:
 
     def _block(self) -> None:
         if self._process != os.getpid():  # the parent's saves never end in a forked child
-            self._process, self._pending = os.getpid(), []
-        for outcome in self._pending[:]:
+            self._process, self._pending = os.getpid(), {}
+        for outcome in list(self._pending):
             Future.exception(outcome)  # through the base class, so that it stays unseen
 
     def _raise_unseen(self) -> None:
-        self._pending = [each for each in self._pending if not each.done() or each.is_unseen()]
+        self._pending = {o: s for o, s in self._pending.items() if not o.done() or o.is_unseen()}
         for outcome in self._pending:
             if outcome.done() and outcome.is_unseen():
                 outcome.result()
@@ -281,10 +307,10 @@ class Checkpoints:
     @property
     def preempted(self) -> bool:
         """Whether SIGTERM has come inside the `with` block, to this or any other rank."""
-        return self._ranks.any(bool(self._signalled))
+        return self._connect()[0].meet("preempted", bool(self._signalled))
 
     def __enter__(self) -> Checkpoints:
-        self._handlers.append(Preemption(self._signalled))
+        self._handlers.append(Preemption([signal.SIGTERM], self._signalled))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -292,6 +318,14 @@ class Checkpoints:
             self.wait()
         finally:
             self._handlers.pop().undo()
+            if not self._handlers and all(outcome.done() for outcome in self._pending):
+                self._finish()
+
+    def _finish(self) -> None:
+        self._rotation.release()
+        groups, self._groups = self._groups or (), None
+        for ranks in groups:
+            ranks.close()
 
 
 def _at_least(least: int, name: str, value: Any) -> int:

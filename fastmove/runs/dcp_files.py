@@ -39,8 +39,9 @@ class Files(FileSystem):
 
     metadata_crc: int | None = None  # on the rank that writes it
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    def __init__(self, place: Place, size: int) -> None:
+        """`size` is roughly that of this rank's data."""
+        self._place, self._size = place, size
 
     def writer(self) -> FileSystemWriter:
         # To copy ahead, it would initialise a GPU. It gets no path, which it would store.
@@ -51,7 +52,8 @@ class Files(FileSystem):
     @contextlib.contextmanager
     def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
         name = path.removesuffix(".tmp")
-        with Target((self._place / name).path, True, self._place.options).opened() as file:
+        target = Target((self._place / name).path, True, self._place.options)
+        with target.opened(0 if name == METADATA else self._size) as file:
             yield (stream := _Stream(file, name == METADATA))
         self.metadata_crc = stream.crc
 

@@ -1,4 +1,4 @@
-"""The checkpoints in a run's folder: which there are, which is newest, and which may go.
+"""The checkpoints in a run's folder: which there are, and which is newest.
 
 Each carries a header, and nothing else is kept about it. Only a header proves that it is ours.
 """
@@ -6,14 +6,16 @@ Each carries a header, and nothing else is kept about it. Only a header proves t
 from __future__ import annotations
 
 import math
-import pickle
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..checkpoint import save
-from ..errors import CorruptDataError, warn
+from ..errors import CorruptDataError
 from ..files.names import shown
 from ..files.places import Place
+from ..files.reading import opened
+from ..formats.torchzip.layout import LOCAL_MAGIC
 from ..loading import load
 
 KEY = "_fastmove"  # in a checkpoint, beside the keys of the state
@@ -22,6 +24,8 @@ METADATA = ".metadata"
 _VERSION = 1
 _NAME = re.compile(r"step-(\d{8,})(?:-\d+)?(\.pt)?")
 _SHARDED = re.compile(r"__\d+_\d+\.distcp|\.metadata|\.fastmove-.*\.tmp(\.keep)?")
+
+Identity = tuple[str, int | None]
 
 
 class Header(NamedTuple):
@@ -43,38 +47,49 @@ class Entry(NamedTuple):
     header: Header | None
     problem: str = ""  # why it cannot be restored
     is_foreign: bool = False  # it is whole, and someone else's
+    is_damaged: bool = False  # too much so to tell whose it is
+    is_link: bool = False  # what it leads to may be restored, but is not the folder's to change
+
+    @property
+    def identity(self) -> Identity:
+        """Headers cannot be compared instead, because a loss may be NaN."""
+        return self.name, self.header.serial if self.header else None
+
+    @property
+    def loss(self) -> float | None:
+        return self.header.loss if self.header else None
 
     @property
     def is_sharded(self) -> bool:
         return not self.name.endswith(".pt")
 
 
+def name_for(step: int, is_sharded: bool, number: int | None = None) -> str:
+    return f"step-{step:08d}{'' if number is None else f'-{number}'}{'' if is_sharded else '.pt'}"
+
+
 class Folder:
     def __init__(self, place: Place) -> None:
         self.place = place
-        # Reading a file's header takes as long as going through its pickle.
-        self._known: dict[str, tuple[object, Entry]] = {}
-        self._damaged: dict[tuple[str, Header | None], str] = {}
+        self._known: dict[str, tuple[object, Entry]] = {}  # with the version of its file
+        self._damaged: dict[Identity, str] = {}
 
-    def entries(self, written: Entry | None = None) -> list[Entry]:
-        """Best to resume from first. That is the last one written, unless the run has since gone
-        back to an earlier step: what it has left behind comes after all the others."""
+    def entries(self) -> list[Entry]:
+        """All that are there now, `in_order`."""
         known = {}
         for name, version in self.place.versions().items():
-            if not (match := _NAME.fullmatch(name)):
-                continue
             seen, entry = self._known.get(name, (None, None))
-            if written and name == written.name:
-                entry = written
-            elif entry is None or seen != version or entry.is_sharded:
-                entry = self._read(Entry(name, int(match[1]), None))
+            if entry is None or seen != version or entry.is_sharded:
+                entry = self.read(name)
             if entry:
                 known[name] = version, entry
         self._known = known
-        found = [
-            e._replace(problem=self._damaged.get((e.name, e.header), e.problem))
-            for _, e in known.values()
-        ]
+        return self.in_order(entry for _, entry in known.values())
+
+    def in_order(self, entries: Iterable[Entry]) -> list[Entry]:
+        """Best to resume from first. That is the last one written, unless the run has since gone
+        back to an earlier step: what it has left behind comes after all the others."""
+        found = [e._replace(problem=self._damaged.get(e.identity, e.problem)) for e in entries]
         found.sort(key=lambda e: (e.header.serial if e.header else 0, e.step), reverse=True)
         current, left_behind, lowest = list[Entry](), list[Entry](), math.inf
         for entry in found:
@@ -82,50 +97,43 @@ class Folder:
             lowest = lowest if entry.problem else min(lowest, entry.step)
         return current + left_behind
 
-    def _read(self, entry: Entry) -> Entry | None:
-        """None if it is not there after all."""
-        place = self.place / entry.name
-        name, file = shown(place.path), place / MARK if entry.is_sharded else place
-        foreign = entry._replace(problem=f"{name} was not written by Checkpoints.", is_foreign=True)
+    def read(self, name: str) -> Entry | None:
+        """What has that name now. None if nothing has, or if it is no checkpoint's name."""
+        if not (match := _NAME.fullmatch(name)):
+            return None
+        place = self.place / name
+        entry = Entry(name, int(match[1]), None, is_link=place.is_link())
+        title, file = shown(place.path), place / MARK if entry.is_sharded else place
+        foreign = entry._replace(
+            problem=f"{title} was not written by Checkpoints.", is_foreign=True
+        )
         try:
-            stored = load(file.path, select=(KEY, "header"), storage_options=place.options)
+            stored = load(file.path, select=(KEY, "header"), storage_options=file.options)
             if stored.pop("version") > _VERSION:
-                return foreign._replace(problem=f"{name} needs a newer fastmove. Upgrade it.")
+                return entry._replace(problem=f"{title} needs a newer fastmove. Upgrade it.")
             header = Header(**stored)
         except FileNotFoundError:
             others = entry.is_sharded and any(n[0] != "." for n in place.versions())
-            return foreign if others else None
+            return foreign if others or entry.is_link else None
         except CorruptDataError as error:
-            return entry._replace(problem=str(error))
-        except (NotADirectoryError, IsADirectoryError, LookupError, TypeError, AttributeError):
+            is_damaged = _began_as_a_zip(file)
+            return entry._replace(problem=str(error), is_damaged=True) if is_damaged else foreign
+        except PermissionError as error:
+            return entry._replace(problem=f"{title} cannot be read: {error.strerror}.")
+        except (NotADirectoryError, IsADirectoryError):
             return foreign
-        except pickle.UnpicklingError:
+        except (OSError, MemoryError):  # these say nothing about the file
+            raise
+        except Exception:  # a stranger's file may fail in any way
             return foreign
         if header.step != entry.step:  # a copy that somebody made
             return foreign
-        problem = "" if header.is_finished else f"{name} was never finished."
+        problem = "" if header.is_finished else f"{title} was never finished."
         return entry._replace(header=header, problem=problem)
 
     def note_damage(self, entry: Entry, problem: str) -> None:
         """So that it does not take the place of a whole one."""
-        self._damaged[entry.name, entry.header] = problem
-
-    def new_entry(self, step: int, loss: float | None, is_sharded: bool, least: int) -> Entry:
-        """A file can take the name of its step's last one, which stays until it is replaced."""
-        self.place.make_folder()
-        entries = self.entries()
-        serial = max([least, *(e.header.serial + 1 for e in entries if e.header)])
-        stem, suffix = f"step-{step:08d}", "" if is_sharded else ".pt"
-        taken = next((e for e in entries if e.name == stem + suffix), None)
-        if taken and taken.header and not taken.header.is_finished:
-            self._remove(taken)
-        elif taken and (taken.is_foreign or is_sharded):
-            stem += f"-{serial}"
-        entry = Entry(stem + suffix, step, Header(step, serial, loss))
-        if is_sharded:
-            (self.place / entry.name).make_folder()
-            self.mark(entry, is_finished=False)
-        return entry
+        self._damaged[entry.identity] = problem
 
     def mark(self, entry: Entry, **changes: Any) -> Entry:
         assert entry.header
@@ -135,26 +143,7 @@ class Folder:
         )
         return entry._replace(header=header)
 
-    def prune(self, written: Entry, keep: int | None, keep_best: int) -> None:
-        """Call it once `written` is safely there."""
-        assert written.header
-        last = written.header.serial
-        own = [(e, e.header) for e in self.entries(written) if e.header and e.header.serial <= last]
-        whole: dict[int, tuple[Entry, Header]] = {}
-        for entry, header in own:
-            if not entry.problem:
-                whole.setdefault(entry.step, (entry, header))
-        losses = {e: h.loss for e, h in whole.values() if h.loss is not None and h.loss < math.inf}
-        kept = {e for e, _ in list(whole.values())[:keep]}
-        kept.update(sorted(losses, key=losses.__getitem__)[:keep_best])
-        for entry, _ in own:
-            try:
-                if entry not in kept:
-                    self._remove(entry)
-            except OSError as error:
-                warn(f"cannot remove the old checkpoint {entry.name}, so it stays: {error}")
-
-    def _remove(self, entry: Entry) -> None:
+    def remove(self, entry: Entry) -> None:
         place = self.place / entry.name
         if not entry.is_sharded:
             return place.remove()
@@ -162,3 +151,9 @@ class Folder:
         for name in (*filter(_SHARDED.fullmatch, sorted(place.versions())), MARK):
             (place / name).remove()
         return place.remove_folder()
+
+
+def _began_as_a_zip(file: Place) -> bool:
+    """A crash can leave a file empty, or full of zeros."""
+    with opened(file.path, file.options) as source:
+        return LOCAL_MAGIC.startswith(bytes(source.read(len(LOCAL_MAGIC))).strip(b"\0"))

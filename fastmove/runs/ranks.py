@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import datetime
+import os
 import pickle
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -11,25 +15,53 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 
+_CALLS = ("Checkpoints()", "save", "restore", "preempted")  # those that every rank has to make
+_EVERY_RANK = (
+    "Every rank has to call it, so do not put it under `if rank == 0`. Checkpoints decides by "
+    "itself what each rank writes."
+)
+
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
 class Ranks:
-    """Making one, and each of its methods, is a collective call. It has a gloo group of its own,
-    so that it neither waits for a GPU nor gets between the collectives of training."""
+    """Making one, and each of its methods but `close`, is a collective call. It has a gloo group of
+    its own, so that it neither waits for a GPU nor gets between the collectives of training."""
 
-    def __init__(self) -> None:
-        self.group: Any = dist.new_group(backend="gloo") if is_distributed() else None
-        self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if self.group else (0, 1)
+    def __init__(self, is_joint: bool) -> None:
+        self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if is_joint else (0, 1)
+        self.group: Any = None
+        if is_joint:
+            with _awaiting_others(_CALLS[0]):
+                self.group = dist.new_group(backend="gloo", timeout=_default_timeout())
+            self._destroy = weakref.finalize(self, _destroy, self.group, os.getpid())
+            self._destroy.atexit = False
+            self.meet(_CALLS[0])  # so that no rank closes it while another is still connecting
 
-    def any(self, flag: bool) -> bool:
+    def close(self) -> None:
+        """A rank that is still waiting for this one then gets an error."""
+        if self.group:
+            self.group = None
+            self._destroy()
+
+    def meet(self, call: str, flag: bool = False) -> bool:
+        """Checks that all ranks are making this call. Returns whether any has set the flag.
+
+        Every call starts with this one kind of message, because gloo aborts the process if
+        collectives of different sizes meet.
+        """
         if not self.group:
             return flag
-        count = torch.tensor(int(flag), device="cpu")
-        dist.all_reduce(count, group=self.group)
-        return bool(count)
+        counts = torch.tensor([flag, *(call == each for each in _CALLS)], device="cpu").int()
+        with _awaiting_others(call):
+            dist.all_reduce(counts, group=self.group)
+        flags, *callers = counts.tolist()
+        if self.count not in callers:
+            found = ", ".join(f"{n} called {each}" for each, n in zip(_CALLS, callers) if n)
+            raise RuntimeError(f"the ranks disagree: {found}. {_EVERY_RANK}")
+        return bool(flags)
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If it fails on any of them, all raise."""
@@ -55,6 +87,29 @@ class Ranks:
         outcomes: list[Any] = [None] * self.count
         dist.all_gather_object(outcomes, outcome, self.group)
         return outcomes
+
+
+@contextlib.contextmanager
+def _awaiting_others(call: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"another rank did not come to {call} in time, or has ended. {_EVERY_RANK}"
+        ) from error
+
+
+def _default_timeout() -> datetime.timedelta | None:
+    """What `init_process_group` was given, which a new group does not inherit."""
+    world: Any = dist.group.WORLD
+    options = getattr(world._get_backend(world._device_types[0]), "options", None)
+    return options._timeout if options else None  # another vendor's back end may have none
+
+
+def _destroy(group: Any, process: int) -> None:
+    if os.getpid() == process:
+        with contextlib.suppress(ValueError):  # it has gone with the default group
+            dist.destroy_process_group(group)
 
 
 def _sendable(error: Exception) -> Exception:

@@ -14,12 +14,12 @@ import collections
 import copy
 import io
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.state_dict_saver import async_save
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.state_dict_saver import save as save_with_dcp
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -27,18 +27,15 @@ from ..checkpoint import save
 from ..errors import warn
 from ..files.names import shown
 from ..files.places import Place
-from ..integrations.distributed import SnapshotStager
 from ..into.names import bare
 from ..loading import load
-from ..overlap import Optimizers
+from ..snapshots import Snapshot
 from ..tensors.placement import Placement
 from ..transfer.buffers import view_of
 from .dcp_files import Files, read_metadata, read_tensors
 from .folder import KEY
 from .ranks import Ranks
 from .state import Path, State, dotted, parameters, parts, state_dicts, stepped_by
-
-__all__ = ["Files", "flattened", "read", "read_file", "start"]
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -126,16 +123,21 @@ def flattened(
     return tensors, file
 
 
-def start(
-    tensors: dict[str, torch.Tensor], files: Files, ranks: Ranks, overlap: Optimizers
-) -> Future[Any]:
-    saving: Any = async_save(
-        tensors,
-        storage_writer=files.writer(),
-        process_group=ranks.group,
-        async_stager=SnapshotStager(overlap=overlap),  # type: ignore[abstract]
-    )
-    return saving.upload_completion
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def write(snapshot: Snapshot, place: Place, ranks: Ranks) -> int | None:
+    """Saves a snapshot of what `flattened` gave. Returns the CRC of the metadata, on rank 0."""
+    tensors: dict[str, torch.Tensor] = {}
+    ranks.each(lambda: tensors.update(snapshot._staged()))
+    files = Files(place, sum(_local(tensor).nbytes for tensor in tensors.values()))
+    try:
+        save_with_dcp(tensors, storage_writer=files.writer(), process_group=ranks.group)
+    except CheckpointException as error:  # which is no Exception, and holds every rank's
+        rank, (failure, _) = min(error.failures.items())
+        raise failure from RuntimeError(f"this happened on rank {rank}")
+    return files.metadata_crc
 
 
 def read(

@@ -152,6 +152,7 @@ def _undo_casts(state: State, uncast: Mapping[str, Any]) -> None:
 def captured(state: State) -> dict[Any, Any]:
     """The tensors are the live ones."""
     dicts = {key: state_dicts(value) for key, value in state.items()}
+    _refuse_without_data(dicts)
     named = parameters(state)
     pending = {name: _pending_in(record) for name, record in _unreduced(state).items()}
     sums = {name: group._partial_reduce_output for name, group in _half_reduced(state).items()}
@@ -164,6 +165,22 @@ def captured(state: State) -> dict[Any, Any]:
         "random": _random_states({p.device for p in named.values()}),
     }
     return dicts
+
+
+def _refuse_without_data(dicts: dict[Any, Any]) -> None:
+    waiting: list[tuple[Path, Any]] = [((), dicts)]
+    seen = set()
+    while waiting:
+        path, value = waiting.pop()
+        if isinstance(value, torch.Tensor) and value.is_meta:
+            raise ValueError(
+                f"{dotted(path)} is on the meta device and has no data, so this checkpoint could "
+                "not be restored. If the weights are offloaded, gather them before saving."
+            )
+        if isinstance(value, (Mapping, list, tuple)) and id(value) not in seen:
+            seen.add(id(value))
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            waiting += (((*path, key), item) for key, item in items)
 
 
 def resume(state: State, extras: Mapping[str, Any]) -> None:

@@ -107,16 +107,17 @@ class HostCopy:
         if self._capture is not None:
             self._capture.hold_back(engine.current_streams(self._devices))
 
-    def shareable(self) -> set[int]:
+    def shareable(self, with_children: bool) -> set[int]:
         """The numbers of the copies that can serve as the memory of ordinary CPU tensors.
 
-        A pinned one has to be there in a forked child, which this arranges if it can, and has to
-        lie within one registration, or torch could not copy it to a device.
+        A pinned one has to lie within one registration, or torch could not copy it to a device.
+        `with_children`, it has to be there in a forked child too, which this arranges if it can.
+        Each fork then copies all of it.
         """
         numbers, capture = {i for i, size in enumerate(self._sizes) if size}, self._capture
         if capture is None:
             return numbers
-        passed = capture.pass_to_children()
+        passed = not with_children or capture.pass_to_children()
         return numbers - {
             i
             for i in self._pinned

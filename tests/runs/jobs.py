@@ -4,6 +4,7 @@ Call these from a new interpreter that has not computed anything.
 """
 
 import contextlib
+import datetime
 import io
 import itertools
 import os
@@ -26,13 +27,28 @@ from fastmove import _system
 KILLED = "killed"
 
 
-def forked(work, count=None):
+def exit_code_of(scenario, folder, options):
+    """Plays it in a child, whose output goes to a file beside the folder."""
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    try:
+        log = os.open(folder.with_suffix(".log"), os.O_WRONLY | os.O_CREAT)
+        os.dup2(log, 1), os.dup2(log, 2)
+        signal.alarm(500)
+        scenario(folder, **options)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def forked(work, count=None, seconds=120):
     """Each rank's result, or KILLED. With a count they form a process group, on loopback."""
     with tempfile.TemporaryDirectory() as folder:
         children = set()
         for rank in range(count or 1):
             if not (pid := os.fork()):
-                _child(work, Path(folder), rank, count)
+                _child(work, Path(folder), rank, count, seconds)
             children.add(pid)
         codes = []
         while children:
@@ -48,7 +64,7 @@ def forked(work, count=None):
         return [pickle.loads((Path(folder) / str(r)).read_bytes()) for r in range(count or 1)]
 
 
-def _child(work, folder, rank, count):
+def _child(work, folder, rank, count, seconds):
     global _folder
     _folder = folder
     try:
@@ -57,7 +73,10 @@ def _child(work, folder, rank, count):
         if count:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             store = dist.FileStore(str(folder / "store"), count)
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=count)
+            timeout = datetime.timedelta(seconds=seconds)
+            dist.init_process_group(
+                "gloo", store=store, rank=rank, world_size=count, timeout=timeout
+            )
         (folder / str(rank)).write_bytes(pickle.dumps(work()))
         if count:
             dist.barrier()

@@ -1,9 +1,16 @@
 """Runs in several processes. test_processes.py calls each scenario with a folder."""
 
 import contextlib
+import errno
 import functools
+import gc
+import multiprocessing
 import os
 import runpy
+import signal
+import subprocess
+import threading
+import time
 
 import pytest
 import torch
@@ -15,6 +22,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import fastmove
+from fastmove import _system
 
 from ..support import ROOT, quiet
 from .jobs import forked, printed, through_kills
@@ -180,6 +188,129 @@ def ranks_agree(folder):
             checkpoints.restore({**state, **({"more": nn.ReLU()} if rank else {})}, 4)
 
     forked(work, 2)
+
+
+def a_save_on_one_rank_alone_is_an_error(folder):
+    """Whatever the others do meanwhile."""
+
+    def work():
+        rank, state = dist.get_rank(), {"w": torch.ones(2)}
+        with fastmove.Checkpoints(folder) as checkpoints:
+            with pytest.raises(
+                RuntimeError, match=r"1 called save, 1 called preempted.*Every rank"
+            ):
+                checkpoints.preempted if rank else checkpoints.save(state, 1)
+            checkpoints.save(state, 2).result()
+            if rank == 0:  # and the other leaves the block
+                with pytest.raises(RuntimeError, match="Every rank has to call it"):
+                    checkpoints.save(state, 3)
+        assert checkpoints.steps() == [2] and not checkpoints.preempted
+
+    def with_the_other_busy():
+        checkpoints = fastmove.Checkpoints(folder)
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError, match="Every rank has to call it"):
+                checkpoints.save({"w": torch.ones(2)}, 3)
+            (folder / "raised").touch()
+        while not (folder / "raised").exists():
+            time.sleep(0.05)
+
+    forked(work, 2)
+    forked(with_the_other_busy, 2, seconds=3)
+
+
+def finished_runs_leave_nothing_open(folder):
+    def work():
+        counts = []
+        for step in range(8):
+            checkpoints = fastmove.Checkpoints(folder)
+            with checkpoints if step % 2 else contextlib.nullcontext():
+                checkpoints.save({"w": torch.ones(2)}, step).result()
+            del checkpoints
+            for thread in threading.enumerate():
+                assert thread.name in ("MainThread", "fastmove-save")
+                thread.name == "MainThread" or thread.join()
+            gc.collect()
+            counts.append(len(os.listdir("/proc/self/fd")))
+        assert max(counts[1:]) == counts[1], counts
+
+    forked(work, 2)
+
+
+def a_failure_on_one_rank_leaves_the_folder_as_it_was(folder):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "full")
+
+    def work():
+        with fastmove.Checkpoints(folder, keep=1) as checkpoints:
+            checkpoints.save({"w": torch.ones(2)}, 1).result()
+            with pytest.raises(ValueError, match="meta device"):
+                checkpoints.save({"w": torch.ones(2, device=("cpu", "meta")[dist.get_rank()])}, 2)
+            if dist.get_rank():
+                _system.sync = full
+            with pytest.raises(OSError, match="full"):
+                checkpoints.save({"w": torch.ones(2)}, 2).result()
+        assert os.listdir(folder) == ["step-00000001"]
+        with pytest.raises(RuntimeError, match="call restore"):
+            fastmove.Checkpoints(folder).save({"w": torch.ones(2)}, 0)
+
+    forked(work, 2)
+
+
+def a_signal_to_the_whole_job_ends_in_a_checkpoint(folder):
+    class Slow(torch.utils.data.Dataset):
+        def __len__(self):
+            return 1000
+
+        def __getitem__(self, index):
+            if index == 4:  # from another process, while the loop waits for this batch
+                subprocess.run(["sh", "-c", "sleep 0.3; kill -TERM 0; sleep 0.3"])
+            return index
+
+    def work(is_persistent):
+        os.setpgrp()
+        loader = torch.utils.data.DataLoader(
+            Slow(), num_workers=2, persistent_workers=is_persistent
+        )
+        with fastmove.Checkpoints(folder / str(is_persistent)) as checkpoints:
+            (logger := multiprocessing.get_context("fork").Process(target=signal.pause)).start()
+            for step, _ in enumerate(loader, 1):
+                if checkpoints.preempted:
+                    checkpoints.save({"step": step}, step)
+                    break
+            assert logger.is_alive()
+        logger.join()  # as exit does
+        workers = multiprocessing.active_children()
+        for worker in workers:
+            worker.terminate(), worker.join()
+        return checkpoints.steps(), logger.exitcode, [worker.exitcode for worker in workers]
+
+    assert forked(lambda: work(False)) == [([5], -signal.SIGTERM, [])]
+    assert forked(lambda: work(True)) == [([5], -signal.SIGTERM, [0, 0])]
+
+
+def a_run_is_live_until_it_is_killed(folder):
+    def other(saved):
+        checkpoints = fastmove.Checkpoints(folder)
+        checkpoints.save({"w": 0}, 5).result()
+        if not os.fork():  # a worker that outlives it
+            time.sleep(3)
+            os._exit(0)
+        saved.set()
+        signal.pause()
+
+    def steps_after(step):
+        with fastmove.Checkpoints(folder, keep=1) as checkpoints:
+            checkpoints.restore(state := {"w": 0})
+            checkpoints.save(state, step)
+        return checkpoints.steps()
+
+    context = multiprocessing.get_context("fork")
+    (process := context.Process(target=other, args=(saved := context.Event(),))).start()
+    saved.wait()
+    assert steps_after(6) == [5, 6]
+    process.kill(), os.waitpid(process.pid, 0)
+    assert steps_after(7) == [7]
 
 
 def ranks_use_a_url(folder, **options):

@@ -1,14 +1,10 @@
 import errno
 import fractions
-import multiprocessing
 import os
 import pickle
 import random
 import shutil
-import signal
-import time
 
-import fsspec
 import numpy as np
 import pytest
 import torch
@@ -49,8 +45,10 @@ def tiny(value=0.0):
     return {"w": torch.full((64,), float(value))}
 
 
-def saving(folder, *steps, **options):
+def saving(folder, *steps, after=None, **options):
     with Checkpoints(folder, **options) as checkpoints:
+        if after is not None:
+            checkpoints.restore(tiny(), after)
         for step in steps:
             step, loss = step if isinstance(step, tuple) else (step, None)
             checkpoints.save(tiny(step), step, loss=loss)
@@ -65,17 +63,6 @@ def damage_data(path):
 
 def cut(path):
     path.write_bytes(path.read_bytes()[:500])
-
-
-@pytest.fixture(params=["local", "url", "no rename"])
-def folder(request, tmp_path, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.ENOSYS, "no rename")
-
-    if request.param == "no rename":
-        monkeypatch.setattr(os, "replace", refuse)
-    yield f"memory://{tmp_path.name}/run" if request.param == "url" else tmp_path / "new" / "run"
-    fsspec.filesystem("memory").store.clear()
 
 
 @pytest.mark.parametrize("at", [0, 1, 3, 5])
@@ -105,8 +92,8 @@ def test_it_keeps_the_newest_and_the_best_across_restarts(folder):
 
 def test_saves_after_going_back_win_over_the_stale_ones(folder):
     assert saving(folder, 10, 20, 30).restore(state := tiny(), 10) == 10 and state["w"][0] == 10
-    assert saving(folder, 11).restore(state) == 11
-    assert saving(folder, 12).steps() == [10, 11, 12]
+    assert saving(folder, 11, after=10).restore(state) == 11
+    assert saving(folder, 12, after=11).steps() == [10, 11, 12]
     with pytest.raises(FileNotFoundError, match=r"\[10, 11, 12\]"):
         Checkpoints(folder).restore(state, 30)
 
@@ -174,28 +161,6 @@ def test_a_state_that_needs_trust_is_announced_at_the_first_save(tmp_path):
     assert Checkpoints(tmp_path).restore(state, weights_only=False) == 1 and state["ratio"] * 3 == 1
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_sigterm_sets_the_flag_and_reaches_the_earlier_handler(tmp_path):
-    calls = []
-    before = signal.signal(signal.SIGTERM, earlier := lambda *_: calls.append(1))
-    try:
-        with Checkpoints(tmp_path) as checkpoints:
-            assert not checkpoints.preempted
-            signal.raise_signal(signal.SIGTERM)
-            assert checkpoints.preempted and calls == [1]
-        assert signal.getsignal(signal.SIGTERM) is earlier
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        with Checkpoints(tmp_path):
-            context = multiprocessing.get_context("fork")
-            started = context.Event()
-            (worker := context.Process(target=lambda: (started.set(), time.sleep(30)))).start()
-            started.wait()
-            worker.terminate(), worker.join()
-            assert worker.exitcode == -signal.SIGTERM
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
 @pytest.mark.parametrize("options", [{"keep": 0}, {"keep_best": -1}])
 def test_bad_counts_are_refused(tmp_path, options):
     with pytest.raises(ValueError, match="or more"):
@@ -209,14 +174,6 @@ def test_the_stored_samples(step):
     assert Checkpoints(SAMPLES / "run-v1").restore(state, step) == step
     assert model.weight.eq(step).all() and model.weight.grad.eq(1).all()
     assert state["epoch"] == torch.initial_seed() == step
-
-
-@pytest.fixture
-def join(tmp_path):
-    """Starts a process group of one rank."""
-    yield lambda: dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("is_sharded", [False, True])

@@ -1,19 +1,42 @@
 """Runs that are killed, and runs on several ranks."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
 from .. import s3
-from ..support import python
+from ..support import ROOT
 
 pytestmark = pytest.mark.processes
 
-CODE = """
-    import json, pathlib, sys
-    from tests.runs import scenarios
-    getattr(scenarios, sys.argv[1])(pathlib.Path(sys.argv[2]), **json.loads(sys.argv[3]))
+# Importing takes longer than most scenarios, so one interpreter does that and forks for each.
+SERVER = """
+import json, pathlib, sys
+from tests.runs import jobs, scenarios
+for line in sys.stdin:
+    name, folder, options = json.loads(line)
+    print(jobs.exit_code_of(getattr(scenarios, name), pathlib.Path(folder), options), flush=True)
 """
+
+
+@pytest.fixture(scope="module")
+def server():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    env = {**os.environ, "AWS_EC2_METADATA_DISABLED": "true"}
+    with subprocess.Popen([sys.executable, "-c", SERVER], cwd=ROOT, env=env, **pipes) as process:
+        yield process
+
+
+@pytest.fixture
+def play(server, tmp_path):
+    def play(name, **options):
+        print(json.dumps([name, str(tmp_path), options]), file=server.stdin, flush=True)
+        assert server.stdout.readline() == "0\n", tmp_path.with_suffix(".log").read_text()
+
+    return play
 
 
 @pytest.mark.parametrize(
@@ -24,16 +47,21 @@ CODE = """
         "ranks_resume_inside_an_accumulation",
         "another_number_of_ranks_resumes",
         "ranks_agree",
+        "a_save_on_one_rank_alone_is_an_error",
+        "finished_runs_leave_nothing_open",
+        "a_failure_on_one_rank_leaves_the_folder_as_it_was",
+        pytest.param("a_signal_to_the_whole_job_ends_in_a_checkpoint", marks=pytest.mark.linux),
+        pytest.param("a_run_is_live_until_it_is_killed", marks=pytest.mark.linux),
     ],
 )
-def test_scenario(scenario, tmp_path):
+def test_scenario(scenario, play):
     if "kills" in scenario:
         pytest.importorskip("torchdata")
-    python(CODE, scenario, tmp_path, "{}", prelude=False)
+    play(scenario)
 
 
-def test_ranks_use_a_url(tmp_path):
+def test_ranks_use_a_url(play):
     pytest.importorskip("moto")
     pytest.importorskip("s3fs")
     with s3.serving() as options:
-        python(CODE, "ranks_use_a_url", tmp_path, json.dumps(options), prelude=False)
+        play("ranks_use_a_url", **options)
