@@ -13,7 +13,7 @@ from .snapshots import Snapshot, save_async, snapshot
 from .tensors.placement import map_location
 from .transfer.engine import empty_cache
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Checkpoints",
