@@ -114,8 +114,14 @@ def _through_sibling(target: Entry, turn: Turn, staged: Entry, file: Any) -> Ite
         cleanup.callback(staged.discard)
 
         def publish() -> None:
-            with _saying_what_is_left(target, staged.path, cleanup.pop_all) as old:
-                _put_in_place(staged, target, old is not None)
+            new = staged
+            # Some FTP servers hide a name that starts with a dot, and no step could be checked.
+            if not staged.facts_if_any():
+                new = staged.sibling(posixpath.basename(staged.path).lstrip("."))
+                cleanup.callback(new.discard)
+                staged.call(staged.fs.mv, staged.path, new.path)
+            with _saying_what_is_left(target, new.path, cleanup.pop_all) as old:
+                _put_in_place(new, target, old is not None)
 
         with _closing(file, target.call):
             if (target.facts_if_any() or {}).get("type") == "directory":
@@ -172,8 +178,9 @@ def _moved(source: Entry, target: Entry) -> bool:
         if backends.implements(fs, "mv"):
             source.call(fs.mv, source.path, target.path)
         else:  # fsspec's own `mv` does the same, but takes names for patterns
+            old = target.version(target.facts_if_any() or {})  # which may have the same size
             source.call(fs.cp_file, source.path, target.path)
-            if not has_arrived():
+            if not has_arrived() or target.version(target.facts()) == old:
                 return False
             source.discard()
             return True

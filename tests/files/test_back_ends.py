@@ -215,6 +215,13 @@ class Refusing(Plain):
         raise PermissionError(source)
 
 
+class FTP(Renaming):
+    """Some servers list no name that starts with a dot, and `info` comes from the listing."""
+
+    def ls(self, path, detail=True):
+        return [facts for facts in super().ls(path) if "/." not in facts["name"]]
+
+
 class Zonal(Renaming):
     protocol, file_class = "gs", ZonalFile
 
@@ -244,7 +251,7 @@ def mount(tmp_path, monkeypatch):
     return mount
 
 
-KINDS = [Plain, Renaming, WebHDFS, SMB, LostReply, Refusing, Zonal, Azure, Hub]
+KINDS = [Plain, Renaming, WebHDFS, SMB, LostReply, Refusing, FTP, Zonal, Azure, Hub]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -274,6 +281,16 @@ def test_a_failed_overwriting_says_so_and_keeps_the_new_file(mount, kind):
         fastmove.save("new", URL)
     kept = re.search(r"new file is (\S+)", caught.value.strerror)[1]
     assert fastmove.load(kept if kind is Plain else f"mock://{kept}") == "new"
+
+
+def test_a_copy_that_does_nothing_is_noticed_though_the_sizes_are_equal(mount):
+    def cp_file(self, source, target):
+        if target not in self.objects:
+            self.put_bytes(target, self.objects[source][0])
+
+    fs = mount(Plain, cp_file=cp_file)
+    fastmove.save("new", URL)
+    assert fastmove.load(URL) == "new" and list(fs.objects) == ["box/f"]
 
 
 def test_an_interrupt_between_two_renames_brings_the_old_file_back(mount):
