@@ -29,20 +29,29 @@ class Siblings(contextlib.AbstractContextManager["Siblings"]):
         self._opener = opener
         self._open: dict[str, tuple[Source, contextlib.ExitStack]] = {}  # oldest first
         self._closed: dict[str, tuple[object, int, int]] = {}  # its version, and where it stood
+        self._indexes: set[str] = set()  # stay open, since closing one would close its own shards
 
     def source(self, name: str) -> Source:
         """Call it once for a name. The source opens its file again whenever that is needed."""
-        file = _Proxy(lambda: self._opened(name).file)
-        source = _Proxy(lambda: self._opened(name), name=self._opened(name).name, file=file)
-        return cast(Source, source)
+
+        def current() -> Any:
+            return self._opened(name)
+
+        def beside(other: str) -> Source:
+            self._indexes.add(name)
+            return current().beside(other)
+
+        file = _Proxy(lambda: current().file)
+        return cast(Source, _Proxy(current, name=current().name, file=file, beside=beside))
 
     def _opened(self, name: str) -> Source:
         self._open[name] = self._open.pop(name) if name in self._open else self._open_anew(name)
         return self._open[name][0]
 
     def _open_anew(self, name: str) -> tuple[Source, contextlib.ExitStack]:
-        if len(self._open) == _MOST_OPEN:
-            source, files = self._open.pop(oldest := next(iter(self._open)))
+        closable = [other for other in self._open if other not in self._indexes]
+        if len(closable) == _MOST_OPEN:
+            source, files = self._open.pop(oldest := closable[0])
             with files:
                 self._closed[oldest] = source.version, source.position, source.file.tell()
         with contextlib.ExitStack() as files:
@@ -65,7 +74,8 @@ class _Proxy:
     """Asks for the object that it stands for whenever it is used, since that may be a new one."""
 
     def __init__(self, current: Callable[[], Any], **own: Any) -> None:
-        vars(self).update(own, _current=current)
+        self._current = current
+        vars(self).update(own)
 
     def __getattr__(self, attribute: str) -> Any:
         return getattr(self._current(), attribute)
