@@ -38,6 +38,7 @@ NAMES: dict[str, dict[str, str]] = {
         "unchecked_sparse_tensors": "_utils._sparse_tensors_to_validate",
         "check_sparse_tensors": "_utils._validate_loaded_sparse_tensors",
     },
+    "filling a meta tensor": {"swap_contents": "_C._swap_tensor_impl"},
     "the warning about gradient hooks": {
         "backward_hooks": "Tensor._backward_hooks",
         "accumulation_hooks": "Tensor._post_accumulate_grad_hooks",
@@ -75,7 +76,7 @@ NAMES: dict[str, dict[str, str]] = {
 # Attributes of torch's objects, which the rules read or match as strings, by their owner.
 ATTRIBUTES = {
     "module": "_parameters _buffers _modules _is_full_backward_hook _non_persistent_buffers_set "
-    "_version _save_to_state_dict _state_dict_hooks "
+    "_version _save_to_state_dict _state_dict_hooks _forward_pre_hooks "
     "_load_from_state_dict _load_state_dict_pre_hooks _load_state_dict_post_hooks",
     "state dict": "_metadata",
     "compiled module": "_orig_mod",

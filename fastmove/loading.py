@@ -72,6 +72,7 @@ def load_into(
     target: Any,
     f: Any,
     *,
+    map_location: MapLocation = None,
     select: Any = None,
     strict: bool = True,
     atomic: bool = True,
@@ -86,8 +87,12 @@ def load_into(
     A target has `state_dict` and `load_state_dict`, or is a tensor, or is a dict of targets and of
     other values, which are replaced. A mismatch leaves it untouched, and with `atomic` so does a
     damaged file, which is read twice for that.
+
+    Tensors on the meta device are allocated in their own dtype, where `load` with this
+    `map_location` would put the file's. All others stay where they are.
     """
-    options = LoadOptions(placement_for(), _is_restricted(weights_only, None), checksum=checksum)
+    placement = placement_for(map_location)
+    options = LoadOptions(placement, _is_restricted(weights_only, None), checksum=checksum)
     options.select = path_for(select)
     with _reading(f, options, progress, storage_options) as reader:
         return fill(target, reader, options, strict, atomic)

@@ -14,6 +14,7 @@ import torch
 from ..tensors.placement import Placement
 from ..tensors.table import Allocation, Table
 from ..tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View
+from ..transfer.engine import CPU, HOST, Pieces
 from .dtypes import objects_in
 from .outline import Outline
 from .scan import scan
@@ -35,6 +36,13 @@ class Stored(NamedTuple):
     spans: Spans
     number: int
     location: str
+
+    def read(self, checksum: bool) -> torch.UntypedStorage:
+        """A copy on the host."""
+        storage = torch.UntypedStorage(self.spans.sizes[self.number], device=CPU)
+        pieces = Pieces([storage.data_ptr()], [storage.nbytes()], [HOST])
+        self.spans.read([self.number], pieces, checksum)
+        return storage
 
 
 def exposed_keys(graph: bytes) -> set[str] | None:

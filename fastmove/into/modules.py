@@ -7,14 +7,17 @@ straight there. One with hooks or methods of its own, and all below it, gets rea
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from .names import bare, grouped, renames
-from .plan import Pair, Plan, Trial, mismatch, nothing_matches
+from .advice import advice
+from .meta import meta_tensors, not_held
+from .names import bare, grouped, prefixes, renames
+from .plan import Pair, Plan, Slot, Trial, mismatch, nothing_matches
+from .ties import memory_of, tied_entries
 
 _COUNTER = "num_batches_tracked"  # which BatchNorm has had since its version 2
 
@@ -47,15 +50,7 @@ class _Layout:
                 self._enter(child, f"{prefix}{name}.", is_custom)
 
     def is_custom(self, key: str) -> bool:
-        return bool(self.custom) and not self.custom.keys().isdisjoint(_prefixes(key))
-
-
-def _prefixes(key: str) -> Iterator[str]:
-    """Shortest first. No module lies deeper than Python can recurse."""
-    prefix = ""
-    for name in key.split(".", 1000):
-        yield prefix
-        prefix += f"{name}."
+        return bool(self.custom) and not self.custom.keys().isdisjoint(prefixes(key))
 
 
 def _differs(module: Module, method: str, *bases: type) -> bool:
@@ -77,35 +72,38 @@ def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str)
     layout = _Layout(module)
     wanted = layout.tensors | layout.others
     state = _renamed(given, wanted, layout)
+    state.update(tied_entries(wanted, state))
     custom = {key: value for key, value in state.items() if layout.is_custom(key)}
     missing = [k for k in layout.tensors if k not in state and not _is_optional(k, state, layout)]
     extra = (key for key in state if key not in layout.tensors and key not in custom)
-    unexpected = [key for key in extra if layout.vacant.isdisjoint(_prefixes(key))]
+    unexpected = [key for key in extra if layout.vacant.isdisjoint(prefixes(key))]
     odd = [key for key in given if not isinstance(key, str)]
     plan.note(path, [], odd)
     plan.refuse_names(path, [], odd)
 
     # Hooks may rename keys and forgive missing ones, so a mismatch that they can see is not final.
-    used = {prefix for key in custom for prefix in _prefixes(key)} & layout.custom.keys()
+    used = {prefix for key in custom for prefix in prefixes(key)} & layout.custom.keys()
     due = {
-        k: v for k, v in layout.others.items() if plan.strict or not used.isdisjoint(_prefixes(k))
+        k: v for k, v in layout.others.items() if plan.strict or not used.isdisjoint(prefixes(k))
     }
     is_unsure = custom.keys() != due.keys() or any(
         mismatch(key, tensor, custom[key])
         for key, tensor in due.items()
         if isinstance(tensor, torch.Tensor)
     )
+    errors_before = len(plan.errors)
     if any(each._load_state_dict_post_hooks for each in layout.modules.values()):
         is_unsure |= bool(missing or unexpected)
     elif not (custom or wanted.keys() & state.keys()) and (wanted or given):
         plan.errors.append(nothing_matches(path, given, wanted))
     else:
         plan.refuse_names(path, missing, unexpected)
-    for key, tensor in wanted.items():
-        if key in state and key in layout.tensors:
+    if len(plan.errors) > errors_before:
+        plan.errors += advice(wanted, state, path)
+    for key, tensor in layout.tensors.items():
+        if key in state:
             plan.check_tensor(path + key, tensor, state[key])
-        if key in state and isinstance(tensor, torch.Tensor) and tensor.is_meta:
-            plan.check_meta(path + key, state[key])
+    _add_slots(plan, layout, wanted, state, path, is_unsure)
 
     plan.wishes.append((custom, None))
     for each in layout.custom.values():
@@ -117,16 +115,48 @@ def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str)
 
     def load() -> None:
         keywords = {} if plan.strict else {"strict": False}  # an override may not take it
-        result: Any = module.load_state_dict(state, **keywords)
+        try:
+            result: Any = module.load_state_dict(state, **keywords)
+        except RuntimeError as error:
+            if type(error) is not RuntimeError or not (lines := advice(wanted, state, path)):
+                raise
+            raise RuntimeError("\n\t".join([str(error), *lines])) from error
         left, unused = (getattr(result, name, ()) for name in plan.keys._fields)
         if (left and wanted.keys() <= set(left)) or (unused and state.keys() <= set(unused)):
-            raise RuntimeError(nothing_matches(path, given, wanted))
+            lines = [nothing_matches(path, given, wanted), *advice(wanted, state, path)]
+            raise RuntimeError("\n\t".join(lines))
+        _check_filled(plan, wanted, state.keys() - set(left), path)
         plan.note(path, left, unused)
 
     if is_unsure:
         plan.trials.append(Trial(module, list(layout.custom.values()), load))
     else:
         plan.steps[0].append(load)
+
+
+def _add_slots(
+    plan: Plan, layout: _Layout, wanted: dict[str, Any], state: Any, path: str, is_unsure: bool
+) -> None:
+    # A hook may find a meta tensor's entry under another name. Any entry then tells the device,
+    # and `_check_filled` looks afterwards at whether the hook did find one.
+    stand_in = next(filter(plan.has_values, state.values()), None) if is_unsure else None
+    for key, tensor in wanted.items():
+        if key in state and isinstance(tensor, torch.Tensor):
+            plan.slots.append(Slot(path + key, tensor, state[key]))
+    for prefix, module in layout.modules.items():
+        plan.modules.append(module)
+        for name, tensor in meta_tensors(module):
+            if (key := prefix + name) not in state or key not in wanted:
+                entry = stand_in if key in layout.others else None
+                plan.slots.append(Slot(path + key, tensor, entry, is_guess=True))
+
+
+def _check_filled(plan: Plan, wanted: dict[str, Any], loaded: set[str], path: str) -> None:
+    fresh = {k: v for k, v in wanted.items() if isinstance(v, torch.Tensor) and v in plan.fresh}
+    if not fresh.keys() <= loaded:
+        filled = {memory_of(own) for key, own in fresh.items() if key in loaded or own._version}
+        if names := [path + key for key, own in fresh.items() if memory_of(own) not in filled]:
+            raise RuntimeError(not_held(names))
 
 
 def _is_optional(key: str, state: Any, layout: _Layout) -> bool:
@@ -184,7 +214,7 @@ def _moved(
 
 def _for_a_hook(key: str, paths: dict[str, list[str]], layout: _Layout) -> str:
     """A key that the target lacks may be an older name, which the hook of its module knows."""
-    for prefix in reversed(list(_prefixes(key))):
+    for prefix in reversed(list(prefixes(key))):
         if (found := paths.get(bare(prefix))) is not None:
             is_chain = all(found[-1].startswith(path) for path in found)
             is_meant = is_chain and layout.is_custom(found[-1]) and not layout.is_custom(key)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 _WRAPPERS = ("module", "_orig_mod")
@@ -12,6 +12,14 @@ def bare(path: str) -> str:
     """For the path of a module, which is empty or ends with a dot, or else for a key."""
     *modules, last = path.split(".")
     return ".".join([*(name for name in modules if name not in _WRAPPERS), last])
+
+
+def prefixes(key: str) -> Iterator[str]:
+    """Shortest first. No module lies deeper than Python can recurse."""
+    prefix = ""
+    for name in key.split(".", 1000):
+        yield prefix
+        prefix += f"{name}."
 
 
 def grouped(paths: Iterable[Any]) -> dict[str, list[str]]:

@@ -12,11 +12,6 @@ import torch
 from ..formats.deferred import Deferred
 from ..formats.selection import listed
 
-_META = (
-    "is on the meta device, and has no memory to load into. Call to_empty(device=...) on the model "
-    "first, or use model.load_state_dict(fastmove.load(f), assign=True)."
-)
-
 
 class Keys(NamedTuple):
     missing_keys: list[Any]
@@ -42,6 +37,15 @@ class Pair(NamedTuple):
     is_replaced: bool = False  # by `load_state_dict`, which would not write into it
 
 
+class Slot(NamedTuple):
+    """A tensor of the target by its full name, and the checkpoint's entry for it, if any."""
+
+    name: str
+    tensor: torch.Tensor
+    entry: Any = None
+    is_guess: bool = False  # the entry only stands in for one that a hook may find
+
+
 class Trial(NamedTuple):
     """A module whose own code may yet refuse the state."""
 
@@ -54,8 +58,12 @@ class Trial(NamedTuple):
 class Plan:
     deferred: Deferred
     strict: bool
+    fresh: set[torch.Tensor] = field(default_factory=set)  # were on the meta device until now
     errors: list[str] = field(default_factory=list)
     keys: Keys = field(default_factory=lambda: Keys([], []))
+    # All tensors that have an entry or are on the meta device, to be checked against each other.
+    slots: list[Slot] = field(default_factory=list)
+    modules: list[torch.nn.Module] = field(default_factory=list)  # at any depth
     pairs: list[Pair] = field(default_factory=list)  # in the order in which they are written
     # Values that others get to see, and so must be real: on a device, or as `load` gives them.
     wishes: list[tuple[Any, torch.device | None]] = field(default_factory=list)
@@ -79,11 +87,11 @@ class Plan:
         if error := mismatch(name, tensor, value):
             self.errors.append(error)
 
-    def check_meta(self, name: str, value: Any) -> None:
-        """For a tensor of the target that is on the meta device."""
-        has_values = self.deferred.behind(value) or not getattr(value, "is_meta", False)
-        if has_values and not any(_META in error for error in self.errors[-1:]):
-            self.errors.append(f"{name} {_META}")
+    def has_values(self, entry: Any) -> bool:
+        """False for a tensor that was on the meta device when it was saved."""
+        return isinstance(entry, torch.Tensor) and bool(
+            not entry.is_meta or self.deferred.behind(entry)
+        )
 
 
 def mismatch(name: str, tensor: torch.Tensor, value: Any) -> str | None:

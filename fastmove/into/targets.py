@@ -13,7 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .modules import plan_module
 from .names import renames
-from .plan import Pair, Plan, nothing_matches
+from .plan import Pair, Plan, Slot, nothing_matches
+from .ties import tied_entries
 from .training import can_take, loads_in_torchs_way, plan_optimizer
 
 
@@ -87,8 +88,7 @@ def _load_other(plan: Plan, target: Any, given: Any, path: str) -> None:
 
 def _plan_tensor(plan: Plan, tensor: torch.Tensor, given: Any, name: str) -> None:
     plan.check_tensor(name, tensor, given)
-    if tensor.is_meta:
-        plan.check_meta(name, given)
+    plan.slots.append(Slot(name, tensor, given))
     state = {name: given}
     plan.pairs.append(Pair(tensor, state, name))
 
@@ -111,6 +111,7 @@ def _plan_items(
 ) -> None:
     names = renames(given, wanted)
     state = {names.get(key, key): value for key, value in given.items()}
+    state |= tied_entries(wanted, state)
     missing = [key for key in wanted if key not in state]
     unexpected = [key for key in state if key not in wanted]
     targets = {key for key, own in wanted.items() if holds_targets(own)}

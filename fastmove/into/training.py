@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ..errors import warn
 from ..formats.deferred import view_of
-from .plan import Pair, Plan, nothing_matches
+from .plan import Pair, Plan, Slot, nothing_matches
 from .writes import has_layout
 
 # The state of torch's own optimizers that has one element for each of its parameter's.
@@ -42,8 +42,8 @@ def plan_optimizer(plan: Plan, optimizer: Optimizer, given: Mapping[Any, Any], p
         for key, value in state.items():
             if is_torchs and key in _ELEMENTWISE and isinstance(value, torch.Tensor):
                 plan.check_tensor(f"{path}state.{number}.{key}", parameter, value)
-            if parameter.is_meta:
-                plan.check_meta(f"The parameter of {path}state.{number}", value)
+            if parameter.is_meta and plan.has_values(value):
+                plan.slots.append(Slot(f"the parameter of {path}state.{number}", parameter))
             if not (stored := plan.deferred.behind(value)):
                 plan.wishes.append((value, parameter.device))
                 continue

@@ -14,8 +14,9 @@ from ..formats.deferred import Stored, view_of
 from ..formats.spans import Spans, resumed
 from ..tensors.views import CONJUGATE, NEGATIVE, View
 from ..transfer import engine, steady
-from ..transfer.engine import CPU, HOST, Pieces, Progress
+from ..transfer.engine import CPU, Pieces, Progress
 from .plan import Pair, Plan
+from .ties import is_plain
 
 
 class Write(NamedTuple):
@@ -37,7 +38,7 @@ def choose_writes(plan: Plan) -> list[Write]:
             # Entries that replace tensors stay shared, or apart, just as they are in the file.
             and all(not p.is_replaced or len(group) == uses[s] == 1 for p, s in zip(group, stored))
         )
-        if is_direct and stored[-1]:  # of tied tensors, the last one loaded decides
+        if is_direct and stored[-1]:  # the entries of tied tensors are known to agree
             writes.append(Write(group[-1].tensor, stored[-1], view_of(_entry(group[-1]))))
         for pair in group:
             if pair.state is not None and is_direct:
@@ -52,13 +53,7 @@ def _entry(pair: Pair) -> torch.Tensor:
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
-    return (
-        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and not torch.nn.parameter.is_lazy(tensor)
-        and tensor.layout is torch.strided
-        and not (tensor.is_meta or tensor.is_nested)
-        and tensor.numel() > 0
-    )
+    return is_plain(tensor) and not tensor.is_meta and tensor.numel() > 0
 
 
 def _overlapping(pairs: list[Pair]) -> Iterator[list[Pair]]:
@@ -85,13 +80,20 @@ def _overlapping(pairs: list[Pair]) -> Iterator[list[Pair]]:
 def _can_write(tensor: torch.Tensor, entry: torch.Tensor) -> bool:
     """Whether a copy from the entry would do nothing but fill one run of bytes."""
     return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        _copies_in_torchs_way(type(tensor))
         and _has_memory(tensor)
         and tensor.shape == entry.shape
         and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and (torch.is_inference_mode_enabled() or not tensor.is_inference())
         and engine.ordinal(tensor.device) is not None
         and (tensor.is_contiguous() or _is_dense(tensor))
+    )
+
+
+def _copies_in_torchs_way(kind: type[torch.Tensor]) -> bool:
+    return kind is torch.Tensor or (
+        kind.__torch_function__ is torch.nn.Parameter.__torch_function__
+        and kind.copy_ is torch.Tensor.copy_
     )
 
 
@@ -113,20 +115,23 @@ def by_file(writes: list[Write]) -> dict[Spans, list[Write]]:
     return files
 
 
-def write_all(writes: list[Write], checksum: bool, progress: Progress) -> None:
-    """After the work that is queued on the current streams, and complete when it returns."""
+def write_all(writes: list[Write], checksum: bool, progress: Progress) -> int:
+    """After the work that is queued on the current streams, and complete when it returns.
+    Returns the bytes read."""
+    done = 0
     tensors = [write.tensor for write in writes]
     storages = [tensor.untyped_storage() for tensor in tensors]
 
     def work() -> None:
+        nonlocal done
         engine.await_pinned(s for s, tensor in zip(storages, tensors) if tensor.is_cpu)
         torch.autograd.graph.increment_version(tensors)
-        done = 0
         for spans, own in by_file(writes).items():
             _write(spans, own, checksum, resumed(progress, done))
             done += sum(spans.sizes[number] for number in {write.stored.number for write in own})
 
     steady.holding(storages, work)
+    return done
 
 
 def _write(spans: Spans, writes: list[Write], checksum: bool, progress: Progress) -> None:
@@ -149,9 +154,8 @@ def _write(spans: Spans, writes: list[Write], checksum: bool, progress: Progress
             casts.append(Cast(number, start, end, dtypes[0], dtypes[1], address, device))
     spans.read(numbers, whole, checksum, progress)
     read_casts(spans, casts, checksum, resumed(progress, sum(whole.sizes)))
-    for number, own in reordered.items():  # through the host, one storage at a time
-        storage = torch.UntypedStorage(spans.sizes[number], device=CPU)
-        spans.read([number], Pieces([storage.data_ptr()], [storage.nbytes()], [HOST]), checksum)
+    for own in reordered.values():  # through the host, one storage at a time
+        storage = own[0].stored.read(checksum)
         for tensor, _, view in own:
             _copy(tensor.detach(), view.over(storage).detach())
 

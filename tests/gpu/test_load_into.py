@@ -109,3 +109,25 @@ def test_a_new_optimizers_state_goes_straight_to_its_device():
     for ours, theirs in zip(target.state.values(), optimizer.state.values(), strict=True):
         assert ours["exp_avg"].is_cuda and ours["step"].is_cpu
         assert_same({key: value.cpu() for key, value in ours.items()}, theirs)
+
+
+@pytest.mark.parametrize("saved_on", ["cpu", "cuda"])
+def test_a_meta_model_is_allocated_once_on_its_device(saved_on):
+    def make():
+        model = nn.Sequential(nn.Embedding(500, 300), nn.Linear(300, 500))
+        model[1].weight = model[0].weight
+        return model
+
+    source = make().to(saved_on)
+    data = saved(source.state_dict(), fastmove.save)
+    with torch.device("meta"):
+        target, on_the_host = make().half(), make()
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    fastmove.load_into(target, io.BytesIO(data), map_location={"cpu": "cuda"})
+    assert torch.cuda.max_memory_allocated() - before < 1.1 * target[0].weight.nbytes
+    assert target[1].weight is target[0].weight and target[1].weight.is_cuda
+    assert target[1].weight.cpu().equal(source[0].weight.cpu().half())
+    fastmove.load_into(on_the_host, io.BytesIO(data), map_location="cpu")
+    assert_same(on_the_host.state_dict(), source.cpu().state_dict())

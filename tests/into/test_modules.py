@@ -189,13 +189,12 @@ def test_another_dtype_or_stride_is_never_staged_whole(change, atomic, staged):
     assert staged == []
 
 
-def test_views_and_unequal_ties_in_the_file(staged):
+def test_views_in_the_file(staged):
     whole = torch.randn(1_300_000)
     state = {"weight": whole[7 : 7 + 1_200_000].view(1000, 1200), "bias": whole[:1].expand(1000)}
     same_as_torch(lambda: nn.Linear(1200, 1000), state)
     same_as_torch(lambda: nn.Linear(1200, 1000).half(), state)
-    net = same_as_torch(Net, Net().state_dict() | {"head.weight": torch.randn(8, 4)})
-    assert net.head.weight is net.embed.weight and staged == []
+    assert staged == []
 
 
 def test_only_what_other_code_can_see_is_staged(staged):
@@ -368,9 +367,6 @@ def test_loading_nothing_is_an_error(make, state):
 
 def test_wrong_targets_name_the_cure():
     state = Net().state_dict()
-    with torch.device("meta"), pytest.raises(RuntimeError, match="to_empty") as caught:
-        into(Net(), state)
-    assert str(caught.value).count("to_empty") == 1
     with pytest.raises(TypeError, match="file comes second"):
         fastmove.load_into("model.pt", io.BytesIO(saved(state)))
     with pytest.raises(RuntimeError, match=r"has a Net.*state_dict\(\)"):
