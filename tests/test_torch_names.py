@@ -79,7 +79,6 @@ def test_no_private_name_is_used_without_being_listed():
         if path.name not in ("_torch.py", "_moved.py")
     )
     used, own = set(), {"_fastmove_transient", "_hooks", "_optimizer_", "_seconds", "_fastmove"}
-    own.add("_current")  # set through vars(), which the search below does not follow
     for node in (node for path in sources for node in ast.walk(ast.parse(path.read_text()))):
         if isinstance(node, ast.FunctionDef):
             own.add(node.name)

@@ -295,7 +295,9 @@ class Checkpoints:
     def _block(self) -> None:
         if self._process != os.getpid():  # the parent's saves never end in a forked child
             self._process, self._pending = os.getpid(), {}
-        for outcome in list(self._pending):
+        for outcome, step in list(self._pending.items()):
+            # In a future's callback this is the writing thread, and the queue lets it do the work.
+            background.queue.wait_for((self._place / name_for(step, self._is_joint)).path)
             Future.exception(outcome)  # through the base class, so that it stays unseen
 
     def _raise_unseen(self) -> None:

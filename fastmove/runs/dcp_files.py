@@ -5,6 +5,7 @@ DCP's writer needs a rename, and its reader checks no checksum and lets `.metada
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import io
 import pickle
@@ -116,18 +117,19 @@ def read_tensors(place: Place, metadata: Any, tensors: dict[str, torch.Tensor]) 
     """Fills this rank's part of each. DCP's planner says where that lies."""
     planner = DefaultLoadPlanner(flatten_state_dict=False)
     planner.set_up_planner(tensors, metadata)
-    with _missing_is_damage(place), contextlib.ExitStack() as files:
-        sources = {}
-        for item in planner.create_local_plan().items:
-            where = metadata.storage_data[item.storage_index]
-            if (name := where.relative_path) not in sources:
-                sources[name] = files.enter_context(opened((place / name).path, place.options))
-            data = read_at(sources[name], where.offset, where.length)
-            reader = ZipReader(MemorySource(data, sources[name].name, io.BytesIO(data)))
-            tensor = reader.load(LoadOptions(Placement("cpu"), weights_only=True))
-            spans = zip(item.storage_offsets, item.lengths)
-            part = tensor[tuple(slice(start, start + length) for start, length in spans)]
-            planner.resolve_tensor(item).copy_(part)
+    by_file = collections.defaultdict(list)
+    for item in planner.create_local_plan().items:
+        by_file[metadata.storage_data[item.storage_index].relative_path].append(item)
+    for name, items in by_file.items():
+        with _missing_is_damage(place), opened((place / name).path, place.options) as source:
+            for item in items:
+                where = metadata.storage_data[item.storage_index]
+                data = read_at(source, where.offset, where.length)
+                reader = ZipReader(MemorySource(data, source.name, io.BytesIO(data)))
+                tensor = reader.load(LoadOptions(Placement("cpu"), weights_only=True))
+                spans = zip(item.storage_offsets, item.lengths)
+                part = tensor[tuple(slice(start, start + length) for start, length in spans)]
+                planner.resolve_tensor(item).copy_(part)
 
 
 @contextlib.contextmanager

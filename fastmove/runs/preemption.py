@@ -86,6 +86,7 @@ def _in_child() -> None:
         _withheld.clear()
     if _forking.blocked:
         _withheld.update(_forking.blocked)
+        signal.signal(signal.SIGURG, lambda *_: None)  # which is ignored otherwise
         _thread.start_new_thread(_watch, (os.getppid(), _catching[0].has_ended))
     _catching.clear()
 
@@ -116,6 +117,8 @@ def _deliver(number: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
     signal.raise_signal(number)
     signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+    # A handler in Python runs on the main thread, which may be asleep.
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
 
 
 _system.at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

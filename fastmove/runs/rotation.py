@@ -59,7 +59,7 @@ class Rotation:
         self._highest_step = max((entry.step for entry in others), default=-1)
         self._count_on_from(entries)
         losses = (e.loss for e in entries if e.loss is not None and not e.problem)
-        self._has_diverged = not math.isfinite(next(losses, 0))
+        self._has_diverged = _is_diverged(next(losses, None))
 
     def _count_on_from(self, entries: list[Entry]) -> None:
         self._serial = max([self._serial, *(e.header.serial for e in entries if e.header)])
@@ -83,14 +83,14 @@ class Rotation:
         """Chooses the name. A file takes that of its step's last one, which stays until it is
         replaced. What cannot be replaced, or is not this run's, makes the name longer."""
         name, number = name_for(header.step, is_sharded), header.serial
-        while (taken := self._folder.read(name)) and not self._make_way(taken):
+        while (taken := self._folder.read(name)) and not self._make_way(taken, header):
             name, number = name_for(header.step, is_sharded, number), number + 1
         return Entry(name, header.step, header)
 
-    def _make_way(self, taken: Entry) -> bool:
+    def _make_way(self, taken: Entry, new: Header) -> bool:
         if taken.header is None:
             return taken.is_damaged and not (taken.is_sharded or taken.is_link)
-        if not self._owns(taken):
+        if not self._owns(taken) or (_is_finite(taken.loss) and _is_diverged(new.loss)):
             return False
         if taken.is_sharded and not taken.header.is_finished:
             self._folder.remove(self._owned.pop(taken.name))
@@ -106,7 +106,7 @@ class Rotation:
         self._owned[written.name] = written
         self._written.add(written.identity)
         if written.loss is not None:
-            self._has_diverged = not math.isfinite(written.loss)
+            self._has_diverged = _is_diverged(written.loss)
         entries: Iterable[Entry] = self._owned.values()
         if self._keep is None:  # then only an earlier save of this step can have become needless
             entries = (e for e in entries if e.step == written.step or e.problem)
@@ -122,9 +122,9 @@ class Rotation:
             if not entry.problem:
                 by_step.setdefault(entry.step, entry)
         whole = list(by_step.values())
-        finite = [e for e in whole if e.loss is not None and math.isfinite(e.loss)]
-        best = sorted(finite, key=lambda entry: entry.loss or 0)[: self._keep_best]
-        return {*whole[: self._keep], *best, *(finite[:1] if self._has_diverged else ())}
+        best = sorted((e for e in whole if _is_finite(e.loss)), key=lambda entry: entry.loss or 0)
+        sound = [e for e in entries if self._has_diverged and _is_finite(e.loss) and not e.problem]
+        return {*whole[: self._keep], *best[: self._keep_best], *sound[:1]}
 
     def _remove(self, entry: Entry) -> None:
         try:
@@ -135,3 +135,11 @@ class Rotation:
             warn(f"cannot remove the old checkpoint {entry.name}, so it stays: {error}")
         else:
             del self._owned[entry.name]
+
+
+def _is_finite(loss: float | None) -> bool:
+    return loss is not None and math.isfinite(loss)
+
+
+def _is_diverged(loss: float | None) -> bool:
+    return loss is not None and not math.isfinite(loss)

@@ -46,3 +46,19 @@ def test_a_program_that_is_started_in_the_block_can_be_ended(tmp_path, before_ex
     with Checkpoints(tmp_path), subprocess.Popen(command, preexec_fn=before_exec) as program:
         program.terminate()
         assert program.wait() == -signal.SIGTERM
+
+
+@pytest.mark.linux
+def test_a_workers_own_handler_runs_while_it_sleeps(tmp_path):
+    def work():
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(7))
+        ready.set()
+        time.sleep(30)
+
+    context = multiprocessing.get_context("fork")
+    ready = context.Event()
+    with Checkpoints(tmp_path):
+        (worker := context.Process(target=work)).start()
+        ready.wait(), time.sleep(0.05)
+        worker.terminate(), worker.join(10)
+    assert worker.exitcode == 7

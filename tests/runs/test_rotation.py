@@ -175,3 +175,24 @@ def test_a_save_makes_no_more_calls_with_more_kept(tmp_path, monkeypatch, join, 
         found.append(calls)
     MemoryFileSystem.store.clear()
     assert found[0] == found[1] and found[0].total()
+
+
+def test_a_step_that_is_saved_again_after_diverging_keeps_its_finite_file(tmp_path):
+    with saving(tmp_path, (5, 1.0), keep=1) as checkpoints:
+        finite = checkpoints.path(5)
+        checkpoints.save(tiny(math.nan), 5, loss=math.nan)
+    assert torch.load(finite)["w"][0] == 5
+
+
+def test_a_callback_may_ask_for_the_steps(tmp_path):
+    release, seen = threading.Event(), []
+    fastmove.save_async(0, tmp_path / "other", progress=lambda *_: release.wait())
+    with Checkpoints(tmp_path) as checkpoints:
+        saved = checkpoints.save(tiny(), 1)
+        saved.add_done_callback(lambda _: (queued.wait(), seen.append(checkpoints.steps())))
+        queued = threading.Event()
+        release.set()
+        checkpoints.save(tiny(), 2)
+        queued.set()
+    fastmove.save_async(0, tmp_path / "other").result()
+    assert seen == [[1, 2]]
