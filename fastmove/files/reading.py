@@ -23,8 +23,11 @@ from .siblings import Siblings
 _IN_A_FOLDER = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
-    *("*.safetensors.index.json", "*.bin.index.json", "*.safetensors", "*_model.bin"),
+    *("*.safetensors*.index*.json", "*.bin*.index*.json", "*.safetensors"),
+    *("*_model.bin", "*_model[.-]*.bin"),
 )
+_SHARD = re.compile(r"-\d+-of-\d+")
+_FORMAT_WORDS = ("safetensors", "bin", "index", "json")
 
 
 @contextlib.contextmanager
@@ -97,10 +100,25 @@ def _can_seek(file: Any) -> bool:
 
 
 def _checkpoint_in(folder: str, names: list[str]) -> str:
-    """The name of the weights in a Hugging Face folder."""
+    """The name of the weights in a Hugging Face folder. A variant, such as `fp16` or `non_ema`, has
+    other values than the plain file, so it is taken only if the folder offers nothing else."""
     names = sorted(name for name in names if not name.startswith("."))
-    found = next(filter(None, (fnmatch.filter(names, pattern) for pattern in _IN_A_FOLDER)), [])
-    if len(found) == 1 and not re.search(r"-\d+-of-\d+", found[0]):  # a shard without its index
+    by_preference = [fnmatch.filter(names, pattern) for pattern in _IN_A_FOLDER]
+    titles = {name: _title(name) for group in by_preference for name in group}
+    plain = {title for title in titles.values() if len(title) == 1}
+    titles = {name: t for name, t in titles.items() if t in plain or t[:1] not in plain}
+    groups = ([name for name in group if name in titles] for group in by_preference)
+    found = next(filter(None, groups), [])
+    if found and titles[found[0]] not in plain and len(set(titles.values())) > 1:
+        found = list(titles)
+    if len(found) == 1 and not _SHARD.search(found[0]):  # a shard needs its index
         return found[0]
     has = f"has {listed(found)} and no index for them all" if found else "has no model's weights"
     raise IsADirectoryError(errno.EISDIR, f"The folder {has}. Name the file to load", folder)
+
+
+def _title(name: str) -> tuple[str, ...]:
+    """A file's stem and its variant, if any: `model.safetensors.index.fp16.json` and its shards
+    all give `("model", "fp16")`. A dot between digits belongs to a version number."""
+    stem, *words = re.split(r"(?<!\d)\.|\.(?!\d)", _SHARD.sub("", name))
+    return stem, *(word for word in words if word not in _FORMAT_WORDS)

@@ -85,6 +85,52 @@ def test_a_folder_with_one_file(tmp_path):
     assert_same(fastmove.load(tmp_path), {"w": torch.ones(2)})
 
 
+def write_weights(folder, name, value):
+    """An index gets a shard, which is named as Hugging Face names it."""
+    if name.endswith(".json"):
+        stem, *words = name.split(".")
+        kind = "bin" if "bin" in words else "safetensors"
+        variant = [word for word in words if word not in (kind, "index", "json")]
+        shard = f"{'.'.join([stem, *variant])}-00001-of-00001.{kind}"
+        (folder / name).write_text(json.dumps({"weight_map": {"w": shard}}))
+        name = shard
+    save = torch.save if name.endswith(".bin") else safetensors.torch.save_file
+    save({"w": torch.tensor(value)}, folder / name)
+
+
+VARIANTS = [
+    *("non_ema.safetensors", "fp16.bin", "safetensors.index.fp16.json", "bin.index.fp16.json"),
+    "safetensors.fp16.index.json",
+]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("stem", ["pytorch_model", "diffusion_pytorch_model"])
+@pytest.mark.parametrize("plain", ["bin", "safetensors", "bin.index.json"])
+def test_a_lone_variant_opens_and_the_plain_file_wins(tmp_path, stem, variant, plain):
+    write_weights(tmp_path, f"{stem}.{variant}", 1)
+    assert fastmove.load(tmp_path)["w"] == 1
+    write_weights(tmp_path, f"{stem}.{plain}", 2)
+    assert fastmove.load(tmp_path)["w"] == 2
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("unet_model.non_ema.safetensors", "unet_model.fp16.bin"),
+        ("model.safetensors.index.fp16.json", "model.non_ema.safetensors"),
+        ("model.fp16.safetensors", "model-00001-of-00002.safetensors"),
+        ("model.fp16.safetensors", "vae.safetensors"),
+        ("v1.safetensors", "v1.5.safetensors"),
+    ],
+)
+def test_a_folder_that_leaves_a_choice_is_refused(tmp_path, names):
+    for name in names:
+        write_weights(tmp_path, name, 1)
+    with pytest.raises(IsADirectoryError, match="Name the file"):
+        fastmove.load(tmp_path)
+
+
 def test_the_command_line(sharded, capsys):
     state, index, files = sharded
     folder, output = str(index.parent), index.parent / "whole.pt"
