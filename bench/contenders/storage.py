@@ -34,7 +34,7 @@ S3_MODULES = ("moto", "flask", "flask_cors", "s3fs")
 fastmove_load = partial(fastmove.load, weights_only=True)
 
 
-def _sync(path: Path, evict: bool = False) -> None:
+def sync(path: Path, evict: bool = False) -> None:
     with open(path, "rb") as file:
         os.fsync(file.fileno())
         if evict:
@@ -50,7 +50,7 @@ def disk(workload: Workload, directory: Path) -> list[Contender]:
 
     def torch_save(path: Path) -> None:
         torch.save(obj, path)
-        _sync(path)
+        sync(path)
 
     return [
         Contender(
@@ -58,7 +58,7 @@ def disk(workload: Workload, directory: Path) -> list[Contender]:
             Step(FSYNC, name, partial(save, path)),
             (Step(COLD, name, lambda _, load=load: load(path)),),
             verify,
-            settle=lambda _: _sync(path, evict=True),
+            settle=lambda _: sync(path, evict=True),
             discard=lambda _: path.unlink(missing_ok=True),
             not_run=obstacle and f"no {COLD} or {FSYNC}: {obstacle}",
         )

@@ -1,5 +1,6 @@
-"""Real runs on distilgpt2 that resume under `patch_torch`, against those that never stopped."""
+"""Real models: runs that resume under `patch_torch`, and `load_into` beside `from_pretrained`."""
 
+import runpy
 import zipfile
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import fastmove
 
-from ..support import assert_same
+from ..support import ROOT, assert_same
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore")]
 
@@ -47,3 +48,24 @@ def test_accelerate(libraries, tmp_path):
         resumed.step()
     assert_same(resumed.model.state_dict(), straight.model.state_dict())
     assert is_ours(tmp_path / "optimizer.bin")
+
+
+def test_models_without_weights_give_the_outputs_of_from_pretrained(capsys):
+    runpy.run_path(str(ROOT / "examples" / "pretrained.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("the same logits") == 2
+
+
+def test_the_advice_for_gpt2s_own_file_works():
+    from accelerate import init_empty_weights
+    from huggingface_hub import hf_hub_download
+    from transformers import GPT2LMHeadModel
+
+    file = hf_hub_download("openai-community/gpt2", "model.safetensors")
+    expected = GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
+    with init_empty_weights():
+        model = GPT2LMHeadModel(expected.config)
+    with pytest.raises(RuntimeError, match=r"(?s)model\.transformer.*tie_weights.*strict=False"):
+        fastmove.load_into(model, file)
+    fastmove.load_into(model.transformer, file, strict=False)
+    model.tie_weights()
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
