@@ -58,6 +58,7 @@ NAMES: dict[str, dict[str, str]] = {
         "sharing_lock": "storage._share_memory_lock",
         "storage_key": "UntypedStorage._cdata.__get__",
     },
+    "restoring into another dtype": {"users_of": "_C._storage_Use_Count"},
     "overlap=": {
         "step_hooks": "optim.optimizer:_global_optimizer_pre_hooks",
         "version_of": "Tensor._version.__get__",
@@ -78,6 +79,7 @@ ATTRIBUTES = {
     "module": "_parameters _buffers _modules _is_full_backward_hook _non_persistent_buffers_set "
     "_version _save_to_state_dict _state_dict_hooks _forward_pre_hooks "
     "_load_from_state_dict _load_state_dict_pre_hooks _load_state_dict_post_hooks",
+    "view": "_base",
     "state dict": "_metadata",
     "compiled module": "_orig_mod",
     "fx module": "_graph _tracer_cls _tracer_extras",

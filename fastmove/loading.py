@@ -21,7 +21,7 @@ from .formats.pickles import PickleReader
 from .formats.selection import path_for
 from .formats.sniff import reader_for
 from .formats.unpickler import check_keywords
-from .into import Keys, fill
+from .into import Filling, Keys, fill
 from .pickling.pickler import unpickling_module
 from .tensors.placement import MapLocation, placement_for
 
@@ -96,6 +96,16 @@ def load_into(
     options.select = path_for(select)
     with _reading(f, options, progress, storage_options) as reader:
         return fill(target, reader, options, strict, atomic)
+
+
+@contextlib.contextmanager
+def filling_from(
+    f: Any, weights_only: bool | None, storage_options: StorageOptions
+) -> Iterator[Filling]:
+    """The first half of `load_into`, for a caller that has to see the saved state."""
+    options = LoadOptions(placement_for(), _is_restricted(weights_only, None))
+    with _reading(f, options, False, storage_options) as reader:
+        yield Filling.from_reader(reader, options, atomic=True)
 
 
 @contextlib.contextmanager

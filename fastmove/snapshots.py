@@ -64,6 +64,10 @@ class Snapshot:
         options = LoadOptions(placement_for(map_location), pickle_module=module, mmap=share)
         return self._reader().load(options)
 
+    def _skeleton(self) -> bytes:
+        assert self._held
+        return self._held[0].skeleton()
+
     def _staged(self) -> Any:
         """The object on the CPU, in the snapshot's own memory, for a writer of ours. A child that
         is forked meanwhile gets no copy of pinned memory, and so must never see the result."""

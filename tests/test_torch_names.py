@@ -18,6 +18,8 @@ PYTHONS = {"_fields", "_replace", "_asdict", "_getframe", "_Pickler", "_Unpickle
 PYTHONS |= {
     "_at_fork_reinit",
     "_exit",
+    "_make",
+    "_bit_generator",  # NumPy's
     "_register_atexit",
     "_operator",
     "_Pickler__settings",
@@ -41,6 +43,7 @@ def owners():
     torch.save(torch.ones(1), file)
     return {
         "module": module,
+        "view": torch.ones(2)[1:],
         "state dict": module.state_dict(),
         "compiled module": torch.compile(module, backend="eager"),
         "fx module": traced,

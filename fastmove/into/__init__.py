@@ -6,7 +6,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -15,78 +16,113 @@ from ..formats.base import LoadOptions, Reader
 from ..formats.deferred import Deferred
 from ..formats.spans import Tally, resumed
 from ..tensors.placement import placement_for
-from ..transfer.engine import Progress
+from ..transfer.engine import CPU, Progress
+from . import numpy_values
 from .meta import allocated, check_meta
+from .nested import plan_any
 from .plan import Keys, Plan, Trial
-from .targets import check_target, plan_any
+from .sharing import renewed, to_renew
+from .targets import check_target
 from .ties import check_ties
 from .writes import Write, by_file, choose_writes, write_all
 
-__all__ = ["Keys", "fill", "fill_from"]
+__all__ = ["KEY", "Filling", "Keys", "fill"]
 
+KEY = "_fastmove"  # in a run's checkpoint, beside the keys of the state
 _PARTLY = "The target is partly overwritten: load another checkpoint into it before you use it."
 
 
-def fill(target: object, reader: Reader, options: LoadOptions, strict: bool, atomic: bool) -> Keys:
+def fill(target: Any, reader: Reader, options: LoadOptions, strict: bool, atomic: bool) -> Keys:
     check_target(target)
-    plan = Plan(Deferred(), strict)
-    state = reader.load_part(dataclasses.replace(options, deferred=plan.deferred))
-    return _fill(plan, target, state, reader.name, options, atomic)
+    filling = Filling.from_reader(reader, options, atomic)
+    is_run = type(filling.saved) is dict and type(filling.saved.get(KEY)) is dict
+    if is_run and not (isinstance(target, dict) and KEY in target):
+        filling.take_extras()
+    with filling.checked(target, strict) as write:
+        return write()
 
 
-def fill_from(target: object, state: object, name: str) -> Keys:
-    """From a state that is already in memory."""
-    return _fill(Plan(Deferred(), True), target, state, name, LoadOptions(placement_for()), False)
+@dataclasses.dataclass
+class Filling:
+    """A saved state on its way into a target. Its tensors may still be in the file."""
 
+    saved: Any
+    name: str
+    options: LoadOptions = dataclasses.field(default_factory=lambda: LoadOptions(placement_for()))
+    deferred: Deferred = dataclasses.field(default_factory=Deferred)
+    atomic: bool = False
+    rounded: Sequence[str] = ()  # once checked: the tensors that are too narrow for their entries
 
-def _fill(
-    plan: Plan, target: object, state: object, name: str, options: LoadOptions, atomic: bool
-) -> Keys:
-    with _planned(plan, target, state):
-        check_meta(plan)
-        if not plan.errors:
-            check_ties(plan, options.checksum)
-        _refuse(plan, target, name)
-        with allocated(plan, options.placement) as fresh:
-            if not fresh:
-                return _carry_out(plan, options, atomic)
+    @staticmethod
+    def from_reader(reader: Reader, options: LoadOptions, atomic: bool) -> Filling:
+        deferred = Deferred()
+        saved = reader.load_part(dataclasses.replace(options, deferred=deferred))
+        return Filling(saved, reader.name, options, deferred, atomic)
+
+    def take_extras(self) -> dict[str, Any]:
+        """Of a run's checkpoint: takes out what is under `KEY`, and leaves the state as it was."""
+        extras: dict[str, Any] = self.saved.pop(KEY)
+        origins = extras.get("numpy", {})
+        self.saved = numpy_values.decoded(self.saved, origins, lambda ours: self.read(ours, CPU))
+        return extras
+
+    def read(self, value: Any, device: torch.device | None = None) -> None:
+        """Gives the placeholders in a value their data now."""
+        self.deferred.fill([(value, device)], self.options)
+
+    @contextlib.contextmanager
+    def checked(
+        self, target: Any, strict: bool, is_exact: bool = False, errors: Sequence[str] = ()
+    ) -> Iterator[Callable[[], Keys]]:
+        """Does all that can still be undone, and yields what does the rest. If the block fails
+        before it calls that, the target is as it was. `errors` are reported with the plan's own."""
+
+        def planned(fresh: set[torch.Tensor]) -> Plan:
+            plan = Plan(self.deferred, strict, is_exact, fresh)
+            # These refer to the plan, and that cycle would keep the state and the target alive.
+            stack.callback(plan.steps.clear)
+            stack.callback(plan.trials.clear)
+            plan_any(plan, target, self.saved)
+            return plan
+
+        def refuse(errors: Sequence[str]) -> None:
+            if errors:
+                head = f"Error(s) in loading {self.name} into {type(target).__name__}:"
+                raise RuntimeError("\n\t".join([head, *errors]))
+
+        with contextlib.ExitStack() as stack:
+            check_meta(plan := planned(set()))
+            refuse([*plan.errors, *errors])
+            stack.enter_context(renewed(to_renew(plan)))
+            self.rounded = plan.rounded
+            check_ties(plan, self.options.checksum)
+            refuse(plan.errors)
             # A plan depends on where tensors are: an optimizer's state follows its parameters.
-            with _planned(Plan(plan.deferred, plan.strict, fresh), target, state) as final:
-                _refuse(final, target, name)
-                return _carry_out(final, options, atomic)
+            if fresh := stack.enter_context(allocated(plan, self.options.placement)):
+                refuse((plan := planned(fresh)).errors)
+            writes, progress = self._read_ahead(plan)
+            stack.enter_context(_tried(plan.trials, plan.fresh))
+            yield lambda: _carry_out(plan, writes, self.options.checksum, progress)
+
+    def _read_ahead(self, plan: Plan) -> tuple[list[Write], Progress]:
+        """Reads all that overwrites nothing. Returns the writes that remain, and their progress."""
+        writes, checksum = choose_writes(plan), self.options.checksum
+        plan.deferred.fill(plan.wishes, self.options)
+        # Memory that was just allocated has nothing to lose, so it is filled first, in one pass.
+        fresh = [write for write in writes if write.tensor in plan.fresh]
+        writes = [write for write in writes if write.tensor not in plan.fresh]
+        progress = self.options.progress
+        progress = report = resumed(progress, write_all(fresh, checksum, progress))
+        if self.atomic and checksum:
+            halved = report and (lambda done: report(done // 2))
+            if checked := _verify(writes, halved):
+                progress = resumed(halved, checked)
+        return writes, progress
 
 
-@contextlib.contextmanager
-def _planned(plan: Plan, target: object, state: object) -> Iterator[Plan]:
+def _carry_out(plan: Plan, writes: list[Write], checksum: bool, progress: Progress) -> Keys:
     try:
-        plan_any(plan, target, state, "")
-        yield plan
-    finally:  # these refer to the plan, and that cycle would keep the state and the target alive
-        plan.steps.clear()
-        plan.trials.clear()
-
-
-def _refuse(plan: Plan, target: object, name: str) -> None:
-    if plan.errors:
-        head = f"Error(s) in loading {name} into {type(target).__name__}:"
-        raise RuntimeError("\n\t".join([head, *plan.errors]))
-
-
-def _carry_out(plan: Plan, options: LoadOptions, atomic: bool) -> Keys:
-    writes = choose_writes(plan)
-    plan.deferred.fill(plan.wishes, options)
-    # Memory that was just allocated has nothing to lose, so it is filled first, in one pass.
-    fresh = [write for write in writes if write.tensor in plan.fresh]
-    writes = [write for write in writes if write.tensor not in plan.fresh]
-    progress = options.progress
-    progress = report = resumed(progress, write_all(fresh, options.checksum, progress))
-    if atomic and options.checksum:
-        halved = report and (lambda done: report(done // 2))
-        if checked := _verify(writes, halved):
-            progress = resumed(halved, checked)
-    _run_trials(plan.trials, plan.fresh)
-    try:
-        write_all(writes, options.checksum, progress)
+        write_all(writes, checksum, progress)
     except CorruptDataError as error:
         raise CorruptDataError(f"{error} {_PARTLY}") from None
     except OSError as error:
@@ -105,7 +141,9 @@ def _verify(writes: list[Write], progress: Progress) -> int:
     return done
 
 
-def _run_trials(trials: list[Trial], fresh: set[torch.Tensor]) -> None:
+@contextlib.contextmanager
+def _tried(trials: list[Trial], fresh: set[torch.Tensor]) -> Iterator[None]:
+    """Loads the modules that may yet refuse, and puts them back if that or the block fails."""
     tensors = {t for module, _, _ in trials for t in (*module.parameters(), *module.buffers())}
     # Extra state and packed weights can only be put back by the module itself.
     as_they_are = {id(tensor): tensor for tensor in tensors}
@@ -119,6 +157,7 @@ def _run_trials(trials: list[Trial], fresh: set[torch.Tensor]) -> None:
     try:
         for trial in trials:
             trial.load()
+        yield
     except BaseException:
         for part, state in zip(parts, states):
             if not as_they_are.keys() >= set(map(id, state.values())):

@@ -36,7 +36,8 @@ def not_held(names: Iterable[str]) -> str:
         f"The checkpoint has no values for {listed(dict.fromkeys(names))}, which the target has on "
         "the meta device. Build a buffer or an attribute with its values: accelerate's "
         'init_empty_weights(), in place of torch.device("meta"), puts only parameters there. '
-        "Build a new layer, such as another head, outside of either."
+        "Build a new layer, such as another head, outside of either. Tie a tied weight again "
+        "before the load (for transformers, with tie_weights())."
     )
 
 
@@ -61,7 +62,7 @@ def allocated(plan: Plan, placement: Placement) -> Iterator[set[torch.Tensor]]:
     as they shared their meta storages, and lose it again if the block fails."""
     slots = [slot for slot in plan.slots if slot.tensor.is_meta and is_plain(slot.tensor)]
     storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
-    for _, tensor, entry, _ in slots:
+    for _, tensor, entry, *_ in slots:
         if plan.has_values(entry) and (old := tensor.untyped_storage()) not in storages:
             stored = plan.deferred.behind(entry)
             device = placement.device(stored.location) if stored else entry.device

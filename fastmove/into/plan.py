@@ -44,6 +44,8 @@ class Slot(NamedTuple):
     tensor: torch.Tensor
     entry: Any = None
     is_guess: bool = False  # the entry only stands in for one that a hook may find
+    is_loose: bool = False  # it is an item of a container, and not of a module
+    adapts: bool = False  # it may take the entry's dtype, and come apart from what it overlaps
 
 
 class Trial(NamedTuple):
@@ -58,8 +60,10 @@ class Trial(NamedTuple):
 class Plan:
     deferred: Deferred
     strict: bool
+    is_exact: bool = False  # all tensors adapt to their entries, as when a run is restored
     fresh: set[torch.Tensor] = field(default_factory=set)  # were on the meta device until now
     errors: list[str] = field(default_factory=list)
+    rounded: list[str] = field(default_factory=list)  # tensors too narrow for their entries
     keys: Keys = field(default_factory=lambda: Keys([], []))
     # All tensors that have an entry or are on the meta device, to be checked against each other.
     slots: list[Slot] = field(default_factory=list)
@@ -68,7 +72,8 @@ class Plan:
     # Values that others get to see, and so must be real: on a device, or as `load` gives them.
     wishes: list[tuple[Any, torch.device | None]] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)  # they go first, and can be rolled back
-    # By turn: modules and tensors, then optimizers, which look at their parameters, then the rest.
+    # By turn: modules and tensors, then optimizers, which look at their parameters, then other
+    # objects, then the items that are replaced, and last their containers.
     steps: dict[int, list[Callable[[], object]]] = field(
         default_factory=lambda: collections.defaultdict(list)
     )
@@ -82,6 +87,14 @@ class Plan:
             if keys and self.strict:
                 names = [f"{path}{key}" if path else key for key in keys]
                 self.errors.append(f"{kind} key(s) in state_dict: {listed(names)}.")
+
+    def refuse_as_state_dict(self, entry: Any, path: str) -> None:
+        is_object = hasattr(entry, "state_dict")
+        cure = "Save its state_dict(), or run `fastmove convert`" if is_object else "Check `select`"
+        self.errors.append(
+            f"The checkpoint has a {type(entry).__name__} for {path[:-1] or 'the target'}, and not "
+            f"a state dict. {cure}."
+        )
 
     def check_tensor(self, name: str, tensor: torch.Tensor, value: Any) -> None:
         if error := mismatch(name, tensor, value):

@@ -1,25 +1,27 @@
-"""Planning the load of each kind of target."""
+"""The kinds of object that are loaded in place, and planning the load of each."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import operator
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from .containers import Search, without_atoms
 from .modules import plan_module
-from .names import renames
-from .plan import Pair, Plan, Slot, nothing_matches
-from .ties import tied_entries
+from .numpy_values import is_array, is_generator
+from .plan import Pair, Plan, Slot
 from .training import can_take, loads_in_torchs_way, plan_optimizer
 
 
 def check_target(target: object) -> None:
-    if not (isinstance(target, (torch.Tensor, MutableMapping)) or holds_targets(target)):
+    is_known = isinstance(target, (torch.Tensor, MutableMapping)) or is_owner(target)
+    if not (
+        is_known or Search(target, lambda p, v: bool(p) and is_target(v), target_items).holders()
+    ):
         raise TypeError(
             f"cannot load into a {type(target).__name__}. Pass something with state_dict and "
             "load_state_dict, a tensor, or a dict of these; the file comes second."
@@ -31,44 +33,39 @@ def is_stateful(value: object) -> bool:
     return has_methods and not isinstance(value, type)
 
 
-def holds_targets(value: Any, in_list: bool = False) -> bool:
-    """Whether it is loaded in place. A list of plain tensors, such as of losses, is replaced."""
-    if isinstance(value, torch.Tensor):
-        return not in_list or isinstance(value, torch.nn.Parameter)
-    if is_stateful(value) or isinstance(value, torch.Generator):
-        return True
+def is_owner(value: object) -> bool:
+    """Whether others depend on this very object, so that it can never be replaced."""
+    return isinstance(value, (torch.nn.Parameter, torch.Generator)) or is_stateful(value)
+
+
+def is_target(value: object) -> bool:
+    return (
+        isinstance(value, torch.Tensor) or is_owner(value) or is_array(value) or is_generator(value)
+    )
+
+
+def target_items(value: Any) -> list[tuple[Any, Any]] | None:
+    """Opens the containers in which targets are looked for. A named tuple of plain tensors is a
+    value like any other."""
+    if type(value) not in (dict, list, tuple) and is_stateful(value):
+        return None
     if isinstance(value, MutableMapping):
-        return any(holds_targets(item, in_list) for item in value.values())
-    return isinstance(value, (list, tuple)) and any(holds_targets(item, True) for item in value)
+        return without_atoms(value.items())
+    is_sequence = isinstance(value, (list, tuple))
+    if type(value) in (list, tuple) or (is_sequence and any(map(is_owner, value))):
+        return without_atoms(enumerate(value))
+    return None
 
 
-def plan_any(plan: Plan, target: Any, given: Any, path: str) -> None:
-    """`path` leads to the target from the outermost one, and ends with a dot."""
+def plan_object(plan: Plan, target: Any, given: Any, path: str) -> None:
+    """For a generator, or an object with a state dict. `path` leads to it, and ends with a dot."""
     is_training = isinstance(target, (LRScheduler, torch.amp.GradScaler))
     is_optimizer = isinstance(target, torch.optim.Optimizer) and loads_in_torchs_way(target)
     is_module = isinstance(target, torch.nn.Module)
-    is_container = not is_stateful(target)
-    if isinstance(target, torch.Tensor):
-        _plan_tensor(plan, target, given, path[:-1] or "the tensor")
-    elif isinstance(target, torch.Generator):
+    if isinstance(target, torch.Generator):
         _plan_generator(plan, target, given, path[:-1] or "the generator")
-    elif is_container and isinstance(target, (list, tuple)) and isinstance(given, (list, tuple)):
-        _plan_items(plan, target, dict(enumerate(target)), dict(enumerate(given)), path)
-    elif (is_container or is_module or is_optimizer or is_training) and not isinstance(
-        given, Mapping
-    ):
-        cure = (
-            "Save its state_dict(), or run `fastmove convert`"
-            if is_stateful(given)
-            else "Check `select`"
-        )
-        plan.errors.append(
-            f"The checkpoint has a {type(given).__name__} for {path[:-1] or 'the target'}, and not "
-            f"a state dict. {cure}."
-        )
-    elif is_container:
-        wanted = target if isinstance(target, Mapping) else dict(enumerate(target))
-        _plan_items(plan, target, wanted, given, path)
+    elif (is_module or is_optimizer or is_training) and not isinstance(given, Mapping):
+        plan.refuse_as_state_dict(given, path)
     elif is_module:
         plan_module(plan, target, given, path)
     elif is_optimizer:
@@ -86,9 +83,10 @@ def _load_other(plan: Plan, target: Any, given: Any, path: str) -> None:
     plan.note(path, *(getattr(result, name, ()) for name in plan.keys._fields))
 
 
-def _plan_tensor(plan: Plan, tensor: torch.Tensor, given: Any, name: str) -> None:
+def plan_tensor(plan: Plan, slot: Slot) -> None:
+    name, tensor, given = slot.name, slot.tensor, slot.entry
     plan.check_tensor(name, tensor, given)
-    plan.slots.append(Slot(name, tensor, given))
+    plan.slots.append(slot)
     state = {name: given}
     plan.pairs.append(Pair(tensor, state, name))
 
@@ -104,28 +102,3 @@ def _plan_generator(plan: Plan, generator: torch.Generator, given: Any, name: st
     plan.check_tensor(name, generator.get_state(), state)
     plan.wishes.append((state, torch.device("cpu")))
     plan.steps[2].append(lambda: generator.set_state(state.cpu()))
-
-
-def _plan_items(
-    plan: Plan, target: Any, wanted: Mapping[Any, Any], given: Mapping[Any, Any], path: str
-) -> None:
-    names = renames(given, wanted)
-    state = {names.get(key, key): value for key, value in given.items()}
-    state |= tied_entries(wanted, state)
-    missing = [key for key in wanted if key not in state]
-    unexpected = [key for key in state if key not in wanted]
-    targets = {key for key, own in wanted.items() if holds_targets(own)}
-    needed = (not path and targets) or wanted.keys()  # a step that matches is not yet a load
-    if state.keys().isdisjoint(needed) and (wanted or given):
-        plan.errors.append(nothing_matches(path, given, wanted))
-        return
-    plan.note(path, missing, unexpected)
-    plan.refuse_names(path, missing, unexpected)
-    for key, own in wanted.items():
-        if key in state and key in targets:
-            plan_any(plan, own, state[key], f"{path}{key}.")
-        elif key in state and not isinstance(target, tuple):
-            plan.wishes.append((state[key], None))
-            plan.steps[3].append(functools.partial(operator.setitem, target, key, state[key]))
-        elif key in state:
-            plan.errors.append(f"{path}{key} cannot be replaced in a tuple. Use a list or a dict.")

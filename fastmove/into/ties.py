@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import collections
 import hashlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from ..formats.deferred import Deferred, Stored, view_of
+from ..tensors.views import View
 from .plan import Plan, Slot
+
+Extent = tuple[str, int, int]  # a device, an address and a size in bytes
 
 
 def is_plain(value: Any) -> bool:
@@ -22,6 +25,32 @@ def is_plain(value: Any) -> bool:
         and value.layout is torch.strided
         and not value.is_nested
     )
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) and not tensor.is_meta and tensor.numel() > 0
+
+
+def extent_of(tensor: torch.Tensor) -> Extent:
+    size = tensor.nbytes
+    if not tensor.is_contiguous():
+        size = View(tensor.dtype, tensor.shape, tensor.stride(), 0, 0).reach()
+    return str(tensor.device), tensor.data_ptr(), size
+
+
+def overlapping(extents: list[Extent]) -> Iterator[list[int]]:
+    """The indices of the extents, in groups that share memory. Each group is in ascending order."""
+    group: list[int] = []
+    end = "", 0
+    for index in sorted(range(len(extents)), key=extents.__getitem__):
+        device, address, size = extents[index]
+        if group and (device, address) >= end:
+            yield sorted(group)
+            group = []
+        group.append(index)
+        end = max(end, (device, address + size))
+    if group:
+        yield sorted(group)
 
 
 def memory_of(tensor: torch.Tensor) -> Hashable:

@@ -86,7 +86,7 @@ def can_take(plan: Plan, target: Any, given: Mapping[Any, Any], path: str) -> bo
         if plan.strict:
             plan.errors.append(
                 f"{text} Make it with the same `enabled` as the saved one (device='cpu' needs no "
-                "GPU), or go on without it through load_into with strict=False."
+                "GPU), or go on without it by passing strict=False."
             )
         else:
             warn(text)

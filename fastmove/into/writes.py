@@ -16,7 +16,7 @@ from ..tensors.views import CONJUGATE, NEGATIVE, View
 from ..transfer import engine, steady
 from ..transfer.engine import CPU, Pieces, Progress
 from .plan import Pair, Plan
-from .ties import is_plain
+from .ties import extent_of, has_memory, overlapping
 
 
 class Write(NamedTuple):
@@ -52,36 +52,23 @@ def _entry(pair: Pair) -> torch.Tensor:
     return None if pair.state is None else pair.state[pair.key]  # type: ignore[return-value]
 
 
-def _has_memory(tensor: torch.Tensor) -> bool:
-    return is_plain(tensor) and not tensor.is_meta and tensor.numel() > 0
-
-
 def _overlapping(pairs: list[Pair]) -> Iterator[list[Pair]]:
     """The pairs in groups whose tensors share memory, each group in its original order."""
-    extents = []
-    for index, (tensor, *_) in enumerate(pairs):
-        if not _has_memory(tensor):
-            yield [pairs[index]]
-            continue
-        size = View(tensor.dtype, tensor.shape, tensor.stride(), 0, 0).reach()
-        extents.append((str(tensor.device), tensor.data_ptr(), size, index))
-    group: list[int] = []
-    end = "", 0
-    for device, address, size, index in sorted(extents):
-        if group and (device, address) >= end:
-            yield [pairs[i] for i in sorted(group)]
-            group = []
-        group.append(index)
-        end = max(end, (device, address + size))
-    if group:
-        yield [pairs[i] for i in sorted(group)]
+    placed: list[Pair] = []
+    for pair in pairs:
+        if has_memory(pair.tensor):
+            placed.append(pair)
+        else:
+            yield [pair]
+    for group in overlapping([extent_of(pair.tensor) for pair in placed]):
+        yield [placed[index] for index in group]
 
 
 def _can_write(tensor: torch.Tensor, entry: torch.Tensor) -> bool:
     """Whether a copy from the entry would do nothing but fill one run of bytes."""
     return (
         _copies_in_torchs_way(type(tensor))
-        and _has_memory(tensor)
+        and has_memory(tensor)
         and tensor.shape == entry.shape
         and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and (torch.is_inference_mode_enabled() or not tensor.is_inference())

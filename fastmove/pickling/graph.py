@@ -82,6 +82,10 @@ class Graph(list[Any]):
                 parts.append(part)
         return b"".join(parts)
 
+    def skeleton(self) -> bytes:
+        """The pickle with its large `bytes` left empty, from a `frozen` graph."""
+        return b"".join(opening(0, 2) if type(part) is Stepped else part for part in self)
+
     def frozen(self) -> Graph:
         """The same with a flat copy, in pooled memory, of each part that could change."""
         parts = [part if type(part) is Stepped else Stepped(part) for part in self]

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import errno
-import functools
+import math
 import operator
 import os
 import pathlib
-import pickle
 import signal
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, SupportsFloat
 
-import torch
 import torch.distributed as dist
 
 from ..errors import CorruptDataError, warn
@@ -23,28 +20,24 @@ from ..files import background
 from ..files.background import Outcome
 from ..files.names import identity_of, is_url, path_of, shown
 from ..files.places import Place
-from ..files.reading import opened
 from ..files.saving import StorageOptions
-from ..formats.refusal import check_globals
-from ..formats.scan import scan
-from ..formats.torchzip.reader import ZipReader
-from ..into import fill_from
-from ..loading import load_into
 from ..overlap import Optimizers
-from ..snapshots import Snapshot
-from .folder import KEY, Entry, Folder, Header, name_for
-from .preemption import Preemption
+from . import restoring
+from .folder import Folder, name_for
+from .header import Header
+from .preemption import Preemption, checked_signals
 from .ranks import Ranks, is_distributed
 from .rotation import Rotation
-from .state import State, captured, checked, resume
+from .state import checked
+from .writing import Writing
 
 
 class Checkpoints:
     """The checkpoints of one run, in a folder or under a URL.
 
     It keeps the newest `keep`, or all for None, and the `keep_best` with the lowest loss.
-    Under torch.distributed every rank has to make it, and to call `save`, `restore` and
-    `preempted` in the same order.
+    `signals` are those that set `preempted`. Under torch.distributed every rank has to make it, and
+    to call `save`, `restore`, `due` and `preempted` in the same order.
     """
 
     __module__ = "fastmove"
@@ -55,6 +48,7 @@ class Checkpoints:
         *,
         keep: int | None = 3,
         keep_best: int = 0,
+        signals: Iterable[int] = (signal.SIGTERM,),
         storage_options: StorageOptions = None,
     ) -> None:
         if (name := path_of(folder)) is None:
@@ -63,13 +57,17 @@ class Checkpoints:
         self._folder = Folder(self._place)
         keep = None if keep is None else _at_least(1, "keep", keep)
         self._rotation = Rotation(self._folder, keep, _at_least(0, "keep_best", keep_best))
+        self._writing, self._signals = (
+            Writing(self._folder, self._rotation),
+            checked_signals(signals),
+        )
         self._is_joint = is_distributed()
         self._groups: tuple[Ranks, Ranks] | None = None
         self._pending: dict[Outcome, int] = {}  # with the step of each
         self._process = os.getpid()
         self._signalled: list[int] = []
         self._handlers: list[Preemption] = []
-        self._is_checked = False
+        self._saved_at = time.monotonic()
         self._latest: Header | None = None  # what was last saved with success, or restored
         self._connect()
 
@@ -98,11 +96,22 @@ class Checkpoints:
         if self._is_joint or step in (*self._pending.values(), self._latest and self._latest.step):
             self._block()
         header = self._admit(step, value, ranks)
-        capture = self._capture_sharded if self._is_joint else self._capture_file
+
+        def capture() -> Callable[[], None]:
+            if self._is_joint:
+                write = self._writing.capture_sharded(state, header, overlap, *self._connect())
+            else:
+                write = self._writing.capture_file(state, header, overlap)
+
+            def write_and_note() -> None:
+                write()
+                self._latest = header
+
+            return write_and_note
+
         path = identity_of((self._place / name_for(step, self._is_joint)).path)
-        outcome = background.queue.submit(
-            path, lambda: capture(state, header, overlap), can_cancel=False
-        )
+        outcome = background.queue.submit(path, capture, can_cancel=False)
+        self._saved_at = time.monotonic()
         try:  # only now, so that an earlier failure does not cost this save too
             self._raise_unseen()
         finally:
@@ -130,79 +139,18 @@ class Checkpoints:
             loss = self._latest.loss
         return ranks.first(lambda: self._rotation.admit(step, loss))
 
-    def _capture_file(
-        self, state: State, header: Header, overlap: Optimizers
-    ) -> Callable[[], None]:
-        dicts = captured(state)
-        dicts[KEY]["header"] = header.stored()
-        snapshot = Snapshot(dicts, overlap=overlap)
-
-        def write() -> None:
-            with snapshot:
-                entry = self._rotation.begin(header, is_sharded=False)
-                path, options = self._place / entry.name
-                snapshot.save(path, checksum=True, fsync=True, storage_options=options)
-            self._latest = header
-            self._rotation.finish(entry)
-            self._warn_if_it_needs_trust(path)
-
-        return functools.partial(contextvars.copy_context().run, write)  # with torch's settings
-
-    def _capture_sharded(
-        self, state: State, header: Header, overlap: Optimizers
-    ) -> Callable[[], None]:
-        from . import sharded  # importing DCP takes a second
-
-        ranks, writers = self._connect()
-        snapshots: list[Snapshot] = []
-        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-
-        def capture() -> None:
-            tensors, outline = sharded.flattened(state, captured(state), ranks)
-            self._warn_if_it_needs_trust(outline)
-            snapshots.append(Snapshot(tensors, pickle, pickle.HIGHEST_PROTOCOL, overlap=overlap))
-
-        def begin() -> Entry:
-            entry = self._rotation.begin(header, is_sharded=True)
-            (self._place / entry.name).make_folder()
-            self._folder.mark(entry, is_finished=False)
-            return entry
-
-        def write() -> None:
-            if device is not None:  # a thread starts on GPU 0, which is another rank's
-                torch.cuda.set_device(device)
-            with snapshots.pop() as snapshot:
-                entry = writers.first(begin)
-                try:
-                    crc = sharded.write(snapshot, self._place / entry.name, writers)
-                except Exception:
-                    with contextlib.suppress(Exception):
-                        writers.first(lambda: self._folder.remove(entry))
-                    raise
-            writers.first(lambda: self._rotation.finish(self._folder.mark(entry, metadata_crc=crc)))
-            self._latest = header
-
-        ranks.each(capture)
-        return write
-
-    def _warn_if_it_needs_trust(self, f: Any) -> None:
-        """At a run's first save, and not days later when it has to resume."""
-        if self._is_checked:
-            return
-        self._is_checked = True
-        try:
-            with opened(f, self._place.options) as source:
-                (reader := ZipReader(source)).read_graph(checksum=False)
-            check_globals(scan(reader.graph).globals, "the checkpoint", False)
-        except pickle.UnpicklingError as error:
-            warn(f"restore() will need weights_only=False. {str(error).splitlines()[0]}")
-
     def restore(
-        self, state: Any, step: int | None = None, *, weights_only: bool | None = None
+        self,
+        state: Any,
+        step: int | None = None,
+        *,
+        strict: bool = True,
+        weights_only: bool | None = None,
     ) -> int | None:
         """Loads the newest whole checkpoint, or that of `step`, into the state's own objects.
 
-        Returns its step, or None if nothing was ever saved. `weights_only` is as for `load`.
+        Returns its step, or None if nothing was ever saved. Without `strict`, what only one side
+        has is passed over, with a warning. `weights_only` is as for `load`.
         """
         ranks = self._meet("restore")
         state = checked(state)
@@ -217,8 +165,10 @@ class Checkpoints:
             raise FileNotFoundError(errno.ENOENT, message, shown(self._place.path))
         problems = []
         for entry in wanted:
-            problem = entry.problem or self._load(state, entry, weights_only, ranks)
-            if problem:
+            how = self._place / entry.name, entry, ranks, strict, weights_only
+            if problem := entry.problem or restoring.restore(state, *how):
+                if not entry.problem:
+                    self._folder.note_damage(entry, problem)
                 problems.append(problem)
                 continue
             problems += [e.problem for e in wanted if not e.header and e.step > entry.step]
@@ -238,46 +188,22 @@ class Checkpoints:
             "these away or use another folder:\n" + "\n".join(problems)
         )
 
-    def _load(self, state: State, entry: Entry, weights_only: bool | None, ranks: Ranks) -> str:
-        """Says what is damaged, on any rank. Then the state is as it was."""
-        assert entry.header
-        place, crc = self._place / entry.name, entry.header.metadata_crc
-        target, dicts = {**state, KEY: None}, {}
-        is_direct = not (entry.is_sharded or self._is_joint)
-
-        def read() -> str:
-            try:
-                if is_direct:
-                    how: Any = {"weights_only": weights_only, "storage_options": place.options}
-                    load_into(target, place.path, **how)
-                    return ""
-                from . import sharded
-
-                if entry.is_sharded:
-                    dicts.update(sharded.read(state, place, crc, ranks, weights_only))
-                else:
-                    dicts.update(sharded.read_file(state, place, ranks, weights_only))
-            except CorruptDataError as error:
-                return str(error)
-            return ""
-
-        def apply() -> None:
-            if not is_direct:
-                fill_from(target, dicts, shown(place.path))
-            extras: Any = target.pop(KEY)
-            state.update(target)
-            resume(state, extras)
-
-        if problem := max(ranks.each(read)):
-            self._folder.note_damage(entry, problem)
-        else:
-            ranks.each(apply)
-        return problem
-
     def steps(self) -> list[int]:
         """Those that have a finished checkpoint, in ascending order. Pending saves end first."""
         self._block()
         return sorted({entry.step for entry in self._folder.entries() if not entry.problem})
+
+    def best(self) -> int | None:
+        """The kept step with the lowest loss, or None if none has a finite one."""
+        self._block()
+        losses = {e.step: e.loss for e in reversed(self._folder.entries()) if not e.problem}
+        finite = [(x, step) for step, x in losses.items() if x is not None and math.isfinite(x)]
+        return min(reversed(finite), key=lambda pair: pair[0])[1] if finite else None
+
+    def due(self, seconds: float) -> bool:
+        """Whether that long has passed since the last save, or since this was made. All ranks get
+        the same answer."""
+        return self._connect()[0].meet("due", time.monotonic() - self._saved_at >= seconds)
 
     def path(self, step: int) -> pathlib.Path | str:
         """Of a step's file, or under torch.distributed its folder, whether or not it exists."""
@@ -308,11 +234,11 @@ class Checkpoints:
 
     @property
     def preempted(self) -> bool:
-        """Whether SIGTERM has come inside the `with` block, to this or any other rank."""
+        """Whether a signal has come inside the `with` block, to this or any other rank."""
         return self._connect()[0].meet("preempted", bool(self._signalled))
 
     def __enter__(self) -> Checkpoints:
-        self._handlers.append(Preemption([signal.SIGTERM], self._signalled))
+        self._handlers.append(Preemption(self._signals, self._signalled))
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -16,27 +16,15 @@ from ..files.names import shown
 from ..files.places import Place
 from ..files.reading import opened
 from ..formats.torchzip.layout import LOCAL_MAGIC
-from ..loading import load
+from ..into import KEY
+from .header import Header, read_header
 
-KEY = "_fastmove"  # in a checkpoint, beside the keys of the state
 MARK = "fastmove.pt"  # holds the header in a sharded checkpoint, which is a folder
 METADATA = ".metadata"
-_VERSION = 1
 _NAME = re.compile(r"step-(\d{8,})(?:-\d+)?(\.pt)?")
 _SHARDED = re.compile(r"__\d+_\d+\.distcp|\.metadata|\.fastmove-.*\.tmp(\.keep)?")
 
 Identity = tuple[str, int | None]
-
-
-class Header(NamedTuple):
-    step: int
-    serial: int  # counts the folder's saves, because steps can go back and clocks can too
-    loss: float | None = None
-    is_finished: bool = True
-    metadata_crc: int | None = None
-
-    def stored(self) -> dict[str, Any]:
-        return {"version": _VERSION, **self._asdict()}
 
 
 class Entry(NamedTuple):
@@ -108,10 +96,8 @@ class Folder:
             problem=f"{title} was not written by Checkpoints.", is_foreign=True
         )
         try:
-            stored = load(file.path, select=(KEY, "header"), storage_options=file.options)
-            if stored.pop("version") > _VERSION:
+            if (header := read_header(file)) is None:
                 return entry._replace(problem=f"{title} needs a newer fastmove. Upgrade it.")
-            header = Header(**stored)
         except FileNotFoundError:
             others = entry.is_sharded and any(n[0] != "." for n in place.versions())
             return foreign if others or entry.is_link else None

@@ -30,6 +30,15 @@ _forking = threading.local()  # `blocked` has the signals that this thread block
 _withheld: set[int] = set()  # the signals that are blocked in this process because it is a worker
 
 
+def checked_signals(signals: Iterable[int] | int) -> list[signal.Signals]:
+    given = [signals] if isinstance(signals, int) else signals
+    numbers = list(dict.fromkeys(map(signal.Signals, given)))
+    for number in numbers:
+        if number.name in ("SIGKILL", "SIGSTOP"):
+            raise ValueError(f"{number.name} cannot be caught. Ask for another, such as SIGTERM.")
+    return numbers
+
+
 class Preemption:
     """Catches the signals from its making until `undo`, and puts the last one into `received`."""
 
@@ -47,8 +56,9 @@ class Preemption:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         self._received[:] = [number]
-        if callable(self.earlier[number]):
-            self.earlier[number](number, frame)
+        earlier = self.earlier[number]
+        if callable(earlier) and earlier is not signal.default_int_handler:  # which would raise
+            earlier(number, frame)
 
     def undo(self) -> None:
         if self in _catching:  # in a forked child it no longer is

@@ -12,7 +12,8 @@ from collections.abc import Iterable
 from ..errors import warn
 from ..files.names import shown
 from .claims import Claim
-from .folder import Entry, Folder, Header, Identity, name_for
+from .folder import Entry, Folder, Identity, name_for
+from .header import Header
 
 
 class Rotation:

@@ -1,9 +1,9 @@
 """A run's state as a checkpoint of torch.distributed.checkpoint.
 
 DCP takes all tensors under one key to be parts or copies of the same. That is known only of a
-DTensor and of what DDP replicates; a buffer, a gradient or a pipeline's stage may differ by rank.
-So each tensor has an *owner*, the lowest rank known to share it, which is part of its key. Rank 0
-is left out of it, so that stock `dcp.load` finds the keys that it expects.
+DTensor: even beside DDP, an optimizer's state or a weight may differ by rank. So a plain tensor's
+key has its rank in it, and the ranks compare digests to find those that need be written only once.
+Rank 0 is left out of keys, so that stock `dcp.load` finds the ones that it expects.
 
 All that is no tensor goes into each rank's *outline*: its state, with holes for the tensors.
 """
@@ -11,88 +11,63 @@ All that is no tensor goes into each rank's *outline*: its state, with holes for
 from __future__ import annotations
 
 import collections
-import copy
+import hashlib
 import io
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.state_dict_saver import save as save_with_dcp
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from ..checkpoint import save
 from ..errors import warn
 from ..files.names import shown
 from ..files.places import Place
+from ..into import KEY
+from ..into.containers import Path, Search, dotted
 from ..into.names import bare
 from ..loading import load
 from ..snapshots import Snapshot
 from ..tensors.placement import Placement
 from ..transfer.buffers import view_of
+from . import optimizers
+from .capture import state_dicts
 from .dcp_files import Files, read_metadata, read_tensors
-from .folder import KEY
 from .ranks import Ranks
-from .state import Path, State, dotted, parameters, parts, state_dicts, stepped_by
+from .state import Parts, State, stepped_by
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_OUTLINE, _COPIES = f"{KEY}.outline.", f"{KEY}.copies."  # each followed by a rank
 
 
-def _mapped(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """A copy of nested containers, with each tensor changed."""
-    if isinstance(value, torch.Tensor):
-        return change(path, value)
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(item, change, (*path, i)) for i, item in enumerate(value))
-    if type(value) in (dict, collections.OrderedDict, collections.defaultdict):
-        value = copy.copy(value)  # with a state dict's versions
-        for key, item in value.items():
-            value[key] = _mapped(item, change, (*path, key))
-    return value
+def _tensors_in(root: Any) -> Search:
+    return Search(root, lambda _, value: isinstance(value, torch.Tensor))
 
 
-def _parameters_by_path(state: State) -> dict[Path, torch.Tensor]:
-    """By the path of its entry in a module's state dict, and of its state in an optimizer's."""
-    found: dict[Path, torch.Tensor] = {}
-    for path, part in parts(state):
-        if isinstance(part, torch.nn.Module):
-            found |= {(*path, n): p for n, p in part.named_parameters(remove_duplicate=False)}
-        found |= {(*path, "state", number): p for number, p in enumerate(stepped_by(part))}
-    return found
+def _prefix(rank: int) -> str:
+    return f"{KEY}.rank{rank}." if rank else ""
 
 
-def _replicated(state: State) -> dict[torch.Tensor, int]:
-    """The parameters that DDP keeps equal, with their owners."""
-    modules = (m for _, p in parts(state) if isinstance(p, torch.nn.Module) for m in p.modules())
-    return {
-        parameter: owner
-        for module in modules
-        if isinstance(module, DistributedDataParallel)
-        for owner in [min(dist.get_process_group_ranks(module.process_group))]
-        for name, parameter in module.module.named_parameters()
-        if name not in module.parameters_to_ignore
-    }
+def _as_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def _outline_key(rank: int) -> str:
-    return f"{KEY}.outline.{rank}"
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return type(tensor) in _PLAIN and is_dense
 
 
-def flattened(
-    state: State, dicts: dict[Any, Any], ranks: Ranks
-) -> tuple[dict[str, torch.Tensor], io.BytesIO]:
+def flattened(dicts: dict[Any, Any], rank: int) -> tuple[dict[str, torch.Tensor], bytes]:
     """What DCP is to save, and this rank's outline, which is also part of that."""
-    by_path, replicated = _parameters_by_path(state), _replicated(state)
     tensors: dict[str, torch.Tensor] = {}
     holes: dict[Path, tuple[str, str]] = {}  # the key and the device of each
-    taken: dict[int, Path] = {}
+    keys: dict[int, str] = {}
 
-    def take(path: Path, tensor: Any) -> Any:
-        if path[:2] == (KEY, "uncast") and id(tensor) in taken:
-            holes[path] = holes[taken[id(tensor)]]
-            return torch.empty(0, device="cpu")
+    def key_for(path: Path, tensor: torch.Tensor) -> str:
+        owner = rank
         if isinstance(tensor, DTensor):
             if any(placement.is_partial() for placement in tensor.placements):
                 raise ValueError(
@@ -100,38 +75,62 @@ def flattened(
                     "or save after optimizer.step() and zero_grad()."
                 )
             owner = int(tensor.device_mesh.mesh.min())
-        elif type(tensor) not in _PLAIN or tensor.layout != torch.strided or tensor.is_quantized:
-            return tensor
-        else:
-            parameter: Any = by_path.get(path, by_path.get(path[:-1]))
-            owner = replicated.get(parameter, ranks.rank)
-            if tensor.is_meta or (owner and parameter not in replicated and tensor.is_cpu):
-                return tensor
-        key = f"{KEY}.rank{owner}.{dotted(path)}" if owner else dotted(path)
-        if key in tensors:
+        if (key := _prefix(owner) + dotted(path)) in tensors:
             raise ValueError(f"two tensors of the state are called {key}. Rename one.")
-        tensors[key], holes[path] = tensor.detach(), (key, str(tensor.device))
-        taken[id(tensor)] = path
-        return torch.empty(0, device="cpu")
+        tensors[key] = tensor.detach()
+        return key
 
-    outline = {"state": _mapped(dicts, take), "holes": holes}
+    def take(path: Path, tensor: torch.Tensor) -> torch.Tensor:
+        if not (isinstance(tensor, DTensor) or _is_plain(tensor)):
+            return tensor
+        if id(tensor) not in keys:
+            keys[id(tensor)] = key_for(path, tensor)
+        holes[path] = keys[id(tensor)], str(tensor.device)
+        return torch.empty(0, device="cpu", requires_grad=tensor.requires_grad)
+
+    dicts[KEY] = dicts.pop(
+        KEY
+    )  # last, so that a tensor which is also in the state is named by that
+    state = _tensors_in(dicts).replaced(take)
+    outline = {"state": state, "holes": holes, "views": _views_among(tensors)}
     save(outline, file := io.BytesIO())
-    tensors[_outline_key(ranks.rank)] = torch.frombuffer(
-        bytearray(file.getvalue()), dtype=torch.uint8
-    )
-    file.seek(0)
-    return tensors, file
+    return {**tensors, f"{_OUTLINE}{rank}": _as_tensor(file.getvalue())}, file.getvalue()
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+def _views_among(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[Any, ...]]:
+    """DCP writes each tensor apart. For those that share a storage, this has the first one's key,
+    the storage's size, and the tensor's offset and strides."""
+    users = collections.defaultdict(list)
+    for key, tensor in tensors.items():
+        if _is_plain(tensor) and tensor.numel() and 0 not in tensor.stride():
+            users[tensor.untyped_storage()].append(key)
+    return {
+        key: (keys[0], storage.nbytes(), tensors[key].storage_offset(), tensors[key].stride())
+        for storage, keys in users.items()
+        for key in (keys if len(keys) > 1 else ())
+    }
 
 
 def write(snapshot: Snapshot, place: Place, ranks: Ranks) -> int | None:
     """Saves a snapshot of what `flattened` gave. Returns the CRC of the metadata, on rank 0."""
     tensors: dict[str, torch.Tensor] = {}
-    ranks.each(lambda: tensors.update(snapshot._staged()))
-    files = Files(place, sum(_local(tensor).nbytes for tensor in tensors.values()))
+    prefix = _prefix(ranks.rank)
+
+    def digests() -> dict[str, bytes]:
+        tensors.update(snapshot._staged())
+        own = (key for key, tensor in tensors.items() if _is_plain(tensor) and ranks.count > 1)
+        return {key.removeprefix(prefix): _digest(tensors[key]) for key in own}
+
+    found = ranks.each(digests)
+    copies = {}  # from a key of this rank to that of the lowest rank with the same bytes
+    for name, digest in found[ranks.rank].items():
+        owner = next(rank for rank, theirs in enumerate(found) if theirs.get(name) == digest)
+        if owner != ranks.rank:
+            copies[prefix + name] = _prefix(owner) + name
+    tensors = {copies.get(key, key): tensor for key, tensor in tensors.items()}
+    tensors[f"{_COPIES}{ranks.rank}"] = _as_tensor(json.dumps(copies).encode())
+    local = (t.to_local() if isinstance(t, DTensor) else t for t in tensors.values())
+    files = Files(place, sum(tensor.nbytes for tensor in local))
     try:
         save_with_dcp(tensors, storage_writer=files.writer(), process_group=ranks.group)
     except CheckpointException as error:  # which is no Exception, and holds every rank's
@@ -140,44 +139,68 @@ def write(snapshot: Snapshot, place: Place, ranks: Ranks) -> int | None:
     return files.metadata_crc
 
 
+def _digest(tensor: torch.Tensor) -> bytes:
+    """Not a CRC: if two ranks' were equal by chance, one would resume with the other's values."""
+    dense = tensor.resolve_conj().resolve_neg().contiguous()
+    digest = hashlib.sha256(repr((dense.dtype, dense.shape)).encode())
+    if dense.nbytes:
+        digest.update(view_of(dense.data_ptr(), dense.nbytes))
+    return digest.digest()
+
+
 def read(
     state: State, place: Place, crc: int | None, ranks: Ranks, weights_only: bool | None
 ) -> dict[Any, Any]:
     """This rank's state dicts in new tensors, each sharded as the state's own is now."""
     metadata = read_metadata(place, crc)
     saved = metadata.state_dict_metadata
+    count = sum(key.startswith(_OUTLINE) for key in saved)
 
-    def empty(key: str, like: Any, device: Any) -> torch.Tensor:
-        size, dtype = saved[key].size, saved[key].properties.dtype
-        if not isinstance(like, DTensor) or (like.shape != size and not size):
-            return torch.empty(size, dtype=dtype, device=device)
-        if like.shape == size:
-            return torch.empty_like(like, dtype=dtype)
-        whole = torch.empty(size, dtype=dtype, device=like.device)
-        return DTensor.from_local(whole, like.device_mesh, [Replicate()] * like.device_mesh.ndim)
+    def own_bytes(kind: str, default: bytes = b"") -> bytes:
+        if (key := f"{kind}{ranks.rank % count}") not in saved:
+            return default
+        read_tensors(place, metadata, {key: (data := _empty(saved[key], None, "cpu"))})
+        return bytes(view_of(data.data_ptr(), data.nbytes))
 
-    count = sum(key.startswith(f"{KEY}.outline.") for key in saved)
-    key = _outline_key(ranks.rank % count)
-    read_tensors(place, metadata, {key: (data := empty(key, None, "cpu"))})
-    stream = io.BytesIO(view_of(data.data_ptr(), data.nbytes))
-    outline = load(stream, weights_only=weights_only)
-    likes, tensors, placement = _likes(state), dict[str, torch.Tensor](), Placement(None)
+    outline = load(io.BytesIO(own_bytes(_OUTLINE)), weights_only=weights_only)
+    copies, views = json.loads(own_bytes(_COPIES, b"{}")), outline.get("views", {})
+    like_at, placement = _likes(state, outline["state"][KEY]), Placement(None)
+    tensors: dict[str, torch.Tensor] = {}
+    storages: dict[str, torch.UntypedStorage] = {}
 
-    def fill(path: Path, tensor: torch.Tensor) -> torch.Tensor:
+    def fill(path: Path, hole: torch.Tensor) -> torch.Tensor:
         if path not in outline["holes"]:
-            return tensor
+            return hole
         key, location = outline["holes"][path]
-        if key in tensors:
-            return tensors[key]
-        like = _like(likes, path)
+        if (written := copies.get(key, key)) in tensors:
+            return tensors[written]
+        like, facts = like_at(path), saved[written]
         if location != "cpu":  # a GPU of the same number may now be another rank's
             location = like.device if like is not None else placement.device(location.split(":")[0])
-        tensors[key] = empty(key, like, location)
-        return tensors[key]
+        if key in views and not isinstance(like, DTensor):
+            first, size, offset, stride = views[key]
+            if first not in storages:
+                storages[first] = torch.UntypedStorage(size, device=location)
+            tensor = torch.empty(0, dtype=facts.properties.dtype, device=storages[first].device)
+            tensor.set_(storages[first], offset, facts.size, stride)
+        else:
+            tensor = _empty(facts, like, location)
+        tensors[written] = tensor.requires_grad_(hole.requires_grad)
+        return tensor
 
-    dicts = _mapped(outline["state"], fill)
+    dicts = _tensors_in(outline["state"]).replaced(fill)
     read_tensors(place, metadata, tensors)
     return _for_ranks(dicts, place, count, ranks)
+
+
+def _empty(facts: Any, like: Any, device: Any) -> torch.Tensor:
+    size, dtype = facts.size, facts.properties.dtype
+    if not isinstance(like, DTensor) or (like.shape != size and not size):
+        return torch.empty(size, dtype=dtype, device=device)
+    if like.shape == size:
+        return torch.empty_like(like, dtype=dtype)
+    whole = torch.empty(size, dtype=dtype, device=like.device)
+    return DTensor.from_local(whole, like.device_mesh, [Replicate()] * like.device_mesh.ndim)
 
 
 def read_file(
@@ -185,20 +208,18 @@ def read_file(
 ) -> dict[Any, Any]:
     """The same from the file of a single process, all of which each rank reads."""
     whole = load(place.path, "cpu", weights_only=weights_only, storage_options=place.options)
-    likes, shards = _likes(state), dict[int, torch.Tensor]()
-
-    def shard(path: Path, tensor: torch.Tensor) -> torch.Tensor:
-        like = _like(likes, path)
-        if isinstance(like, DTensor) and type(tensor) in _PLAIN:
+    like_at, shards = _likes(state, whole[KEY]), dict[int, torch.Tensor]()
+    search = _tensors_in(whole)
+    for path, tensor in search:
+        if isinstance(like := like_at(path), DTensor) and type(tensor) in _PLAIN:
             mesh, is_alike = like.device_mesh, like.shape == tensor.shape
             if is_alike or tensor.dim():  # an optimizer's step stays plain
                 placements = like.placements if is_alike else [Replicate()] * mesh.ndim
                 shards[id(tensor)] = distribute_tensor(
                     tensor.detach(), mesh, placements, src_data_rank=None
                 )
-        return shards.get(id(tensor), tensor)
-
-    return _for_ranks(_mapped(whole, shard), place, 1, ranks)
+    dicts = search.replaced(lambda _, tensor: shards.get(id(tensor), tensor))
+    return _for_ranks(dicts, place, 1, ranks)
 
 
 def _for_ranks(dicts: dict[Any, Any], place: Place, count: int, ranks: Ranks) -> dict[Any, Any]:
@@ -214,17 +235,21 @@ def _for_ranks(dicts: dict[Any, Any], place: Place, count: int, ranks: Ranks) ->
     return dicts
 
 
-def _like(likes: dict[str, torch.Tensor], path: Path) -> torch.Tensor | None:
-    return likes.get(bare(dotted(path)), likes.get(bare(dotted(path[:-1]))))
-
-
-def _likes(state: State) -> dict[str, torch.Tensor]:
-    """By its name without wrappers, the live tensor whose layout a saved one should get."""
-    own: dict[Path, torch.Tensor] = {}
+def _likes(state: State, extras: Mapping[str, Any]) -> Callable[[Path], torch.Tensor | None]:
+    """Returns what finds, by the path of a saved tensor, the live one whose layout it gets."""
+    found: dict[Path, torch.Tensor] = {}
     # First, because this makes FSDP2 put back the shards, which an evaluation leaves gathered.
-    for path, part in parts(state):
-        if not isinstance(part, torch.utils.data.DataLoader):  # which would start its workers
-            _mapped(state_dicts(part), own.__setitem__, path)
-    found = {(KEY, "gradients", name): p for name, p in parameters(state).items()}
-    likes: dict[Path, torch.Tensor] = {**found, **_parameters_by_path(state), **own}
-    return {bare(dotted(path)): tensor for path, tensor in likes.items()}
+    for path, part in Parts(state).all.items():
+        # A loader would start its workers, and an optimizer's positions may have changed.
+        if not isinstance(part, (torch.utils.data.DataLoader, torch.optim.Optimizer)):
+            found |= {(*path, *inner): tensor for inner, tensor in _tensors_in(state_dicts(part))}
+    parts = Parts(state)
+    found |= {(KEY, "gradients", name): p for name, p in parts.parameters.items()}
+    for match in optimizers.matches(parts, extras, strict=True):
+        parameters = stepped_by(match.optimizer)
+        for number, source in match.sources.items():
+            found[path := (*match.path, "state", source)] = parameters[number]
+            own = _tensors_in(match.optimizer.state.get(parameters[number]))
+            found |= {(*path, *inner): tensor for inner, tensor in own}
+    likes = {bare(dotted(path)): tensor for path, tensor in found.items()}
+    return lambda path: likes.get(bare(dotted(path)), likes.get(bare(dotted(path[:-1]))))

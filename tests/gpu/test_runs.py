@@ -1,6 +1,9 @@
 """`Checkpoints` with GPU tensors."""
 
 import pytest
+import torch
+
+import fastmove
 
 from ..support import python
 
@@ -30,3 +33,16 @@ def test_a_fork_during_a_distributed_save_gets_no_pinned_memory(tmp_path):
         dist.destroy_process_group()
     """
     python(code, tmp_path, GLOO_SOCKET_IFNAME="lo")
+
+
+@pytest.mark.two_devices
+@pytest.mark.parametrize("devices", [(0, 1), (1, 0)])
+def test_the_random_state_follows_the_tensors(tmp_path, devices):
+    old, new = ({"w": torch.zeros(2).to(f"cuda:{index}")} for index in devices)
+    for index in devices:
+        torch.cuda.default_generators[index].manual_seed(100 + index)
+    with fastmove.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(old, 1)
+        torch.cuda.manual_seed_all(0)
+        checkpoints.restore(new)
+    assert torch.cuda.default_generators[devices[1]].initial_seed() == 100 + devices[0]

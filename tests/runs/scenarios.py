@@ -12,6 +12,7 @@ import subprocess
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
 import fastmove
@@ -313,6 +315,100 @@ def a_run_is_live_until_it_is_killed(folder):
     assert steps_after(7) == [7]
 
 
+def each_rank_gets_its_own_state_beside_ddp(folder):
+    def start(kind, seed):
+        torch.manual_seed(seed)
+        layers = (nn.Linear(4, 200), nn.Linear(200, 200), nn.Linear(200, 1))
+        model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
+        optimizer = torch.optim.Adam(model.parameters())
+        if "zero" in kind:
+            optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
+        state = {"model": model, "optimizer": optimizer.optim if "inner" in kind else optimizer}
+        if kind == "zero":
+            state["scheduler"] = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        torch.manual_seed(seed + dist.get_rank() + 1)
+        return state, optimizer
+
+    def train(kind, state, optimizer):
+        for _ in range(2):
+            with state["model"].no_sync() if kind == "local" else contextlib.nullcontext():
+                state["model"](torch.randn(8, 4)).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+            "scheduler" in state and state["scheduler"].step()
+        return whole(state["model"].state_dict())
+
+    def work():
+        for kind in ("replicas", "zero", "inner zero", "local"):
+            train(kind, *(first := start(kind, 0)))
+            with fastmove.Checkpoints(folder / kind) as checkpoints:
+                checkpoints.save(first[0], 1)
+                expected = train(kind, *first)
+                checkpoints.restore((second := start(kind, 7))[0])
+            assert train(kind, *second) == expected, kind
+
+    def alone():
+        with quiet(), pytest.raises(RuntimeError, match="as many ranks as before"):
+            fastmove.Checkpoints(folder / "zero").restore(start("zero", 0)[0])
+
+    def copies(kind):
+        size = sum(file.stat().st_size for file in (folder / kind).rglob("*.distcp"))
+        return round(size / (3 * 4 * 200 * 230))  # of the weights with their two moments
+
+    forked(work, 2), forked(alone, 1)
+    assert [copies(kind) for kind in ("replicas", "zero", "local")] == [1, 1, 2]
+
+
+def four_ddp_ranks_resume_exactly_if_the_buckets_stay(folder):
+    """With more than two terms, a sum depends on where in a bucket its gradient lies. DDP lays the
+    buckets out anew after each process's first step, unless it looks for unused parameters."""
+
+    def start(seed, **how):
+        state = build("plain", seed)
+        model = nn.parallel.DistributedDataParallel(state["model"], broadcast_buffers=False, **how)
+        return {**state, "model": model}
+
+    def is_exact(name, **how):
+        advance(state := start(0, **how), range(1, 7))
+        with fastmove.Checkpoints(folder / name) as checkpoints:
+            checkpoints.save(state, 6)
+            advance(state, range(7, 13))
+            checkpoints.restore(other := start(7, **how))
+        advance(other, range(7, 13))
+        return values(other) == values(state)
+
+    work = lambda: (is_exact("default"), is_exact("fixed", find_unused_parameters=True))  # noqa: E731
+    assert forked(work, 4) == [(False, True)] * 4
+
+
+def sharded_moments_follow_their_parameters(folder):
+    def start(names):
+        model = nn.ModuleDict({name: nn.Linear(ord(name) - 94, 5) for name in names})
+        fully_shard(model["a"], mesh=init_device_mesh("cpu", (2,)))
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters(), foreach=False)}
+
+    def moments(state):
+        named = state["model"].named_parameters()
+        return {name: whole(state["optimizer"].state[parameter]) for name, parameter in named}
+
+    def work():
+        state = start("ab")
+        for layer in state["model"].values():
+            layer(torch.randn(2, layer.in_features)).sum().backward()
+        state["optimizer"].step()
+        with fastmove.Checkpoints(folder) as checkpoints:
+            checkpoints.save(state, 1)
+            checkpoints.restore(other := start("ba"))
+            assert moments(other) == moments(state)
+            assert checkpoints.due(1000 * dist.get_rank()) and not checkpoints.due(1000)
+            lacking = {"model": start("ba")["model"]} if dist.get_rank() else start("ab")
+            before = whole(lacking["model"]["b"].weight)
+            with pytest.raises(RuntimeError, match="changed nothing"):
+                checkpoints.restore(lacking)
+            assert whole(lacking["model"]["b"].weight) == before
+
+    forked(work, 2)
+
+
 def ranks_use_a_url(folder, **options):
     def work():
         advance(state := build("fsdp"), range(1, 5))
@@ -325,18 +421,26 @@ def ranks_use_a_url(folder, **options):
     forked(work, 2)
 
 
-def write_sample(folder):
-    """Made samples/run-v1, which has a file and then a folder of two ranks."""
+def sample_state(value):
+    """Of samples/run-v1-adam and run-v2. Each has a file, and then a folder of two ranks."""
+    model = nn.Linear(2, 2, bias=False)
+    nn.init.constant_(model.weight, value)
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 0), "epoch": value}
 
+
+def write_sample(folder, with_numpy=True):
     def work(step):
-        model = nn.Linear(2, 2, bias=False)
-        nn.init.constant_(model.weight, step)
+        state = sample_state(step)
+        if with_numpy:
+            state["numpy"] = [np.float32(step), np.arange(step), np.random.default_rng(step)]
+        model = state["model"]
         if dist.is_initialized():
-            fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+            model = state["model"] = nn.parallel.DistributedDataParallel(model)
         model(torch.ones(1, 2)).sum().backward()
+        state["optimizer"].step()
         torch.manual_seed(step)
         with fastmove.Checkpoints(folder) as checkpoints:
-            checkpoints.save({"model": model, "epoch": step}, step, loss=step)
+            checkpoints.save(state, step, loss=step)
 
     forked(functools.partial(work, 1))
     forked(functools.partial(work, 2), 2)

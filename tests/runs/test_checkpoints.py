@@ -1,9 +1,9 @@
 import errno
-import fractions
 import os
-import pickle
 import random
 import shutil
+import struct
+import types
 
 import numpy as np
 import pytest
@@ -152,13 +152,34 @@ def test_a_failed_save_removes_nothing_and_is_raised_once(tmp_path, monkeypatch)
     assert checkpoints.steps() == [4]
 
 
-def test_a_state_that_needs_trust_is_announced_at_the_first_save(tmp_path):
-    with pytest.warns(UserWarning, match="weights_only=False.*Fraction"):
-        Checkpoints(tmp_path).save({**tiny(), "ratio": fractions.Fraction(1, 3)}, 1).result()
-    state = {**tiny(), "ratio": None}
-    with pytest.raises(pickle.UnpicklingError, match="weights_only=False"):
-        Checkpoints(tmp_path).restore(state)
-    assert Checkpoints(tmp_path).restore(state, weights_only=False) == 1 and state["ratio"] * 3 == 1
+def test_best_is_the_kept_step_with_the_lowest_loss(folder):
+    assert saving(folder, 1, (2, float("nan"))).best() is None
+    checkpoints = saving(folder, (3, 2.0), (4, -float("inf")), (5, 1.0), (6, 3.0), 7, keep=4)
+    assert checkpoints.best() == 5
+    assert saving(folder, 8, 9, keep=4).best() == 6
+
+
+def test_due_counts_from_the_start_and_then_from_the_last_save(tmp_path, monkeypatch):
+    now = [100.0]
+    monkeypatch.setattr(fastmove.runs, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    with Checkpoints(tmp_path) as checkpoints:
+        now[0] += 60
+        assert checkpoints.due(60) and not checkpoints.due(61)
+        checkpoints.save(tiny(), 1)
+        now[0] += 5
+        assert checkpoints.due(5) and not checkpoints.due(6)
+
+
+def test_a_header_is_read_without_going_through_the_pickle(tmp_path, monkeypatch):
+    saving(tmp_path, 1, (2, 0.5))
+    monkeypatch.delattr(fastmove.runs.header, "load")
+    assert Checkpoints(tmp_path).best() == 2
+
+
+def test_a_damaged_header_is_not_believed(tmp_path):
+    path = saving(tmp_path, (1, 1.0), (2, 3.0)).path(2)
+    path.write_bytes(path.read_bytes().replace(struct.pack(">d", 3), struct.pack(">d", 0.5)))
+    assert Checkpoints(tmp_path).steps() == [1]
 
 
 @pytest.mark.parametrize("options", [{"keep": 0}, {"keep_best": -1}])
@@ -174,6 +195,33 @@ def test_the_stored_samples(step):
     assert Checkpoints(SAMPLES / "run-v1").restore(state, step) == step
     assert model.weight.eq(step).all() and model.weight.grad.eq(1).all()
     assert state["epoch"] == torch.initial_seed() == step
+
+
+@pytest.mark.filterwarnings("ignore:.*saved by 2 ranks")
+@pytest.mark.parametrize("step", [1, 2], ids=["file", "sharded"])
+@pytest.mark.parametrize("name", ["run-v1-adam", "run-v2"])
+def test_the_stored_samples_with_an_optimizer(name, step):
+    model, more = nn.Linear(2, 2, bias=False), {"numpy": None} if name == "run-v2" else {}
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "epoch": 0, **more}
+    with pytest.raises(RuntimeError, match="optimizer is SGD"):
+        Checkpoints(SAMPLES / name).restore(state, step)
+    state["optimizer"] = optimizer = torch.optim.Adam(model.parameters())
+    assert Checkpoints(SAMPLES / name).restore(state, step) == state["epoch"] == step
+    assert model.weight.eq(step).all() and optimizer.state[model.weight]["exp_avg"].eq(0.1).all()
+    if more:
+        number, array, generator = state["numpy"]
+        assert (type(number), array.tolist()) == (np.float32, list(range(step)))
+        assert generator.random() == np.random.default_rng(step).random()
+
+
+def test_a_save_waits_for_the_streams_on_which_fsdp_reduces(tmp_path, join, monkeypatch):
+    join()
+    model, awaited = fully_shard(nn.Linear(4, 3), mesh=init_device_mesh("cpu", (1,))), []
+    model(torch.randn(2, 4)).sum().backward()
+    monkeypatch.setattr(torch.cpu.Stream, "wait_stream", lambda _, other: awaited.append(other))
+    Checkpoints(tmp_path).save(model, 1).result()
+    streams = model._get_fsdp_state()._comm_ctx
+    assert awaited == [streams.reduce_scatter_stream, streams.all_reduce_stream]
 
 
 @pytest.mark.parametrize("is_sharded", [False, True])

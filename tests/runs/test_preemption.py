@@ -62,3 +62,15 @@ def test_a_workers_own_handler_runs_while_it_sleeps(tmp_path):
         ready.wait(), time.sleep(0.05)
         worker.terminate(), worker.join(10)
     assert worker.exitcode == 7
+
+
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGINT"])
+def test_other_signals_can_be_asked_for(tmp_path, name):
+    number = getattr(signal, name)
+    before = signal.getsignal(number), signal.getsignal(signal.SIGTERM)
+    with Checkpoints(tmp_path, signals=[number]) as checkpoints:
+        signal.raise_signal(number)
+        assert checkpoints.preempted and signal.getsignal(signal.SIGTERM) is before[1]
+    assert signal.getsignal(number) is before[0]
+    with pytest.raises(ValueError, match="SIGKILL cannot be caught"):
+        Checkpoints(tmp_path, signals=[signal.SIGKILL])

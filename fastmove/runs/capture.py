@@ -1,0 +1,59 @@
+"""What a checkpoint holds: the state dicts, and under `KEY` all else that the run needs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..into import KEY, numpy_values
+from ..into.containers import Path, Search, dotted
+from ..into.targets import is_stateful, is_target, target_items
+from . import gradients, optimizers, randomness
+from .state import Parts, State
+
+
+def state_dicts(value: Any) -> Any:
+    """What `load_into` takes back. The tensors are the live ones."""
+    taken: dict[int, Any] = {}
+
+    def state_of(_: Path, target: Any) -> Any:
+        if id(target) not in taken:
+            taken[id(target)] = _state_of(target)
+        return taken[id(target)]
+
+    search = Search(value, lambda _, each: is_target(each), target_items)
+    return search.replaced(state_of, as_builtins=True)
+
+
+def _state_of(target: Any) -> Any:
+    if optimizers.is_zero(target):
+        return optimizers.zero_shard(target)
+    if is_stateful(target):
+        return target.state_dict()
+    return target.get_state() if isinstance(target, torch.Generator) else target
+
+
+def captured(state: State, first: dict[str, Any]) -> dict[Any, Any]:
+    """`first` goes at the very start, where a reader finds it without going through the rest."""
+    dicts = state_dicts(state)
+    dicts = dicts if type(dicts) is dict and dicts is not state else dict(dicts)
+    for path, _ in Search(dicts, lambda _, each: isinstance(each, torch.Tensor) and each.is_meta):
+        raise ValueError(
+            f"{dotted(path)} is on the meta device and has no data, so this checkpoint could not "
+            "be restored. If the weights are offloaded, gather them before saving."
+        )
+    dicts, origins = numpy_values.encoded(dicts)
+    parts = Parts(state)  # only now, because FSDP2 puts its shards back when asked for its state
+    extras = {
+        **first,
+        **gradients.captured(parts),
+        **optimizers.captured(parts),
+        "requires_grad": {name: p.requires_grad for name, p in parts.distinct_parameters().items()},
+        "numpy": origins,
+        **randomness.captured(parts),  # last, because a data loader's `state_dict` can draw a seed
+    }
+    entries = {KEY: extras, **dicts}
+    dicts.clear()  # it stays the same dict, because a value may lead back to it
+    dicts.update(entries)
+    return dicts

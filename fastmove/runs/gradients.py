@@ -1,0 +1,113 @@
+"""Pending gradients, so that a save may fall inside an accumulation."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ..into.containers import dotted
+from ..into.names import renames
+from .state import Parts
+
+
+def captured(parts: Parts) -> dict[str, Any]:
+    _await_fsdp(parts)
+    kinds = {
+        "gradients": {name: p.grad for name, p in parts.distinct_parameters().items()},
+        "unreduced": {name: _pending_in(record) for name, record in _unreduced(parts).items()},
+        "half_reduced": {
+            name: g._partial_reduce_output for name, g in _half_reduced(parts).items()
+        },
+    }
+    return {
+        kind: {name: grad for name, grad in grads.items() if grad is not None}
+        for kind, grads in kinds.items()
+    }
+
+
+def plan(parts: Parts, extras: Mapping[str, Any], lost: list[str]) -> Callable[[Parts], None]:
+    """Returns what puts them back, given the parts after the load, which may replace tensors.
+    Gradients that have no place in the state are added to `lost`."""
+    records, groups = _unreduced(parts), _half_reduced(parts)
+    _matched(extras["gradients"], parts.parameters, lost)
+    unreduced = _matched(extras["unreduced"], records, lost)
+    sums = _matched(extras.get("half_reduced", {}), groups, lost)
+
+    def put_back(now: Parts) -> None:
+        _await_fsdp(now)
+        owners = now.find(extras["gradients"])
+        gradients = {id(owners[name]): extras["gradients"][name] for name in owners}
+        for parameter in now.parameters.values():
+            grad = gradients.get(id(parameter))
+            dtype = getattr(parameter, "grad_dtype", parameter.dtype) if grad is not None else None
+            parameter.grad = None if grad is None else grad.to(parameter.device, dtype)
+        for name, record in records.items():
+            if hasattr(record, "_unsharded_param"):
+                record._unsharded_param.grad = None
+            grad = unreduced.get(name)
+            record.unsharded_accumulated_grad = None if grad is None else grad.to(record.device)
+        for name, group in groups.items():
+            group._partial_reduce_output = sums[name].to(group.device) if name in sums else None
+
+    return put_back
+
+
+def _matched(
+    given: Mapping[str, Any], wanted: Mapping[str, Any], lost: list[str]
+) -> dict[str, Any]:
+    names = renames(given, wanted)
+    found = {names.get(name, name): value for name, value in given.items()}
+    lost += (f"the pending gradient of {name}" for name in found if name not in wanted)
+    return found
+
+
+def _fsdp_groups(parts: Parts) -> Iterator[tuple[str, list[Any]]]:
+    """FSDP2's groups of parameters, by the name of their module."""
+    if not (fsdp := sys.modules.get("torch.distributed.fsdp")):
+        return
+    for path, part in parts.modules.items():
+        for name, module in part.named_modules(prefix=dotted(path)):
+            if isinstance(module, fsdp.FSDPModule):
+                own = module._get_fsdp_state()
+                groups = getattr(own, "_fsdp_param_groups", None) or [own._fsdp_param_group]
+                yield name, [group for group in groups if group]
+
+
+def _await_fsdp(parts: Parts) -> None:
+    """FSDP2 reduces gradients on streams of its own. After `set_is_last_backward(False)`, backward
+    returns without having made the current stream wait for those."""
+    for group in _half_reduced(parts).values():
+        for name in ("reduce_scatter_stream", "all_reduce_stream"):
+            if stream := getattr(group.comm_ctx, name, None):  # made by the first forward
+                group.device_handle.current_stream().wait_stream(stream)
+        for record in group.fsdp_params:
+            if record.grad_offload_event is not None:  # its gradient is on the way to the host
+                record.grad_offload_event.synchronize()
+
+
+def _unreduced(parts: Parts) -> dict[str, Any]:
+    """FSDP2's records of its parameters. Under `set_requires_gradient_sync(False)` the pending
+    gradients are there, and not in `grad`."""
+    return {
+        f"{name}.{number}": record
+        for name, groups in _fsdp_groups(parts)
+        for number, record in enumerate(each for group in groups for each in group.fsdp_params)
+    }
+
+
+def _half_reduced(parts: Parts) -> dict[str, Any]:
+    """The groups themselves, which hold them under HSDP's `set_requires_all_reduce(False)`."""
+    return {
+        f"{name}.{number}": group
+        for name, groups in _fsdp_groups(parts)
+        for number, group in enumerate(groups)
+    }
+
+
+def _pending_in(record: Any) -> torch.Tensor | None:
+    if record.unsharded_accumulated_grad is not None:
+        return record.unsharded_accumulated_grad
+    return getattr(getattr(record, "_unsharded_param", None), "grad", None)

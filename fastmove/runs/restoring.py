@@ -1,0 +1,156 @@
+"""Putting one checkpoint into a state. All ranks check all that they can before any changes it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ..errors import CorruptDataError, warn
+from ..files.names import shown
+from ..files.places import Place
+from ..formats.selection import listed
+from ..into import Filling, Keys
+from ..into.containers import Search
+from ..loading import filling_from
+from . import gradients, optimizers, randomness
+from .folder import Entry
+from .ranks import Ranks
+from .state import Parts, State
+
+_UNCHANGED = "restore() has changed nothing."
+_CHANGED = "restore() has overwritten part of the state: restore again before you use it."
+
+
+class _DamagedError(Exception):
+    """Damage that was found before anything changed, so that an older checkpoint may be tried."""
+
+
+def restore(
+    state: State, place: Place, entry: Entry, ranks: Ranks, strict: bool, weights_only: bool | None
+) -> str:
+    """Says what is damaged, on any rank. Then the state is as it was."""
+    steps: list[Callable[[], None]] = []
+    stack = contextlib.ExitStack()  # an error that leaves it undoes what `_prepared` has done
+
+    def prepare() -> str:
+        try:
+            filling = stack.enter_context(_opened(state, place, entry, ranks, weights_only))
+            steps.append(_prepared(state, filling, entry, strict, stack))
+        except CorruptDataError as error:
+            return str(error)
+        return ""
+
+    try:
+        with stack:
+            with _remarking(_UNCHANGED):
+                if problem := max(ranks.each(prepare)):
+                    raise _DamagedError(problem)
+            with _remarking(_CHANGED):
+                ranks.each(steps.pop())
+    except _DamagedError as error:
+        return str(error)
+    return ""
+
+
+@contextlib.contextmanager
+def _opened(
+    state: State, place: Place, entry: Entry, ranks: Ranks, weights_only: bool | None
+) -> Iterator[Filling]:
+    if not (entry.is_sharded or ranks.group):
+        with filling_from(place.path, weights_only, place.options) as filling:
+            yield filling
+        return
+    from . import sharded  # importing DCP takes a second
+
+    assert entry.header
+    if entry.is_sharded:
+        dicts = sharded.read(state, place, entry.header.metadata_crc, ranks, weights_only)
+    else:
+        dicts = sharded.read_file(state, place, ranks, weights_only)
+    yield Filling(dicts, shown(place.path))
+
+
+def _prepared(
+    state: State, filling: Filling, entry: Entry, strict: bool, stack: contextlib.ExitStack
+) -> Callable[[], None]:
+    """Checks that the checkpoint fits and is whole. Returns what carries the restore out."""
+    extras, parts = filling.take_extras(), Parts(state)
+    matches = optimizers.matches(parts, extras, strict)
+    unmatched = [name for match in matches for name in match.unmatched]
+    by_path = {match.path: match for match in matches}
+    search = Search(filling.saved, lambda path, _: path in by_path)
+    filling.saved = search.replaced(lambda path, saved: by_path[path].arranged(saved))
+    put_back_gradients = gradients.plan(parts, extras, unmatched)
+    filling.read(extras)
+    # A sharded checkpoint of version 1 does not say which of its tensors shared memory.
+    is_exact = "numpy" in extras or not entry.is_sharded
+    write = stack.enter_context(
+        filling.checked(state, strict, is_exact, _refusal(unmatched, strict))
+    )
+
+    def carry_out() -> None:
+        keys = write()
+        for match in matches:
+            match.undo_casts()
+        put_back_gradients(now := Parts(state))
+        for part in now.all.values():
+            # torchdata's loader takes its state only when it is next used, and draws a seed then.
+            if isinstance(part, torch.utils.data.DataLoader):
+                part.state_dict()  # type: ignore[attr-defined]
+        randomness.put_back(now, extras)
+        _warn_of_passed_over(keys, unmatched)
+        if filling.rounded:
+            warn(
+                f"restore() has rounded {listed(filling.rounded)} to the dtype that the model now "
+                "has. To resume exactly, build the model in the dtype in which it was saved."
+            )
+        _warn_of_changed_flags(now, extras.get("requires_grad", {}))
+
+    return carry_out
+
+
+def _refusal(unmatched: list[str], strict: bool) -> list[str]:
+    if not (strict and unmatched):
+        return []
+    cure = "Restore into what was saved, or pass strict=False to go on without these."
+    return [f"Only the checkpoint or only the state has {listed(unmatched)}. {cure}"]
+
+
+def _warn_of_passed_over(keys: Keys, unmatched: list[str]) -> None:
+    kinds = {
+        "Not in the checkpoint": keys.missing_keys,
+        "Not in the state": keys.unexpected_keys,
+        "On one side only": unmatched,
+    }
+    if lines := [f"{kind}: {listed(names)}." for kind, names in kinds.items() if names]:
+        warn(" ".join(["restore() has passed over what only one side has.", *lines]))
+
+
+def _warn_of_changed_flags(parts: Parts, flags: Mapping[str, bool]) -> None:
+    found = parts.find(flags).items()
+    trained = (pair for pair in found if isinstance(pair[1], torch.nn.Parameter))
+    if changed := [name for name, parameter in trained if parameter.requires_grad != flags[name]]:
+        warn(
+            f"requires_grad is not as it was saved for {listed(changed)}, and restore() leaves it "
+            "so. If the run froze or thawed these on its way, do that again."
+        )
+
+
+@contextlib.contextmanager
+def _remarking(remark: str) -> Iterator[None]:
+    """Adds to an error's message, and keeps its class."""
+    try:
+        yield
+    except OSError as error:
+        error.strerror = f"{error.strerror or error}. {remark}"
+        error.args = (error.errno, error.strerror) if error.errno else (error.strerror,)
+        raise
+    except (_DamagedError, Warning):  # the latter is an error only by the user's filter
+        raise
+    except Exception as error:
+        text: Any = error.args[0] if error.args else ""
+        error.args = (f"{text}\n{remark}", *error.args[1:]) if isinstance(text, str) else error.args
+        raise

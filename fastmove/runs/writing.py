@@ -1,0 +1,98 @@
+"""Capturing one checkpoint on the caller's thread, and writing it in the background."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import io
+import pickle
+import pickletools
+import zipfile
+from collections.abc import Callable
+
+import torch
+
+from ..errors import warn
+from ..formats.refusal import check_globals
+from ..formats.scan import scan
+from ..overlap import Optimizers
+from ..snapshots import Snapshot
+from .capture import captured
+from .folder import Entry, Folder
+from .header import Header
+from .ranks import Ranks
+from .rotation import Rotation
+from .state import State
+
+_UNRESTRICTED = {"POP", "POP_MARK", "LONG4"}  # the opcodes of protocol 2 that weights_only refuses
+
+
+class Writing:
+    """Each way to capture returns what writes the checkpoint and then removes the needless ones."""
+
+    def __init__(self, folder: Folder, rotation: Rotation) -> None:
+        self._folder, self._rotation = folder, rotation
+        self._announced: set[str] = set()
+
+    def capture_file(self, state: State, header: Header, overlap: Optimizers) -> Callable[[], None]:
+        snapshot = Snapshot(captured(state, {"header": header.stored()}), overlap=overlap)
+        self._warn_if_it_needs_trust(snapshot._skeleton())
+
+        def write() -> None:
+            with snapshot:
+                entry = self._rotation.begin(header, is_sharded=False)
+                path, options = self._folder.place / entry.name
+                snapshot.save(path, checksum=True, fsync=True, storage_options=options)
+            self._rotation.finish(entry)
+
+        return functools.partial(contextvars.copy_context().run, write)  # with torch's settings
+
+    def capture_sharded(
+        self, state: State, header: Header, overlap: Optimizers, ranks: Ranks, writers: Ranks
+    ) -> Callable[[], None]:
+        from . import sharded  # importing DCP takes a second
+
+        folder, snapshots = self._folder, list[Snapshot]()
+        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+        def capture() -> None:
+            tensors, outline = sharded.flattened(captured(state, {}), ranks.rank)
+            with zipfile.ZipFile(io.BytesIO(outline)) as archive:
+                self._warn_if_it_needs_trust(archive.read("archive/data.pkl"))
+            snapshots.append(Snapshot(tensors, pickle, pickle.HIGHEST_PROTOCOL, overlap=overlap))
+
+        def begin() -> Entry:
+            entry = self._rotation.begin(header, is_sharded=True)
+            (folder.place / entry.name).make_folder()
+            folder.mark(entry, is_finished=False)
+            return entry
+
+        def write() -> None:
+            if device is not None:  # a thread starts on GPU 0, which is another rank's
+                torch.cuda.set_device(device)
+            with snapshots.pop() as snapshot:
+                entry = writers.first(begin)
+                try:
+                    crc = sharded.write(snapshot, folder.place / entry.name, writers)
+                except Exception:
+                    with contextlib.suppress(Exception):
+                        writers.first(lambda: folder.remove(entry))
+                    raise
+            writers.first(lambda: self._rotation.finish(folder.mark(entry, metadata_crc=crc)))
+
+        ranks.each(capture)
+        return write
+
+    def _warn_if_it_needs_trust(self, graph: bytes) -> None:
+        """At the save that first holds such a value, and not days later when the run resumes."""
+        if (found := scan(graph)).simple:
+            return
+        try:
+            check_globals(found.globals, "the checkpoint", False)
+            if any(opcode.name in _UNRESTRICTED for opcode, *_ in pickletools.genops(graph)):
+                raise pickle.UnpicklingError("It has a tuple inside itself, or a huge integer.")
+        except pickle.UnpicklingError as error:
+            if (cause := str(error).splitlines()[0]) not in self._announced:
+                self._announced.add(cause)
+                warn(f"restore() will need weights_only=False. {cause}")
