@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+import math
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import torch
 
 from ..transfer import buffers
 from ..transfer.engine import HOST, Pieces, Progress
+from .selection import listed
 from .spans import BATCH_BYTES, Spans
 
 
@@ -24,8 +27,36 @@ class Cast(NamedTuple):
     device: int
 
 
-def read_casts(spans: Spans, casts: Iterable[Cast], checksum: bool, progress: Progress) -> None:
-    """Each span is read once, whole. The host converts, so a device needs no room and no kernel."""
+def convert(source: torch.Tensor, target: torch.Tensor) -> bool:
+    """Copies one flat tensor into another. Returns whether a finite value has become infinite."""
+    step = BATCH_BYTES // max(source.element_size(), target.element_size())
+    if source.numel() > step:
+        return any([*map(convert, source.split(step), target.split(step))])
+    target.copy_(source)
+    if not (source.numel() and _may_overflow(source.dtype, target.dtype)) or target.is_meta:
+        return False
+    if target.element_size() > 1 and all(map(math.isfinite, target.aminmax())):  # the quick way
+        return False
+    return bool((source.double().isfinite() & ~target.double().isfinite()).any())
+
+
+@functools.cache
+def _may_overflow(source: torch.dtype, target: torch.dtype) -> bool:
+    are_floats = source.is_floating_point and target.is_floating_point
+    return are_floats and torch.finfo(source).max > torch.finfo(target).max
+
+
+def overflow_message(names: Collection[str], dtype: torch.dtype) -> str:
+    return (
+        f"{listed(names)} had finite values that are too large for {dtype}, and are now infinite "
+        "or NaN. Choose a dtype with a wider range."
+    )
+
+
+def read_casts(spans: Spans, casts: Iterable[Cast], checksum: bool, progress: Progress) -> set[int]:
+    """Each span is read once, whole. The host converts, so a device needs no room and no kernel.
+    Returns the spans in which a finite value has become infinite."""
+    overflowed = set()
     waiting: dict[int, list[Cast]] = {}
     for cast in sorted(casts, key=lambda cast: -cast.start):
         waiting.setdefault(cast.number, []).append(cast)
@@ -43,12 +74,14 @@ def read_casts(spans: Spans, casts: Iterable[Cast], checksum: bool, progress: Pr
                 if cast.device != HOST:
                     address = outbox.room(address, count * new_width, cast.device)
                 source = _elements(base + first - start, count, cast.source)
-                _elements(address, count, cast.target).copy_(source)
+                if convert(source, _elements(address, count, cast.target)):
+                    overflowed.add(number)
         active = [cast for cast in active if cast.end > end]
         done += len(data)
         if progress:
             progress(done)
     outbox.send()
+    return overflowed
 
 
 def _elements(address: int, count: int, dtype: torch.dtype) -> torch.Tensor:
