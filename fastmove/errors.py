@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
 import sys
 import warnings
 from types import FrameType
@@ -15,6 +16,14 @@ class CorruptDataError(pickle.UnpicklingError):
     """The data is cut short, damaged, or not what it should be."""
 
     __module__ = "fastmove"
+
+    def __init__(self, message: str = "", *details: object) -> None:
+        """The message may quote the file, whose text must not control the terminal."""
+        super().__init__(re.sub(r"[^\n -~]", _escaped, str(message)), *details)
+
+
+def _escaped(match: re.Match[str]) -> str:
+    return match[0] if match[0].isprintable() else ascii(match[0])[1:-1]
 
 
 class DeviceFallbackWarning(UserWarning):

@@ -15,6 +15,7 @@ from .files.names import is_url, path_of
 from .files.progress import ProgressArgument, reporting
 from .files.reading import opened
 from .files.saving import StorageOptions
+from .formats import steps
 from .formats.base import LoadOptions, Reader
 from .formats.dtypes import checked_dtype
 from .formats.pickles import PickleReader
@@ -65,7 +66,7 @@ def load(
         options.mmap = bool(
             is_path and reader.can_map and (config.load.mmap if mmap is None else mmap)
         )
-        return reader.load_part(options)
+        return steps.load(reader, options)
 
 
 def load_into(

@@ -17,7 +17,7 @@ from . import _record, _torch
 from ._wire import objects, session
 from .errors import CorruptDataError
 from .files.saving import giving_up
-from .formats import sniff
+from .formats import sniff, steps
 from .formats.base import LoadOptions
 from .formats.inline.context import Handles, InlineContext, Ledger
 from .formats.inline.dump import dump_inline
@@ -137,7 +137,7 @@ def loads(
     """
     keywords = {"fix_imports": fix_imports, "encoding": encoding, "errors": errors}
     options = LoadOptions(placement_for(map_location), keywords=keywords, buffers=buffers)
-    return sniff.pickle_in(data).load(options)
+    return steps.load(sniff.pickle_in(data), options)
 
 
 def load(
@@ -152,7 +152,7 @@ def load(
     """Like `pickle.load`. It consumes exactly one pickle from a file, a pipe or a socket."""
     keywords = {"fix_imports": fix_imports, "encoding": encoding, "errors": errors}
     options = LoadOptions(placement_for(map_location), keywords=keywords, buffers=buffers)
-    return sniff.next_pickle(file).load(options)
+    return steps.load(sniff.next_pickle(file), options)
 
 
 class Pickler(_stock.Pickler):

@@ -30,7 +30,7 @@ def test_floats_are_rounded_as_torch_does_and_stay_tied(kind, dtype, extra):
     rest = [torch.arange(3), torch.ones(2, dtype=torch.cfloat), torch.ones(1).bool(), 0.1, extra]
     result, others = loaded(kind, [obj, rest], dtype=dtype)
     for key, tensor in obj.items():
-        assert equal_bits(result[key], tensor.to(dtype)), key
+        assert equal_bits(result[key], tensor.to(dtype) if tensor.dim() else tensor), key
         assert (type(result[key]), result[key].stride()) == (type(tensor), tensor.stride())
     assert result["tie"] is result["base"] and shares(result["view"], result["base"])
     assert result["p"].requires_grad and result["p"].is_leaf
@@ -114,3 +114,41 @@ def test_with_select_placement_and_damage():
 def test_other_dtypes_are_refused(dtype, error):
     with pytest.raises(error, match="floating-point"):
         loaded("torch", 1, dtype=dtype)
+
+
+@every_format
+def test_of_tensors_with_no_dimensions_only_a_parameter_is_converted(kind):
+    weight = torch.ones(3)
+    saved = {"step": torch.tensor(1001.0), "scale": nn.Parameter(torch.tensor(2.0))}
+    data = io.BytesIO(WRITERS[kind]({**saved, "weight": weight, "first": weight[0]}))
+    found = fastmove.load(data, weights_only=False, dtype=torch.bfloat16)
+    assert [tensor.dtype.itemsize for tensor in found.values()] == [4, 2, 2, 4]
+    assert [tensor.sum() for tensor in found.values()] == [1001, 2, 3, 1]
+
+
+@every_format
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e5m2])
+def test_a_value_that_becomes_infinite_is_named(kind, dtype):
+    mask = torch.tensor([1, torch.finfo(torch.float32).min])
+    data = io.BytesIO(
+        WRITERS[kind]({"odd": torch.tensor([torch.inf, torch.nan]), "layer": {"mask": mask}})
+    )
+    with pytest.warns(UserWarning, match=r"mask.*too large") as caught:
+        fastmove.load(data, weights_only=False, dtype=dtype)
+    assert len(caught) == 1 and "odd" not in str(caught[0].message)
+
+
+def live_view():
+    return LIVE[1:], LIVE
+
+
+class Link:
+    def __reduce__(self):
+        return live_view, ()
+
+
+@every_format
+def test_only_what_the_load_allocated_is_converted(kind):
+    data = io.BytesIO(WRITERS[kind]({"link": Link(), "own": torch.ones(2)}))
+    found = fastmove.load(data, weights_only=False, dtype=torch.bfloat16)
+    assert [t.dtype.itemsize for t in (*found["link"], found["own"])] == [4, 4, 2]

@@ -126,7 +126,7 @@ def test_only_the_part_is_read_and_checked(kind):
 @pytest.mark.compiled
 def test_a_state_dict_beside_anything_takes_the_fast_path(monkeypatch):
     data = saved({"ema": Net().state_dict(), "noisy": Noisy(), "model": Net().state_dict()})
-    monkeypatch.setattr("fastmove.formats.keyed.KeyedReader._build_any", None)
+    monkeypatch.setattr("fastmove.formats.keyed.KeyedReader._build", None)
     assert len(fastmove.load(io.BytesIO(data), select="model")) == 6
 
 
@@ -258,3 +258,36 @@ def test_a_refusals_advice_works(numpy_1):
 def test_a_refusal_gives_no_advice_that_a_file_could_bend(name):
     text = refusal(with_graph(b"\x80\x02c" + name + b"\n."))
     assert "add_safe_globals" not in text and "\x1b" not in text
+
+
+class Scaled(dict):
+    def __setstate__(self, state):
+        self["w"] = self["w"] * state["scale"]
+
+
+@pytest.mark.parametrize("save", [torch.save, fastmove.pickle.dump, pickle.dump])
+def test_a_trusted_load_lets_a_dicts_own_code_run(save):
+    value = Scaled(w=torch.ones(1))
+    value.scale = 5
+    save({"scaled": value, "counts": collections.defaultdict(int, a=1)}, file := io.BytesIO())
+    for path, expected in ((("scaled", "w"), 5), (("counts", "b"), 0)):
+        file.seek(0)
+        assert fastmove.load(file, weights_only=False, select=path) == expected
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+def test_one_pickle_is_taken_from_a_stream(protocol):
+    stream = io.BytesIO(b"".join(pickle.dumps({"a": n}, protocol) for n in (1, 2)))
+    assert [fastmove.load(stream, weights_only=False, select="a") for _ in range(2)] == [1, 2]
+
+
+@pytest.mark.parametrize("wrap", [list, tuple, lambda items: dict.fromkeys(items)])
+def test_a_simple_graph_is_not_cut(monkeypatch, wrap):
+    base = torch.arange(6.0)
+    items = [torch.nn.Parameter(base), base[2:], torch.device("cpu"), torch.Size([2])]
+    torch.save({"other": torch.ones(99), "part": {"items": wrap(items)}}, file := io.BytesIO())
+    monkeypatch.setattr("fastmove.formats.keyed.narrowed", None)
+    found = list(fastmove.load(io.BytesIO(file.getvalue()), select="part")["items"])
+    assert_same(found, items)
+    assert shares(found[0], found[1])
+    assert fastmove.load(io.BytesIO(file.getvalue()), select=("other", 3)) == 1

@@ -43,6 +43,7 @@ def owners():
     torch.save(torch.ones(1), file)
     return {
         "module": module,
+        "sparse tensor": torch.ones(1).to_sparse(),
         "view": torch.ones(2)[1:],
         "state dict": module.state_dict(),
         "compiled module": torch.compile(module, backend="eager"),

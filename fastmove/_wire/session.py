@@ -53,7 +53,7 @@ def storage(
 ) -> torch.UntypedStorage:
     device, finish = session.placement.route(location)
     if device == META:
-        return torch.UntypedStorage(size, device=META)
+        return session.placement.note(torch.UntypedStorage(size, device=META))
     view = buffers.as_bytes_view(data)
     if view.nbytes != size:
         raise damaged("the pickle", f"a storage of {size:,} bytes came with {view.nbytes:,}")
@@ -65,7 +65,7 @@ def storage(
     check = crc is not None
     if session.uploads.fill(result, view, check, warm) != crc and check:
         raise damaged("the pickle", f"a storage of {size:,} bytes does not match its checksum")
-    return finish(result) if finish else result
+    return session.placement.note(finish(result) if finish else result)
 
 
 def device(session: Session, name: str, always: bool) -> torch.device:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import gc
 from collections.abc import Container
 from typing import Any
 
@@ -13,6 +12,7 @@ from .. import _torch
 from ..pickling.walk import walk
 from ..tensors.table import Table
 from ..tensors.views import NEGATIVE, View
+from .casts import convert
 
 
 def checked_dtype(dtype: Any) -> torch.dtype | None:
@@ -31,10 +31,12 @@ def retyped(
     table: Table, dtype: torch.dtype, fixed: Container[int]
 ) -> tuple[Table, dict[int, torch.dtype]]:
     """The table after the conversion, and the old dtype of each storage that changes. One that is
-    seen through several dtypes stays as it is."""
+    seen through several dtypes stays as it is, and so does one with a tensor of no dimensions,
+    which the table cannot tell from a Parameter."""
     seen: dict[int, set[torch.dtype]] = {}
     for storage, view in zip(table.tensor_storages, table.tensor_views):
-        seen.setdefault(storage, set()).add(table.views[view].dtype)
+        own, size = table.views[view][:2]
+        seen.setdefault(storage, set()).add(own if size else torch.uint8)
     old = {
         storage: own
         for storage, (own, *others) in seen.items()
@@ -59,35 +61,58 @@ def objects_in(root: object, seen: dict[int, object]) -> list[Any]:
     return found + walk(list(map(vars, ordered)), seen)
 
 
-def live_tensors() -> dict[int, object]:
-    """A pickle that runs code may link its object to these, and they are not ours to change."""
-    return {id(obj): obj for obj in gc.get_objects() if issubclass(type(obj), torch.Tensor)}
+def convert_in_place(
+    root: object, dtype: torch.dtype, allocated: Container[int] | None
+) -> list[torch.UntypedStorage]:
+    """Converts the tensors that are not yet in the dtype. Those that shared a storage still do.
+    Returns the new storages in which a finite value has become infinite.
 
-
-def convert_in_place(root: object, dtype: torch.dtype, others: dict[int, object]) -> None:
-    """Converts the tensors that are not yet in the dtype. Those that shared a storage still do."""
-    found = objects_in(root, others)
-    tensors = [obj for obj in found if issubclass(type(obj), torch.Tensor)]
-    wrappers = [t for t in tensors if type(t).__torch_dispatch__ != torch.Tensor.__torch_dispatch__]
+    A pickle that runs code may link its object to tensors that are not ours to change. Then
+    `allocated` has the keys of the storages that are.
+    """
+    tensors = _tensors_in(root)
     # What a wrapper is made of, such as a quantized weight's scales, is for it to convert.
-    inner = set(map(id, walk(list(map(vars, wrappers)), {})))
+    inner = set(map(id, _tensors_in([vars(tensor) for tensor in tensors if _is_wrapper(tensor)])))
     groups: dict[tuple[torch.UntypedStorage, torch.dtype], list[torch.Tensor]] = {}
+    overflowed = []
     with _torch.without_subclasses(), torch.no_grad():
         for tensor in tensors:
             if id(tensor) in inner or tensor.dtype == dtype or not _is_float(tensor.dtype):
                 continue
-            is_wrapper = type(tensor).__torch_dispatch__ != torch.Tensor.__torch_dispatch__
-            if is_wrapper or tensor.is_nested or tensor.layout is not torch.strided:
-                _replace(tensor, tensor.to(dtype), is_wrapper)
+            is_count = not (tensor.dim() or isinstance(tensor, torch.nn.Parameter))  # as a `step`
+            if is_count or not (allocated is None or _lies_in(tensor, allocated)):
+                continue
+            if _is_wrapper(tensor) or tensor.is_nested or tensor.layout is not torch.strided:
+                _replace(tensor, tensor.to(dtype), _is_wrapper(tensor))
             else:
                 groups.setdefault((tensor.untyped_storage(), tensor.dtype), []).append(tensor)
         while groups:  # one by one, so that each old storage is freed before the next is converted
             (storage, own), views = groups.popitem()
-            whole = View.contiguous(own, (storage.nbytes() // own.itemsize,))
-            storage = whole.over(storage).to(dtype).untyped_storage()
+            old = View.contiguous(own, (storage.nbytes() // own.itemsize,)).over(storage)
+            storage = (new := torch.empty_like(old, dtype=dtype)).untyped_storage()
+            overflowed += [storage] if convert(old, new) else []
             for tensor in views:
                 shape = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
                 tensor.data = View(dtype, *shape, NEGATIVE * tensor.is_neg()).over(storage)
+    return overflowed
+
+
+def _tensors_in(root: object) -> list[torch.Tensor]:
+    return [obj for obj in objects_in(root, {}) if issubclass(type(obj), torch.Tensor)]
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ != torch.Tensor.__torch_dispatch__
+
+
+def _lies_in(tensor: torch.Tensor, allocated: Container[int]) -> bool:
+    if _is_wrapper(tensor):
+        parts = (part for part in _tensors_in(vars(tensor)) if not _is_wrapper(part))
+        return any(_lies_in(part, allocated) for part in parts)
+    if tensor.layout is not torch.strided:
+        tensor = tensor._values() if tensor.is_sparse else tensor.values()
+    # One that was saved on the meta device has no storage in the file.
+    return tensor.is_meta or _torch.storage_key(tensor.untyped_storage()) in allocated
 
 
 def _replace(tensor: torch.Tensor, converted: torch.Tensor, is_wrapper: bool) -> None:

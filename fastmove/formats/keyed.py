@@ -16,14 +16,14 @@ from .. import _torch
 from .._wire.tensors import typed_storage
 from ..errors import damaged, text_ids
 from ..tensors.table import Allocation, Table
-from . import simple, through_torch
-from .base import LoadOptions, TableReader
+from . import simple, steps, through_torch
+from .base import Contents, LoadOptions, OldDtypes, Reader
 from .deferred import exposed_keys
 from .listing.tensors import TEXT_ID, Lister, Listing
 from .refusal import PROTOCOL, SELECT, TRUST, check_globals
 from .scan import Scan, StorageId, scan, storage_dtype
 from .selection import narrowed
-from .spans import Tally
+from .spans import Spans, Tally
 from .substitutes import Substitutes
 from .unpickler import unpickler_for
 
@@ -32,54 +32,53 @@ _RENAMED = {"torch.tensor": "torch._tensor"}
 _BUILT_FROM_OTHERS = (b"_rebuild_qtensor", b"_rebuild_wrapper_subclass", b"fastmove._wire.tensors")
 
 
-class KeyedReader(TableReader):
+class KeyedReader(Reader):
     """A subclass sets `graph` and `spans`, and says which span a key stands for."""
 
     graph: bytes
+    spans: Spans
     _lister: Lister | None = None  # which made the listing
 
     @abc.abstractmethod
     def span_of(self, key: str) -> int | None: ...
 
-    def load(self, options: LoadOptions) -> Any:
-        self.graph, self.depth = narrowed(self.graph, options.select, self.name)
-        self._found = found = scan(self.graph)
+    def scanned(self) -> Scan:
+        return scan(self.graph)
+
+    def contents(self, options: LoadOptions) -> Contents:
+        graph, found, unfollowed = self.graph, self.scanned(), options.select
+        if unfollowed and simple.can_run(found, options):
+            part = simple.Part(graph, found.table, options, self.name)
+            numbers = self._checked_spans([found.keys[i] for i in part.storages], part.table)
+            return Contents(part.build, part.unfollowed, part.table, self.spans, numbers)
+        if unfollowed:
+            graph, unfollowed = narrowed(graph, unfollowed, self.name, options.weights_only)
+            found = found if graph is self.graph else scan(graph)
         if options.weights_only:
-            check_globals(found.globals, self.name, bool(self.depth))
-            if not self._is_restrictable():  # so nothing is read ahead of the refusal
-                self._found = found = Scan(found.end)
-        self.table = found.table
-        if (overrun := self.table.first_overrun()) is not None:
-            raise self._overrun(found.keys[overrun])
-        self.span_numbers = self._spans_of(found.keys, self.table.sizes)
-        self.has_tensors = (
-            found.simple and options.pickle_module is pickle and simple.allows(found.globals)
-        )
-        return super().load(options)
+            check_globals(found.globals, self.name, graph is not self.graph)
+            if not _is_restrictable(graph):  # so nothing is read ahead of the refusal
+                found = Scan(found.end)
+        where = found.table, self.spans, self._checked_spans(found.keys, found.table)
+        if simple.can_run(found, options):
+            return Contents(simple.builder(graph, options.placement), unfollowed, *where)
+        build = functools.partial(self._build, graph, found, options)
+        return Contents(build, unfollowed, *where, False, _fixed(graph, found, options))
 
-    def _is_restrictable(self) -> bool:
-        """Whether torch's restricted unpickler knows most opcodes of the graph's protocol."""
-        return self.graph.startswith((b"\x80\x02", b"\x80\x03"))
+    def _checked_spans(self, keys: Sequence[str], table: Table) -> list[int]:
+        if (overrun := table.first_overrun()) is not None:
+            raise self._overrun(keys[overrun])
+        return self._spans_of(keys, table.sizes)
 
-    def fixed(self, options: LoadOptions) -> Container[int]:
-        keys, table = self._found.keys, self.table
-        if self.has_tensors:
-            return ()
-        if options.dtype is None:
-            exposed = exposed_keys(self.graph)
-            return {i for i, key in enumerate(keys) if exposed is None or key in exposed}
-        if any(word in self.graph for word in _BUILT_FROM_OTHERS):
-            return range(len(keys))
-        pairs = zip(table.tensor_storages, table.tensor_views)
-        return {storage for storage, view in pairs if view in self._found.typed_views}
-
-    def build(self, allocation: Allocation, options: LoadOptions) -> Any:
-        if self.has_tensors:
-            return simple.load(self.graph, allocation.tensors(), options.placement)
-        return self._build_any(allocation, options)
-
-    def _build_any(self, allocation: Allocation, options: LoadOptions) -> Any:
-        indices = {key: index for index, key in enumerate(self._found.keys)}
+    def _build(
+        self,
+        graph: bytes,
+        found: Scan,
+        options: LoadOptions,
+        allocation: Allocation,
+        old: OldDtypes,
+    ) -> Any:
+        """For a graph that is not simple, and so runs on torch's or the caller's unpickler."""
+        indices = {key: index for index, key in enumerate(found.keys)}
         given: dict[str, tuple[torch.TypedStorage, int]] = {}  # with the size that each had
 
         def storage_for(identifier: Any) -> torch.TypedStorage:
@@ -92,22 +91,29 @@ class KeyedReader(TableReader):
             if saved.key in given and given[saved.key][1]:  # empty ones may change their dtype
                 return given[saved.key][0]
             index, dtype = indices.get(saved.key), saved.dtype
-            if index is None or self.table.sizes[index] != saved.size:  # the scan did not follow it
+            if index is None or found.table.sizes[index] != saved.size:  # the scan lost track of it
                 table = Table([saved.size], [saved.location])
                 numbers = self._spans_of([saved.key], table.sizes)
-                storage = self.fetch(table, numbers, options, {}).storage(0)
+                storage = steps.fetched(table, self.spans, numbers, options).storage(0)
             else:
                 storage = allocation.storage(index)
-                if options.dtype and self.old_dtypes.get(index) == dtype:
+                if options.dtype and old.get(index) == dtype:
                     dtype = options.dtype
             given[saved.key] = typed_storage(storage, dtype), storage.nbytes()
             return given[saved.key][0]
 
-        persistent_load = functools.partial(self.persistent_load, storage_for)
-        substitutes = Substitutes(options.placement, self.graph)
+        def find_class(find: Callable[[str, str], Any], module: str, name: str) -> Any:
+            if module.startswith("torch") and name != "UntypedStorage" and storage_dtype(name):
+                return torch.serialization.StorageType(name)  # the real classes warn when used
+            value = substitutes.find_class(find, _RENAMED.get(module, module), name)
+            if value is _torch.rebuild_tensor_v2 and found.only_calls_rebuild:
+                return value if through_torch.skips_data() else _rebuild_tensor
+            return value
 
         def load() -> Any:
-            result = self._run(options, substitutes, persistent_load)
+            persistent_load = functools.partial(self.persistent_load, storage_for, options)
+            how = options, find_class, persistent_load, self.source
+            result = self._run(unpickler_for(graph, *how, encoding="utf-8"), options)
             _check_sparse_tensors(options.weights_only)
             # A view that is too large grows its storage. torch refuses it, since its own cannot.
             for key, (typed, size) in given.items():
@@ -116,29 +122,21 @@ class KeyedReader(TableReader):
             return result
 
         # torch's thread-local state is set only after the read: `progress` may switch greenlets.
+        substitutes = Substitutes(options.placement, graph)
         return substitutes.run(load, options.weights_only)
 
-    def persistent_load(self, storage_for: Callable[[Any], Any], identifier: Any) -> Any:
+    def persistent_load(
+        self, storage_for: Callable[[Any], Any], options: LoadOptions, identifier: Any
+    ) -> Any:
         return storage_for(identifier)
 
-    def _run(self, options: LoadOptions, substitutes: Substitutes, persistent_load: Any) -> Any:
-        def find_class(find: Callable[[str, str], Any], module: str, name: str) -> Any:
-            if module.startswith("torch") and name != "UntypedStorage" and storage_dtype(name):
-                return torch.serialization.StorageType(name)  # the real classes warn when used
-            found = substitutes.find_class(find, _RENAMED.get(module, module), name)
-            if found is _torch.rebuild_tensor_v2 and self._found.only_calls_rebuild:
-                return found if through_torch.skips_data() else _rebuild_tensor
-            return found
-
-        unpickler = unpickler_for(
-            self.graph, options, find_class, persistent_load, self.source, encoding="utf-8"
-        )
+    def _run(self, unpickler: Any, options: LoadOptions) -> Any:
         try:
             return unpickler.load()
         except pickle.UnpicklingError as error:
             if not options.weights_only or type(error) is not pickle.UnpicklingError:
                 raise
-            cure = SELECT if self._is_restrictable() else PROTOCOL
+            cure = SELECT if _is_restrictable(self.graph) else PROTOCOL
             message = f"Weights only load failed for {self.name}: {error}\n{cure}\n{TRUST}"
             raise pickle.UnpicklingError(message) from None
         except EOFError:
@@ -155,7 +153,7 @@ class KeyedReader(TableReader):
         return Listing(root, lister.tensors, lister.globals)
 
     def verify(self, tally: Tally) -> None:
-        super().verify(tally)
+        self.spans.verify(range(len(self.spans.sizes)), tally)
         if self._lister:
             self._lister.verify(tally)
 
@@ -177,6 +175,23 @@ class KeyedReader(TableReader):
         return damaged(self.name, f"a tensor reaches past the end of record data/{key}")
 
 
+def _is_restrictable(graph: bytes) -> bool:
+    """Whether torch's restricted unpickler knows most opcodes of the graph's protocol."""
+    return graph.startswith((b"\x80\x02", b"\x80\x03"))
+
+
+def _fixed(graph: bytes, found: Scan, options: LoadOptions) -> Container[int]:
+    """The storages that a graph which is not simple needs as they are stored."""
+    keys, table = found.keys, found.table
+    if options.dtype is None:
+        exposed = () if options.deferred is None else exposed_keys(graph)
+        return {i for i, key in enumerate(keys) if exposed is None or key in exposed}
+    if any(word in graph for word in _BUILT_FROM_OTHERS):
+        return range(len(keys))
+    pairs = zip(table.tensor_storages, table.tensor_views)
+    return {storage for storage, view in pairs if view in found.typed_views}
+
+
 def _rebuild_tensor(*arguments: Any) -> Any:
     """torch's function, without the search for a fake mode that takes most of its time."""
     if len(arguments) != 6 or arguments[5]:
@@ -190,7 +205,7 @@ def _rebuild_tensor(*arguments: Any) -> Any:
 
 def _check_sparse_tensors(weights_only: bool) -> None:
     """torch's rebuilding functions leave them in a list, for the loader to check at the end."""
-    if _torch.lacks("unchecked_sparse_tensors") or not _torch.unchecked_sparse_tensors:
+    if not _torch.unchecked_sparse_tensors:
         return
     check = _torch.check_sparse_tensors
     takes_trust = "weights_only" in inspect.signature(check).parameters

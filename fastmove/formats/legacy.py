@@ -1,4 +1,4 @@
-"""torch's formats from before the zip. fastmove checks them, and torch loads whole ones."""
+"""torch's formats from before the zip. fastmove reads the later, and leaves the tar to torch."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from ..errors import CorruptDataError, cut_short, damaged, text_ids
 from ..tensors.table import Table
 from ..transfer.media import Source
 from . import through_torch
-from .base import LoadOptions, Reader
+from .base import Contents, LoadOptions, Reader
 from .keyed import KeyedReader
 from .listing.symbolic import Machine, made_by
 from .listing.tensors import Listing
-from .refusal import PROTOCOL, TRUST, check_globals
+from .refusal import PROTOCOL, TRUST
 from .scan import Scan, StorageId, scan
 from .spans import Spans, read_at
 
@@ -65,25 +65,28 @@ class LegacyReader(KeyedReader):
             key = self._found.keys[overrun]
             raise damaged(self.name, f"a tensor reaches past the end of storage {key}")
 
-    def load(self, options: LoadOptions) -> Any:
+    def scanned(self) -> Scan:
+        return self._found
+
+    def contents(self, options: LoadOptions) -> Contents:
         if options.weights_only and not self._pickles[0].startswith((b"\x80\x02", b"\x80\x03")):
             raise pickle.UnpicklingError(
                 f"Weights only load failed for {self.name}: {PROTOCOL}\n{TRUST}"
             )
-        if not (options.select or options.dtype or options.deferred is not None):
-            if options.weights_only:
-                check_globals(self._found.globals, self.name, False)
-            through_torch.check_limits(self._pickles, self.source, options)
-            return through_torch.load_placed(self.source, options, self.graph)
+        for graph in self._pickles[:3]:
+            through_torch.check_limits(graph, self.source, options)
+        if through_torch.skips_data():
+            through_torch.check_limits(self.graph, self.source, options)
+            return through_torch.placed(self.source, options, self.graph)
         # torch judges the pickles around the graph, and whether it takes the format at all.
         hollow = b"".join(self._pickles[:3]) + pickle.dumps(None, 2) + pickle.dumps([], 2)
-        through_torch.check_limits(self._pickles[:3], self.source, options)
         through_torch.load(Source(io.BytesIO(hollow), self.name), "cpu", options)
         self._locate()
-        self._options = options
-        return super().load(options)
+        return super().contents(options)
 
-    def persistent_load(self, storage_for: Callable[[Any], Any], identifier: Any) -> Any:
+    def persistent_load(
+        self, storage_for: Callable[[Any], Any], options: LoadOptions, identifier: Any
+    ) -> Any:
         """An id may also hold a module's class, or end with a range within its storage."""
         if type(identifier) is not tuple or len(identifier) != 6:
             is_class = type(identifier) is tuple and identifier[:1] == ("module",)
@@ -91,11 +94,11 @@ class LegacyReader(KeyedReader):
         typed = storage_for(identifier[:5])
         if identifier[5] is None:
             return typed
-        if self._options.deferred:
-            self._options.deferred.fill([(typed, None)], self._options)
+        if options.deferred:
+            options.deferred.fill([(typed, None)], options)
         (_, offset, count), width = identifier[5], typed.dtype.itemsize
         part = typed._untyped_storage[offset * width : (offset + count) * width]
-        return typed_storage(part, typed.dtype)
+        return typed_storage(options.placement.note(part), typed.dtype)
 
     def finish(self) -> None:
         if self._end is not None:  # the next object of a stream starts there
@@ -178,8 +181,8 @@ def _scan_text(data: bytes, name: str) -> Scan:
 class TarReader(Reader):
     format = "torch tar"
 
-    def load(self, options: LoadOptions) -> Any:
-        return through_torch.load_placed(self.source, options)
+    def contents(self, options: LoadOptions) -> Contents:
+        return through_torch.placed(self.source, options)
 
     def listing(self, *_: object) -> NoReturn:
         raise CorruptDataError(

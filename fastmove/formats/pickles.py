@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import io
 import pickle
+import pickletools
 from collections.abc import Callable
 from typing import Any
 
 from ..errors import CorruptDataError, cut_short, damaged
 from ..transfer.media import Source
 from . import others
-from .base import LoadOptions, Reader, require_trust
+from .base import Contents, LoadOptions, Reader, require_trust
 from .listing.tensors import Lister, Listing
 from .record.layout import OPENING_BYTES, SIGNATURE, is_record, may_be_record
 from .selection import narrowed
@@ -30,11 +33,15 @@ class PickleReader(Reader):
         super().__init__(source)
         self._head, self._data = head, data
 
-    def load(self, options: LoadOptions) -> Any:
+    def contents(self, options: LoadOptions) -> Contents:
         require_trust(self, options)
-        file, substitutes = self.source.file, Substitutes(options.placement, self._data)
-        if options.select:
-            file, self.depth = narrowed(file.read(), options.select, self.name)
+        file, unfollowed = self.source.file, options.select
+        if unfollowed:
+            file, unfollowed = narrowed(_one_pickle(file), unfollowed, self.name, False)
+        return Contents(lambda *_: self._unpickle(file, options), unfollowed)
+
+    def _unpickle(self, file: Any, options: LoadOptions) -> Any:
+        substitutes = Substitutes(options.placement, self._data)
 
         def find_class(find: Callable[[str, str], Any], module: str, name: str) -> Any:
             if f"{module}.{name}" == others.JOBLIB_ARRAY:
@@ -66,6 +73,16 @@ class PickleReader(Reader):
 
     def verify(self, tally: Tally) -> None:
         self._lister.verify(tally)
+
+
+def _one_pickle(file: Any) -> bytes:
+    """The next one of a stream that can seek. If it is malformed, all that is left."""
+    start, size = file.tell(), -1
+    with contextlib.suppress(ValueError):
+        collections.deque(pickletools.genops(file), 0)
+        size = file.tell() - start
+    file.seek(start)
+    return file.read(size)
 
 
 class Replay:

@@ -12,11 +12,11 @@ from ..errors import CorruptDataError, cut_short, damaged
 from ..tensors.table import Allocation, Table
 from ..tensors.views import View
 from ..transfer.media import Source
-from .base import LoadOptions, TableReader
+from .base import Contents, LoadOptions, Reader
 from .listing.symbolic import Node
 from .listing.tensors import Listing, Storage, Tensor, checked_shape
 from .selection import no_key
-from .spans import Spans
+from .spans import Spans, Tally
 
 MAX_HEADER_BYTES = 100_000_000
 DTYPES: dict[str, torch.dtype] = {
@@ -80,7 +80,7 @@ class _Entry(NamedTuple):
         return tensor
 
 
-class SafetensorsReader(TableReader):
+class SafetensorsReader(Reader):
     format = "safetensors"
     can_map = True
 
@@ -112,32 +112,33 @@ class SafetensorsReader(TableReader):
         self.spans = Spans(source, offsets, sizes, lambda n: entries[n].name)
         self.spans.alignment = lambda n: DTYPES[entries[n].dtype].itemsize
 
-    def load(self, options: LoadOptions) -> Any:
-        self.span_numbers = range(len(self._entries))
-        if options.select:
-            names = [entry.name for entry in self._entries]
-            if options.select[0] not in names:
-                raise no_key(self.name, options.select, 0, names)
-            self.span_numbers = [names.index(options.select[0])]
-        entries = [self._entries[number] for number in self.span_numbers]
+    def contents(self, options: LoadOptions) -> Contents:
+        names = [entry.name for entry in self._entries]
+        if options.select and options.select[0] not in names:
+            raise no_key(self.name, options.select, 0, names)
+        numbers = [names.index(options.select[0])] if options.select else range(len(names))
+        entries = [self._entries[number] for number in numbers]
         kinds = {(entry.dtype, entry.shape): entry for entry in entries}
-        numbers = {kind: number for number, kind in enumerate(kinds)}
-        self.table = Table(
+        views = {kind: number for number, kind in enumerate(kinds)}
+        table = Table(
             [entry.end - entry.start for entry in entries],
             ["cpu"] * len(entries),
             [entry.view(self.name) for entry in kinds.values()],
             list(range(len(entries))),
-            [numbers[entry.dtype, entry.shape] for entry in entries],
+            [views[entry.dtype, entry.shape] for entry in entries],
         )
-        self.depth = len(options.select[:1])
-        return super().load(options)
+
+        def build(allocation: Allocation, _: object) -> Any:
+            tensors = allocation.tensors()
+            return tensors[0] if options.select else dict(zip(names, tensors))
+
+        return Contents(build, options.select[1:], table, self.spans, numbers)
 
     def finish(self) -> None:
         self.source.seek(self.source.measure())
 
-    def build(self, allocation: Allocation, options: LoadOptions) -> Any:
-        tensors = allocation.tensors()
-        return tensors[0] if self.depth else {e.name: t for e, t in zip(self._entries, tensors)}
+    def verify(self, tally: Tally) -> None:
+        self.spans.verify(range(len(self._entries)), tally)
 
     def listing(self) -> Listing:
         root = Node()

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
+import pkgutil
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
+
+import torch
 
 from .outline import UNKNOWN, Outline, Value
 
@@ -17,6 +21,9 @@ _WRAPPERS: dict[tuple[str, ...], int] = {
     ("fastmove._wire.objects", "same"): 0,
     ("fastmove._wire.session", "finish"): 1,
 }
+# Through these a dict's subclass can hold other items than its pickle lists.
+_ITEM_METHODS = {"__new__", "__init__", "__setstate__", "__setitem__", "__getitem__", "__missing__"}
+_PLAIN_BASES = (dict, collections.OrderedDict, object)
 _brief = reprlib.Repr()
 _brief.maxstring = 200
 
@@ -30,31 +37,61 @@ def path_for(select: Any) -> Path:
     return () if select is None else select if type(select) is tuple else (select,)
 
 
-def narrowed(graph: bytes, path: Path, name: str) -> tuple[bytes, int]:
-    """A pickle of the part that some of the first keys lead to, and how many those are."""
-    outline = Outline.of(graph) if path else None
-    if outline is None:
-        return graph, 0
-    value, depth = outline.root, 0
-    while depth < len(path) and (member := _member(outline, value, path, depth, name)) is not None:
-        value, depth = member, depth + 1
+def narrowed(graph: bytes, path: Path, name: str, is_restricted: bool) -> tuple[bytes, Path]:
+    """A pickle of the part that some of the first keys lead to, and the keys that are left."""
+    if (outline := Outline.of(graph)) is None:
+        return graph, path
+    part, depth = outline.root, 0
+    while depth < len(path) and (value := _unwrapped(outline, part)) is not None:
+        if _has_a_say(outline.callee(value), is_restricted):
+            break
+        if (member := _member(outline, value, path, depth, name)) is None:
+            break
+        part, depth = member, depth + 1
     try:
-        return outline.cut([value]) if depth else graph, depth
+        return (outline.cut([part]) if depth else graph), path[depth:]
     except KeyError:  # it is not in the memo, where a pickler would have put it
-        return graph, 0
+        return graph, path
+
+
+def _unwrapped(outline: Outline, value: Value) -> Value | None:
+    while (position := _WRAPPERS.get(outline.callee(value))) is not None:
+        arguments = outline.parts[value][1]
+        if "TUPLE" not in outline.kind(arguments):
+            return None
+        if len(outline.parts.get(arguments, ())) <= position:
+            return None
+        value = outline.parts[arguments][position]  # an earlier one, so this ends
+    return value
+
+
+def _has_a_say(callee: tuple[str, ...], is_restricted: bool) -> bool:
+    """Whether a value is made by code that may change what its keys lead to. Not if that code is
+    missing here or not allowed, because then the stored items are all that can be had."""
+    if len(callee) != 2 or callee == ("collections", "OrderedDict"):
+        return False
+    if is_restricted:
+        allowed = torch.serialization.get_safe_globals()
+        named = (each if isinstance(each, tuple) else (each, _name_of(each)) for each in allowed)
+        made_by = next((each for each, name in named if name == ".".join(callee)), None)
+    else:
+        try:
+            made_by = pkgutil.resolve_name(":".join(callee))
+        except (ImportError, AttributeError, ValueError):
+            return False
+    own = getattr(made_by, "__mro__", None)
+    if own is None:
+        return made_by is not None
+    return any(_ITEM_METHODS & vars(cls).keys() for cls in own if cls not in _PLAIN_BASES)
+
+
+def _name_of(allowed: Any) -> str:
+    return f"{allowed.__module__}.{allowed.__qualname__}"
 
 
 def _member(outline: Outline, value: Value, path: Path, depth: int, name: str) -> Value | None:
     """None if only the object itself can say."""
     key = path[depth]
-    while (position := _WRAPPERS.get(outline.callee(value))) is not None:
-        arguments = outline.parts[value][1]
-        if (
-            "TUPLE" not in outline.kind(arguments)
-            or len(outline.parts.get(arguments, ())) <= position
-        ):
-            return None
-        value = outline.parts[arguments][position]  # an earlier one, so this ends
     kind, parts, added = outline.kind(value), outline.parts.get(value, ()), outline.pairs.get(value)
     if ("TUPLE" in kind or "LIST" in kind) and not added:
         items = [*parts, *outline.items.get(value, ())]
@@ -77,7 +114,11 @@ def _member(outline: Outline, value: Value, path: Path, depth: int, name: str) -
 def indexed(value: Any, path: Path, start: int, name: str) -> Any:
     """Follows the keys from `start` on."""
     for depth in range(start, len(path)):
-        if isinstance(value, Mapping) and path[depth] not in value:
+        if (
+            isinstance(value, Mapping)
+            and path[depth] not in value
+            and not hasattr(value, "__missing__")
+        ):
             raise no_key(name, path, depth, value)
         try:
             value = value[path[depth]]

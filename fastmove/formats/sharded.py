@@ -5,15 +5,17 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import pathlib
 from collections.abc import Callable
 from typing import Any
 
 from ..errors import CorruptDataError, damaged
 from ..transfer.media import Source
-from .base import LoadOptions, Reader
+from . import steps
+from .base import Contents, LoadOptions, Reader
 from .listing.symbolic import Node
 from .listing.tensors import Listing
-from .selection import indexed, no_key
+from .selection import no_key
 from .spans import Tally, resumed
 
 _MAX_INDEX_BYTES = 100_000_000
@@ -50,7 +52,8 @@ class ShardedReader(Reader):
             return self._shards[file]
         if self.source.beside is None:
             raise CorruptDataError(f"{self.name} is an index of shards. Load it by its path.")
-        if os.path.isabs(file) or os.pardir in file.split(os.sep) or not file.isprintable():
+        path = pathlib.PureWindowsPath(file)  # which knows the separators and roots of any system
+        if path.anchor or os.pardir in path.parts or not (path.parts and file.isprintable()):
             raise damaged(self.name, f"it names {file!r}, which is not a file in its folder")
         try:
             return self._shards.setdefault(file, self._reader_for(self.source.beside(file)))
@@ -64,22 +67,21 @@ class ShardedReader(Reader):
     def measure(self) -> int:
         return sum(reader.measure() for reader in self._all().values())
 
-    def load(self, options: LoadOptions) -> Any:
-        if options.select:
-            if options.select[0] not in self._files:
-                raise no_key(self.name, options.select, 0, self._files)
-            self.depth = len(options.select)
-            return self._load_shard(self._shard(self._files[options.select[0]]), options, 0)
+    def contents(self, options: LoadOptions) -> Contents:
+        if not options.select:
+            # Each shard is a load of its own, which has already converted its dtypes.
+            return Contents(lambda *_: self._joined(self._load_all(options)), ())
+        if options.select[0] not in self._files:
+            raise no_key(self.name, options.select, 0, self._files)
+        reader = self._shard(self._files[options.select[0]])
+        return Contents(lambda *_: _load_shard(reader, options, 0), ())
+
+    def _load_all(self, options: LoadOptions) -> dict[str, Any]:
         parts, done = {}, 0
         for file, reader in self._all().items():
-            parts[file] = self._load_shard(reader, options, done)
+            parts[file] = _load_shard(reader, options, done)
             done += reader.measure()
-        return self._joined(parts)
-
-    def _load_shard(self, reader: Reader, options: LoadOptions, done: int) -> Any:
-        mmap, progress = options.mmap and reader.can_map, resumed(options.progress, done)
-        options = dataclasses.replace(options, mmap=mmap, progress=progress)
-        return indexed(reader.load(options), options.select, reader.depth, reader.name)
+        return parts
 
     def _joined(self, parts: dict[str, Any]) -> dict[str, Any]:
         """In the index's order. What a shard has beyond the index comes last."""
@@ -104,3 +106,8 @@ class ShardedReader(Reader):
     def verify(self, tally: Tally) -> None:
         for reader in self._all().values():
             reader.verify(tally)
+
+
+def _load_shard(reader: Reader, options: LoadOptions, done: int) -> Any:
+    mmap, progress = options.mmap and reader.can_map, resumed(options.progress, done)
+    return steps.load(reader, dataclasses.replace(options, mmap=mmap, progress=progress))

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import types
-from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.serialization import default_restore_location
 
 from .. import _torch
 from .._wire.tensors import typed_storage
 from ..tensors.placement import Placement
 from ..transfer.media import Source
-from .base import LoadOptions
+from .base import Contents, LoadOptions
 from .limits import TooLargeError
 from .scan import StorageId
 from .substitutes import DeviceMap, Substitutes
@@ -37,8 +38,12 @@ def load(source: Source, where: Any, options: LoadOptions) -> Any:
     )
 
 
-def load_placed(source: Source, options: LoadOptions, graph: bytes | None = None) -> Any:
-    """With fastmove's placement and substitutes."""
+def whole(source: Source, where: Any, options: LoadOptions) -> Contents:
+    return Contents(lambda *_: load(source, where, options), options.select)
+
+
+def placed(source: Source, options: LoadOptions, graph: bytes | None = None) -> Contents:
+    """As `whole`, with fastmove's placement and substitutes."""
     placement, substitutes = options.placement, Substitutes(options.placement, graph)
     if not options.weights_only:
         own = options.pickle_module
@@ -48,15 +53,19 @@ def load_placed(source: Source, options: LoadOptions, graph: bytes | None = None
         options = dataclasses.replace(options, pickle_module=module)
 
     def place(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
-        finish = placement.route(location).finish
-        return finish(storage) if finish else storage
+        device, finish = placement.route(location)
+        storage = finish(storage) if finish else default_restore_location(storage, str(device))
+        return placement.note(storage)
 
-    where = place if callable(placement.where) else DeviceMap(placement)
-    return substitutes.run(lambda: load(source, where, options), options.weights_only)
+    where = place if callable(placement.where) or options.dtype else DeviceMap(placement)
+    run = functools.partial(load, source, where, options)
+    return Contents(lambda *_: substitutes.run(run, options.weights_only), options.select)
 
 
-def check_limits(graphs: Iterable[bytes], source: Source, options: LoadOptions) -> None:
-    """torch sets no limits under `weights_only`. So its graphs first run on unfilled storages."""
+def check_limits(graph: bytes, source: Source, options: LoadOptions) -> None:
+    """torch sets no limits under `weights_only`. So the graph first runs on unfilled storages."""
+    if not options.weights_only:
+        return
     storages: dict[str, torch.TypedStorage] = {}
 
     def unfilled(identifier: Any) -> Any:
@@ -64,16 +73,15 @@ def check_limits(graphs: Iterable[bytes], source: Source, options: LoadOptions) 
         storage = torch.UntypedStorage(min(saved.size, source.measure()))
         return storages.setdefault(saved.key, typed_storage(storage, saved.dtype))
 
-    unchecked = [] if _torch.lacks("unchecked_sparse_tensors") else _torch.unchecked_sparse_tensors
+    unchecked = _torch.unchecked_sparse_tensors
     count = len(unchecked)
     options = dataclasses.replace(options, keywords={})
-    for graph in graphs if options.weights_only else ():
-        try:
-            unpickler = unpickler_for(graph, options, None, unfilled, source, encoding="utf-8")
-            Substitutes(Placement("cpu"), graph).run(unpickler.load, weights_only=True)
-        except TooLargeError:
-            raise
-        except Exception:
-            pass  # torch is about to report it
-        finally:
-            del unchecked[count:]
+    try:
+        unpickler = unpickler_for(graph, options, None, unfilled, source, encoding="utf-8")
+        Substitutes(Placement("cpu"), graph).run(unpickler.load, weights_only=True)
+    except TooLargeError:
+        raise
+    except Exception:
+        pass  # torch is about to report it
+    finally:
+        del unchecked[count:]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..errors import CorruptDataError
+from ..formats import steps
 from ..formats.base import LoadOptions, Reader
 from ..formats.deferred import Deferred
 from ..formats.spans import Tally, resumed
@@ -56,7 +57,7 @@ class Filling:
     @staticmethod
     def from_reader(reader: Reader, options: LoadOptions, atomic: bool) -> Filling:
         deferred = Deferred()
-        saved = reader.load_part(dataclasses.replace(options, deferred=deferred))
+        saved = steps.load(reader, dataclasses.replace(options, deferred=deferred))
         return Filling(saved, reader.name, options, deferred, atomic)
 
     def take_extras(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from ..files.names import shown
 from ..files.places import Place
 from ..files.reading import opened
 from ..files.saving import Target
+from ..formats import steps
 from ..formats.base import LoadOptions
 from ..formats.spans import read_at
 from ..formats.torchzip.reader import ZipReader
@@ -126,7 +127,7 @@ def read_tensors(place: Place, metadata: Any, tensors: dict[str, torch.Tensor]) 
                 where = metadata.storage_data[item.storage_index]
                 data = read_at(source, where.offset, where.length)
                 reader = ZipReader(MemorySource(data, source.name, io.BytesIO(data)))
-                tensor = reader.load(LoadOptions(Placement("cpu"), weights_only=True))
+                tensor = steps.load(reader, LoadOptions(Placement("cpu"), weights_only=True))
                 spans = zip(item.storage_offsets, item.lengths)
                 part = tensor[tuple(slice(start, start + length) for start, length in spans)]
                 planner.resolve_tensor(item).copy_(part)

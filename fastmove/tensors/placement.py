@@ -75,6 +75,8 @@ class Placement:
         self._routes: dict[str, Route] = {}
         self._landed: dict[str, torch.device] = {}
         self._warned = False
+        # For a load that converts dtypes: the `storage_key` of each storage that it has allocated.
+        self.allocated: set[int] | None = None
         self._tokens: list[Token[Placement | None]] = []
 
     def __enter__(self) -> Placement:
@@ -83,6 +85,12 @@ class Placement:
 
     def __exit__(self, *exception: object) -> None:
         _active.reset(self._tokens.pop())
+
+    def note(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        """Passes through a storage that this load has allocated."""
+        if self.allocated is not None:
+            self.allocated.add(_torch.storage_key(storage))
+        return storage
 
     def route(self, location: str) -> Route:
         if location not in self._routes:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -34,6 +34,11 @@ class Table:
         reaches, sizes = [view.reach() for view in self.views], self.sizes
         pairs = zip(self.tensor_storages, self.tensor_views)
         return next((storage for storage, view in pairs if reaches[view] > sizes[storage]), None)
+
+    def with_only(self, storages: Container[int]) -> Table:
+        """The same with all other storages on the meta device, where they take no memory."""
+        locations = [at if i in storages else "meta" for i, at in enumerate(self.locations)]
+        return replace(self, locations=locations)
 
 
 class Allocation:

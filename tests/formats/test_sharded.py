@@ -200,3 +200,20 @@ def test_a_shard_that_is_replaced_while_it_is_closed(tmp_path):
 
     with pytest.raises(fastmove.CorruptDataError, match=r"8\.part was replaced"):
         fastmove.load(tmp_path, progress=replace)
+
+
+@pytest.mark.parametrize(
+    "name", [".", "", "../x.bin", "..\\x.bin", "C:x.bin", "/x.bin", "a/../../x"]
+)
+def test_an_index_may_name_only_files_in_its_folder(tmp_path, name):
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": {"w": name}}))
+    with pytest.raises(fastmove.CorruptDataError, match="not a file in its folder"):
+        fastmove.load(tmp_path)
+
+
+def test_text_from_a_file_is_escaped_in_an_error():
+    header = json.dumps(
+        {"ä\x1b[2J": {"dtype": "F32", "shape": [2], "data_offsets": [0, 4]}}
+    ).encode()
+    with pytest.raises(fastmove.CorruptDataError, match=r"ä\\x1b\[2J"):
+        fastmove.load(io.BytesIO(len(header).to_bytes(8, "little") + header + bytes(4)))

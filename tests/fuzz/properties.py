@@ -17,6 +17,7 @@ from zlib import crc32
 import torch
 
 import fastmove
+from fastmove.formats import steps
 from fastmove.formats.base import LoadOptions
 from fastmove.formats.record.layout import BODY_START, SIGNATURE
 from fastmove.formats.record.reader import RecordReader
@@ -133,7 +134,7 @@ def check_record(data):
         # Whether a view that fits its storage can exist is for torch to say.
         with contextlib.suppress(RuntimeError, TypeError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            reader.load(LoadOptions(Placement("cpu")))
+            steps.load(reader, LoadOptions(Placement("cpu")))
             return True
     return False
 

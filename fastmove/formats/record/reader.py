@@ -10,16 +10,17 @@ import io
 import itertools
 import pickle
 import struct
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ..._wire.tensors import numbered
 from ...errors import cut_short, damaged
-from ...tensors.table import Allocation
+from ...tensors.table import Allocation, Table
 from ...transfer import buffers
 from ...transfer.engine import Pieces
 from ...transfer.media import MemorySource, Source
-from ..base import LoadOptions, TableReader, require_trust
+from .. import steps
+from ..base import Contents, LoadOptions, Reader, require_trust
 from ..foreign import Foreign, is_plainly_native
 from ..listing.tensors import Lister, Listing, Storage, viewing
 from ..outline import Outline
@@ -30,14 +31,14 @@ from .layout import BODY_START, SIGNATURE, Header, Index, lay_out
 
 
 def loads(data: bytes, options: LoadOptions) -> Any:
-    return RecordReader(MemorySource(data, "the pickle")).load(options)
+    return steps.load(RecordReader(MemorySource(data, "the pickle")), options)
 
 
 def unpack(header: bytes, body: bytes, out_of_band: Sequence[Any], options: LoadOptions) -> Any:
     """Opens the parts of a record that another unpickler has read."""
     source = MemorySource(body, "the pickle")
     reader = RecordReader(source, Header.parse(header, source.name))
-    return reader.load(dataclasses.replace(options, buffers=out_of_band))
+    return steps.load(reader, dataclasses.replace(options, buffers=out_of_band))
 
 
 def _parse(table: bytes, header: Header, name: str) -> tuple[Index, list[int], list[int]]:
@@ -55,7 +56,22 @@ _SMALL_TABLE_BYTES = 1024
 _parse_repeated = functools.lru_cache(maxsize=64)(_parse)
 
 
-class RecordReader(TableReader):
+def _needed_by(graph: bytes, table: Table) -> Table:
+    """The table with the storages that a selected part does not use sent to the meta device."""
+    if (outline := Outline.of(graph)) is None:
+        return table
+    needed = set()
+    for call in outline.calls:
+        callee = outline.callee(call)
+        match callee, callee and outline.literal(outline.parts[call][1]):
+            case ("fastmove._wire.tensors", "tensor_number"), (int(row),):
+                needed.add(table.tensor_storages[row])
+            case ("fastmove._wire.tensors", "storage_number"), (int(number),):
+                needed.add(number)
+    return table.with_only(needed)
+
+
+class RecordReader(Reader):
     """It reads forward only, and exactly one record, so that the source may be a pipe. Nothing is
     allocated before the sizes have been checked."""
 
@@ -73,8 +89,7 @@ class RecordReader(TableReader):
         table = bytes(self._read(header.table_bytes, "its table"))
         parse = _parse_repeated if len(table) <= _SMALL_TABLE_BYTES else _parse
         self.index, self._sizes, self._offsets = parse(table, header, self.name)
-        self.graph = self._part = self._read(header.graph_bytes, "its graph")
-        self.table, self.span_numbers = self.index.table, range(header.storages)
+        self.graph = self._read(header.graph_bytes, "its graph")
 
     def _read(self, size: int, part: str) -> bytes | memoryview:
         data = self.source.read(size)
@@ -90,7 +105,7 @@ class RecordReader(TableReader):
             raise damaged(self.name, "its first bytes contradict its header")
         return header
 
-    def load(self, options: LoadOptions) -> Any:
+    def contents(self, options: LoadOptions) -> Contents:
         require_trust(self, options)
         supplied = list(itertools.islice(options.buffers or (), self.header.buffers))
         if len(supplied) < self.header.buffers:
@@ -107,45 +122,30 @@ class RecordReader(TableReader):
                 cause = f"the buffer of storage {storage} has {view.nbytes:,} bytes, not {size:,}"
                 raise damaged(self.name, cause)
 
-        self._own_buffers, self._outside = supplied[:split], views
-        if options.select:
-            self._narrow(options)
-        return super().load(options)
+        graph, unfollowed, table = self.graph, options.select, self.index.table
+        if unfollowed:
+            start = self.source.position
+            self.source.seek(start + self.header.data_bytes)
+            self.read_trailer(options.checksum)  # or damage might look like a missing key
+            self.source.seek(start)
+            graph, unfollowed = narrowed(bytes(graph), unfollowed, self.name, False)
+            table = _needed_by(graph, table)
 
-    def _narrow(self, options: LoadOptions) -> None:
-        """Keeps the selected part of the graph, and sends other storages to the meta device."""
-        start, table = self.source.position, self.table
-        self.source.seek(start + self.header.data_bytes)
-        self.read_trailer(options.checksum)  # or damage might look like a missing key
-        self.source.seek(start)
-        self._part, self.depth = narrowed(bytes(self.graph), options.select, self.name)
-        outline, needed = Outline.of(self._part), set()
-        if outline is None:
-            return
-        for call in outline.calls:
-            callee = outline.callee(call)
-            match callee, callee and outline.literal(outline.parts[call][1]):
-                case ("fastmove._wire.tensors", "tensor_number"), (int(row),):
-                    needed.add(table.tensor_storages[row])
-                case ("fastmove._wire.tensors", "storage_number"), (int(number),):
-                    needed.add(number)
-        locations = [at if i in needed else "meta" for i, at in enumerate(table.locations)]
-        self.table = dataclasses.replace(table, locations=locations)
+        def build(allocation: Allocation, _: object) -> Any:
+            token = numbered.set((allocation.tensors(), allocation))
+            try:
+                with options.placement:
+                    return self._unpickle(graph, supplied[:split], options)
+            finally:
+                numbered.reset(token)
 
-    def fixed(self, options: LoadOptions) -> Container[int]:
-        return self.span_numbers
+        read = functools.partial(self._read_data, views, options)
+        return Contents(build, unfollowed, table, fixed=range(len(table.sizes)), read=read)
 
-    def build(self, allocation: Allocation, options: LoadOptions) -> Any:
-        token = numbered.set((allocation.tensors(), allocation))
-        try:
-            with options.placement:
-                return self._unpickle(options)
-        finally:
-            numbered.reset(token)
-
-    def read(self, numbers: Sequence[int], pieces: Pieces, options: LoadOptions) -> None:
-        """Reads the rest of the record, with a piece for every storage. The checksums come last."""
-        header, outside, views = self.header, self.index.outside, self._outside
+    def _read_data(self, views: list[memoryview], options: LoadOptions, pieces: Pieces) -> None:
+        """Reads the rest of the record, with a piece for every storage. The checksums come last.
+        `views` hold the storages that travel out of band."""
+        header, outside = self.header, self.index.outside
         check = bool(header.checksummed) and options.checksum
         wanted = pieces.sizes
         others = pieces.select(outside)
@@ -195,22 +195,20 @@ class RecordReader(TableReader):
             if not buffers.is_live(views[storage]):
                 raise damaged(self.name, f"{cause}, or its tensor changed before it was sent")
 
-    def _unpickle(self, options: LoadOptions) -> Any:
+    def _unpickle(self, graph: Any, own_buffers: list[Any], options: LoadOptions) -> Any:
         is_stock = self.index.unpickler is None and options.find_class is None
-        if is_stock and is_plainly_native(self._part):
-            return pickle.loads(self._part, buffers=self._own_buffers, **options.keywords)
+        if is_stock and is_plainly_native(graph):
+            return pickle.loads(graph, buffers=own_buffers, **options.keywords)
         # A caller that restricts classes must not be made to import a module that the data names.
         name = "pickle" if options.find_class else self.index.unpickler or "pickle"
         options = dataclasses.replace(options, pickle_module=importlib.import_module(name))
         foreign = Foreign()
-        unpickler = unpickler_for(
-            self._part, options, foreign.find_class, buffers=self._own_buffers
-        )
+        unpickler = unpickler_for(graph, options, foreign.find_class, buffers=own_buffers)
         return foreign.finished(unpickler.load())
 
     def listing(self) -> Listing:
         """Leaves the source after the record."""
-        start, table = self.source.position, self.table
+        start, table = self.source.position, self.index.table
         self.source.seek(start + self.header.data_bytes)
         crcs = self.read_trailer()
         offsets = [start + offset for offset in self._offsets]
@@ -232,5 +230,5 @@ class RecordReader(TableReader):
     def verify(self, tally: Tally) -> None:
         tally.checked += bool(self.header.checksummed)  # the graph
         tally.unchecked += (not self.header.checksummed) + len(self.index.outside)
-        super().verify(tally)
+        self.spans.verify(range(self.header.storages), tally)
         self._lister.verify(tally)

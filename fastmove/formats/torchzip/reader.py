@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import io
 import sys
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ...errors import CorruptDataError, damaged
 from ...tensors.placement import META
-from ...tensors.table import Allocation, Table
+from ...tensors.table import Allocation
 from ...transfer.media import Source
 from .. import through_torch
-from ..base import LoadOptions
+from ..base import Contents, LoadOptions, OldDtypes
 from ..keyed import KeyedReader
 from ..limits import check_opcodes
 from ..listing.tensors import Lister, Listing
@@ -41,36 +40,38 @@ class ZipReader(KeyedReader):
         if self._is_script:
             self.format = "torchscript"
 
-    def load(self, options: LoadOptions) -> Any:
+    def contents(self, options: LoadOptions) -> Contents:
         if self._is_script:
             fallback = None if torch.cuda.is_available() else "cpu"
-            return through_torch.load(self.source, options.placement.where or fallback, options)
+            contents = through_torch.whole(
+                self.source, options.placement.where or fallback, options
+            )
+            return contents._replace(is_all_new=True)
         self.read_graph(options.checksum)
         for_torch, swapped = through_torch.skips_data(), self._needs_byte_swap()
         if not (for_torch or swapped):
-            return super().load(options)
-        through_torch.check_limits([self.graph], self.source, options)
+            contents = super().contents(options)
+            routes = map(options.placement.route, set(contents.table.locations))
+            is_meta = options.deferred is None and any(route.device == META for route in routes)
+            return self._with_offsets(contents) if is_meta else contents
+        through_torch.check_limits(self.graph, self.source, options)
         if for_torch:
-            return through_torch.load(self.source, options.placement.where, options)
+            return through_torch.whole(self.source, options.placement.where, options)
         if options.checksum:
             self.verify(Tally())
-        return through_torch.load_placed(self.source, options, self.graph)
+        return through_torch.placed(self.source, options, self.graph)
 
-    def fetch(
-        self,
-        table: Table,
-        numbers: Sequence[int],
-        options: LoadOptions,
-        old_dtypes: Mapping[int, torch.dtype],
-    ) -> Allocation:
-        allocation = super().fetch(table, numbers, options, old_dtypes)
-        devices = {options.placement.route(name).device for name in set(table.locations)}
-        if META in devices and options.deferred is None:
-            self.spans.locate(numbers)
-            for index, number in enumerate(numbers):
+    def _with_offsets(self, contents: Contents) -> Contents:
+        """As in torch, a storage that goes to the meta device knows where its bytes are."""
+
+        def build(allocation: Allocation, old_dtypes: OldDtypes) -> Any:
+            self.spans.locate(contents.numbers)
+            for index, number in enumerate(contents.numbers):
                 if (storage := allocation.storage(index)).device == META:
-                    storage._checkpoint_offset = self.spans.offsets[number]  # as torch does
-        return allocation
+                    storage._checkpoint_offset = self.spans.offsets[number]  # type: ignore[attr-defined]
+            return contents.build(allocation, old_dtypes)
+
+        return contents._replace(build=build)
 
     def span_of(self, key: str) -> int | None:
         return self._numbers.get("data/" + key)
