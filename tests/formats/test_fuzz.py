@@ -30,6 +30,15 @@ def test_mutated_input(name):
     assert 0 < sum(map(check, inputs)) < ROUNDS[name]
 
 
+def test_the_fuzzer_notices_when_a_good_file_is_refused(monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise fastmove.CorruptDataError("for no reason")
+
+    monkeypatch.setattr(fastmove, "load", refuse)
+    with pytest.raises(AssertionError, match="only torch loads it"):
+        properties.check_file(saved(1))
+
+
 def refuses(data):
     with pytest.raises(fastmove.CorruptDataError):
         fastmove.load(io.BytesIO(data))

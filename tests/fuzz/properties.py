@@ -19,6 +19,7 @@ import torch
 import fastmove
 from fastmove.formats import steps
 from fastmove.formats.base import LoadOptions
+from fastmove.formats.limits import TooLargeError
 from fastmove.formats.record.layout import BODY_START, SIGNATURE
 from fastmove.formats.record.reader import RecordReader
 from fastmove.tensors.placement import Placement
@@ -108,12 +109,26 @@ def described(value, seen):
     return torch.device if isinstance(value, torch.device) else repr(value)
 
 
+# Why fastmove may refuse a file that torch loads: the damage is where torch does not look, or
+# torch would return memory that it never filled.
+_STRICTER = re.compile(
+    "its zip64 end record is wrong|of its directory is malformed|it lacks data.pkl or version"
+    "|does not unpack|is cut short: record"
+    "|its pickle describes a storage wrongly|has no data for one of its storages"
+    "|damaged before its data starts|needs a file that was saved with pickle_protocol"
+)
+
+
 def check_file(data):
-    """Ours is torch's result, an UnpicklingError, or torch's error. True if the file loaded."""
+    """Ours is torch's result, or an error where torch has one too or `_STRICTER` has the reason.
+    True if the file loaded."""
     ours, our_error = outcome(fastmove.load, data)
-    if isinstance(our_error, pickle.UnpicklingError):
+    if isinstance(our_error, TooLargeError):  # torch would allocate all that the file asks for
         return False
     theirs, their_error = outcome(torch.load, data)
+    if isinstance(our_error, pickle.UnpicklingError):
+        assert their_error or _STRICTER.search(str(our_error)), f"only torch loads it: {our_error}"
+        return False
     if "device string" in str(their_error):  # to fastmove it may be a plug-in's, and fall back
         return our_error is None
     if type(our_error) is not type(their_error):
