@@ -5,47 +5,66 @@ from __future__ import annotations
 import _codecs
 import collections
 import functools
+import io
 import itertools
 import math
 import pickle
-import pickletools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import _torch
 from ..errors import CorruptDataError
+from .opcodes import COUNTED, OPCODES, decode
 
-# A compressed pickle may have this many opcodes, plus so many for each byte of the file.
-FREE_OPCODES = 1 << 20
-OPCODES_PER_BYTE = 16
-# Under weights_only its calls may allocate this many bytes, plus this multiple of the file's size.
-FREE_BYTES = 128 << 20
-BYTES_PER_BYTE = 100
+
+class Allowance(NamedTuple):
+    """How much of something a file may ask for: a part that is free, and more for each byte."""
+
+    free: int
+    per_byte: int
+
+    def limit(self, file_bytes: int) -> int:
+        return self.free + self.per_byte * file_bytes
+
+
+FREE_BYTES, BYTES_PER_BYTE = 128 << 20, 100
+MEMORY = Allowance(FREE_BYTES, BYTES_PER_BYTE)  # bytes for a pickle's calls, or for its listing
+UNPACKED_OPCODES = Allowance(1 << 20, 16)  # in a compressed pickle
+
+
+class Budget:
+    """What is left of a limit. Spending more raises what `refusal` returns."""
+
+    def __init__(self, limit: int, refusal: Callable[[], Exception]) -> None:
+        self._left, self._refusal = limit, refusal
+
+    def spend(self, amount: int) -> None:
+        self._left -= amount
+        if self._left < 0:
+            raise self._refusal()
+
 
 _ITEM_BYTES = 100  # an entry of a set or a dict
 _ROW_BYTES = 1000  # each tensor that iterating over a tensor makes
 _WIDEST_BYTES = 16  # what one character or element can become
 _ACTIONS = frozenset((pickle.REDUCE, pickle.NEWOBJ, pickle.BUILD))
 # The bytes after each opcode, and whether they give the length of more. Lines are read apart.
-_LENGTHS = {pickletools.TAKEN_FROM_ARGUMENT1: 1, pickletools.TAKEN_FROM_ARGUMENT4U: 4}
-_ARGUMENTS = {
-    opcode.code.encode("latin-1"): (_LENGTHS.get(opcode.arg.n, opcode.arg.n), opcode.arg.n < 0)
-    for opcode in pickletools.opcodes
-    if opcode.arg and (opcode.arg.n > 0 or opcode.arg.n in _LENGTHS)
-}
+_ARGUMENTS = {code: (opcode.width, opcode.layout == COUNTED) for code, opcode in OPCODES.items()}
 _VIEWS = "tensor tensor_v2 tensor_v3 parameter meta_tensor_no_storage wrapper_subclass"
 
 
 def check_opcodes(graph: bytes, file_bytes: int, name: str) -> None:
     """Deflate packs a thousand opcodes into a byte, and each of them can make an object."""
-    limit = FREE_OPCODES + OPCODES_PER_BYTE * file_bytes
+    limit = UNPACKED_OPCODES.limit(file_bytes)
     if len(graph) <= limit:
         return
     try:
-        if next(itertools.islice(pickletools.genops(graph), limit, None), None) is None:
+        opcodes = decode(io.BytesIO(graph), len(graph))
+        if next(itertools.islice(opcodes, limit, None), None) is None:
             return
-    except ValueError:
+    except (EOFError, ValueError):
         pass  # a more lenient unpickler might go on
     raise CorruptDataError(
         f"{name} has {file_bytes:,} bytes, and its pickle unpacks to over {limit:,} opcodes. "
@@ -59,12 +78,19 @@ class TooLargeError(CorruptDataError):
 
 class Limited:
     """torch's restricted unpickler allows calls such as `bytearray(2**40)`. This charges each call
-    before it runs. The unpickler's loop has no hook, so the charge is made as an opcode is read."""
+    before it runs. What a call costs depends on the results of earlier ones, so only torch's live
+    stack can tell. Its loop has no hook, so the charge is made as an opcode is read."""
 
     def __init__(self, unpickler: Any, file_bytes: int, name: str) -> None:
         self._unpickler = unpickler
-        self._name = name
-        self._limit = self._left = FREE_BYTES + BYTES_PER_BYTE * file_bytes
+        limit = MEMORY.limit(file_bytes)
+        self._charge = Budget(
+            limit,
+            lambda: TooLargeError(
+                f"{name} asks for over {limit:,} bytes beyond its tensors, which is out of all "
+                "proportion to its size. If you trust it, pass weights_only=False."
+            ),
+        ).spend
 
     def load(self) -> Any:
         unpickler = self._unpickler
@@ -90,14 +116,6 @@ class Limited:
             return unpickler.load()
         finally:
             unpickler.read = read
-
-    def _charge(self, size: int) -> None:
-        self._left -= size
-        if self._left < 0:
-            raise TooLargeError(
-                f"{self._name} asks for over {self._limit:,} bytes beyond its tensors, which is "
-                "out of all proportion to its size. If you trust it, pass weights_only=False."
-            )
 
     def _charge_build(self, obj: Any, state: Any) -> None:
         self._charge_state(state)

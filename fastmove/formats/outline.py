@@ -10,49 +10,35 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import io
 import pickle
 import pickletools
-from array import array
 from collections.abc import Sequence
 from typing import Any
+
+from .opcodes import OPCODES, Opcode, StackMachine
 
 Value = int  # the position of the opcode that makes it
 _Run = tuple[int, int]  # from one position to another
 
 UNKNOWN: Any = type("Unknown", (), {"__repr__": lambda self: "<an object>"})()
 
-_OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
-_COUNT_BYTES = {
-    pickletools.TAKEN_FROM_ARGUMENT1: 1,
-    pickletools.TAKEN_FROM_ARGUMENT4: 4,
-    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
-    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
-}
-_GETS = frozenset(("BINGET", "LONG_BINGET", "GET"))
+_OPCODES = {ord(code): opcode for code, opcode in OPCODES.items()}
 _GET_CODES = pickle.BINGET + pickle.LONG_BINGET + pickle.GET
-_NOTED = _GETS | {"BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE", "PROTO", "FRAME"}
-_ADDS = frozenset(("APPEND", "APPENDS", "ADDITEMS", "SETITEM", "SETITEMS"))
-_CHANGES = _ADDS | {"BUILD", "READONLY_BUFFER", "POP", "POP_MARK"}
 _CALLS = frozenset(("REDUCE", "NEWOBJ", "NEWOBJ_EX", "INST", "OBJ"))
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _NO_LITERALS = ("GLOBAL", "INST", "STACK_GLOBAL", "PERSID", "EXT1", "EXT2", "EXT4")
 
 
-def _shape(opcode: pickletools.OpcodeInfo) -> tuple[str, int, int]:
-    """Its name, the bytes of its argument, and how many values it takes (-1: up to the mark)."""
-    count = len(opcode.stack_before) - (opcode.name in _CHANGES and opcode.name != "POP")
-    is_marked = pickletools.markobject in opcode.stack_before
-    return opcode.name, opcode.arg.n if opcode.arg else 0, -1 if is_marked else count
-
-
-_SHAPES = {code: _shape(opcode) for code, opcode in _OPCODES.items()}
-
-
-class Outline:
+class Outline(StackMachine):
     """The values in a pickle. What is known of them is kept in columns: an object for each would
     keep the garbage collector busy for longer than the parsing takes."""
 
+    # DUP would make two values of one run. No pickler writes it.
+    opcodes = {code: op for code, op in OPCODES.items() if code != pickle.DUP}  # noqa: RUF012
+
     def __init__(self, data: bytes) -> None:
+        super().__init__(io.BytesIO(data), len(data))
         self._data = data
         self.calls: list[Value] = []
         self.parts: dict[Value, tuple[Value, ...]] = {}  # that it was made from
@@ -62,93 +48,54 @@ class Outline:
         self._ends: dict[Value, int] = {}
         self._changers: dict[Value, list[_Run]] = {}  # later runs that fetch it and change it
         self._literals: dict[Value, Any] = {}
-        # The opcodes that a cut rewrites: where each starts and ends, and its value or else -1.
-        self._note_starts, self._note_ends, self._note_values = (array("q") for _ in range(3))
-        self.root = self._parse()
+        # The opcodes that a cut rewrites: where each starts and ends, and its value if it has one.
+        self._notes: list[int] = []
+        self.root: Value = self.run()
+        self._note_starts, self._note_ends, self._note_values = (
+            self._notes[column::3] for column in range(3)
+        )
+        del self._notes
 
     @staticmethod
     def of(data: bytes) -> Outline | None:
         """None if it is not laid out as picklers do it. An unpickler can then say what is wrong."""
-        with contextlib.suppress(LookupError, ValueError):
+        with contextlib.suppress(EOFError, ValueError):
             return Outline(data)
         return None
 
-    def _parse(self) -> Value:
-        data, ends, end = self._data, self._ends, 0
-        stack: list[Value] = []
-        starts: list[int] = []  # of the run behind each entry of the stack
-        marks: list[tuple[int, list[Value], list[int]]] = []
-        memo: dict[int, Value] = {}
-        while True:
-            at = start = end
-            name, width, count = _SHAPES[data[at]]
-            end = at + 1 + width if width >= 0 else self._end_of(name, at + 1, width)
-            if name in _NOTED:
-                value = -1
-                if name in _GETS:
-                    stack.append(value := memo[self._index(at, end)])
-                    starts.append(at)
-                elif name not in ("PROTO", "FRAME"):
-                    value = stack[-1]
-                    memo[len(memo) if name == "MEMOIZE" else self._index(at, end)] = value
-                    if starts[-1] <= value:  # else it was fetched
-                        ends[value] = end
-                self._note_starts.append(at)
-                self._note_ends.append(end)
-                self._note_values.append(value)
-                continue
-            if name == "MARK":
-                marks.append((at, stack, starts))
-                stack, starts = [], []
-                continue
-            if name == "STOP":
-                return stack[-1]
-            if name == "DUP":
-                raise ValueError
-            parts: list[Value] = []
-            if count < 0 or (name == "POP" and not stack):
-                parts, (start, stack, starts) = stack, marks.pop()
-            elif count:
-                start, parts = starts[-count], stack[-count:]
-                del stack[-count:], starts[-count:]
-            if name not in _CHANGES:
-                stack.append(at)
-                starts.append(start)
-                ends[at] = end
-                if start < at:
-                    self._starts[at], self.parts[at] = start, tuple(parts)
-                if name in _CALLS:
-                    self.calls.append(at)
-            elif stack or not name.startswith("POP"):  # what is dropped was a state's setter
-                self._change(stack[-1], (starts[-1], end), name, parts)
+    def make(
+        self, opcode: Opcode, argument: Any, operands: Any, start: int, at: int, end: int
+    ) -> Value:
+        self._ends[at] = end
+        if start < at:
+            self._starts[at], self.parts[at] = start, tuple(operands)
+            if opcode.name in _CALLS:
+                self.calls.append(at)
+        return at
 
-    def _change(self, value: Value, run: _Run, name: str, parts: list[Value]) -> None:
-        if run[0] <= value:
-            self._ends[value] = run[1]
-        elif not name.startswith("POP"):
-            self._changers.setdefault(value, []).append(run)
-        if name in _ADDS:
-            (self.pairs if name.startswith("SET") else self.items).setdefault(value, []).extend(
-                parts
-            )
+    def change(self, opcode: Opcode, target: Value, operands: Any, start: int, end: int) -> None:
+        if start <= target:
+            self._ends[target] = end
+        else:  # it was fetched from the memo
+            self._changers.setdefault(target, []).append((start, end))
+        if opcode.name.startswith("SET"):
+            self.pairs.setdefault(target, []).extend(operands)
+        elif opcode.name.startswith(("APPEND", "ADD")):
+            self.items.setdefault(target, []).extend(operands)
 
-    def _end_of(self, name: str, at: int, width: int) -> int:
-        if width == pickletools.UP_TO_NEWLINE:
-            end = self._data.index(b"\n", at) + 1
-            return self._data.index(b"\n", end) + 1 if name in ("GLOBAL", "INST") else end
-        end = at + _COUNT_BYTES[width]
-        return end + int.from_bytes(self._data[at:end], "little")
+    def drop(self, opcode: Opcode, operands: Any, below: Any, start: int, end: int) -> None:
+        """What picklers drop is the result of a state's setter, which belongs to the object."""
+        if below is not None and start <= below:
+            self._ends[below] = end
 
-    def _index(self, at: int, end: int) -> int:
-        if self._data[at] not in b"pg":
-            return int.from_bytes(self._data[at + 1 : end], "little")
-        if not 0 <= (index := int(self._data[at + 1 : end])) < 1 << 32:  # larger ones can collide
-            raise ValueError
-        return index
+    def note(self, opcode: Opcode, number: Any, value: Any, start: int, at: int, end: int) -> None:
+        if start < at and start <= value:  # it goes into the memo at the end of its own run
+            self._ends[value] = end
+        self._notes += at, end, value
 
     def kind(self, value: Value) -> str:
         """The name of the opcode that made it."""
-        return _SHAPES[self._data[value]][0]
+        return _OPCODES[self._data[value]].name
 
     def _argument(self, value: Value) -> Any:
         with contextlib.suppress(ValueError):
@@ -165,7 +112,7 @@ class Outline:
             if "TUPLE" in kind:
                 items = tuple(self.literal(part, False) for part in self.parts.get(value, ()))
                 found = UNKNOWN if UNKNOWN in items else items
-            elif _OPCODES[self._data[value]].arg:
+            elif _OPCODES[self._data[value]].argument:
                 found = self._argument(value)
                 if kind.endswith("BINSTRING"):  # Python 2's, which a load takes for UTF-8
                     found = found.encode("latin-1").decode(errors="replace")
@@ -173,10 +120,10 @@ class Outline:
         return self._literals[value]
 
     def callee(self, call: Value) -> tuple[str, ...]:
-        """The module and the name of the function that made a value, if it is a global."""
-        if self.kind(call) != "REDUCE" or "GLOBAL" not in self.kind(
-            function := self.parts[call][0]
-        ):
+        """The module and the name of the function or class that made a value, if it is a global."""
+        if self.kind(call) not in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
+            return ()
+        if "GLOBAL" not in self.kind(function := self.parts[call][0]):
             return ()
         if function not in self._literals:
             texts = [str(self.literal(part, False)) for part in self.parts.get(function, ())]
@@ -188,7 +135,7 @@ class Outline:
         value, it gives that one. Raises KeyError if that would need it to be in the memo."""
         runs, fetched = self._needs(values)
         wanted = [
-            value for value in values[:1] if len(values) == 1 and runs[-1] != self._run(value)
+            value for value in values[:1] if len(values) == 1 and runs[-1] != self._run_of(value)
         ]
         fetched.update(wanted)
         data, numbers = self._data, dict[Value, bytes]()
@@ -207,7 +154,7 @@ class Outline:
         parts += (pickle.LONG_BINGET + numbers[value] for value in wanted)
         return b"".join([*parts, pickle.STOP])
 
-    def _run(self, value: Value) -> _Run:
+    def _run_of(self, value: Value) -> _Run:
         return self._starts.get(value, value), self._ends[value]
 
     def _notes_in(self, run: _Run) -> range:
@@ -215,7 +162,7 @@ class Outline:
 
     def _needs(self, values: Sequence[Value]) -> tuple[list[_Run], set[Value]]:
         """The outermost runs that the values need, in order, and what those fetch."""
-        runs, fetched, changers = set(map(self._run, values)), set[Value](), dict(self._changers)
+        runs, fetched, changers = set(map(self._run_of, values)), set[Value](), dict(self._changers)
         pending = list(runs)
         done: dict[int, int] = {}  # from a note that was visited to one that may not have been
         while pending:
@@ -228,7 +175,7 @@ class Outline:
                     more = changers.pop(value, [])
                     if self._data[self._note_starts[index]] in _GET_CODES and value not in fetched:
                         fetched.add(value)
-                        more = [*more, self._run(value)]
+                        more = [*more, self._run_of(value)]
                     pending += more
                     runs.update(more)
                 index = done.get(index, index + 1)

@@ -10,6 +10,7 @@ import torch
 from ..tensors.table import Table
 from ..tensors.views import REQUIRES_GRAD, View
 from ..transfer.engine import scan_pickle
+from . import pure_scan
 
 _PREFIXES = {
     "Byte": "uint8",
@@ -82,7 +83,7 @@ class Scan:
 
 
 def scan(graph: bytes) -> Scan:
-    end, simple, only_calls, names, *columns = scan_pickle(graph)
+    end, simple, only_calls, names, *columns = (scan_pickle or pure_scan.scan)(graph)
     kinds, keys, locations, counts, views, *tensors = columns
     dtypes: dict[str, Any] = {kind: storage_dtype(kind.rpartition("\n")[2]) for kind in set(kinds)}
     if None in dtypes.values():

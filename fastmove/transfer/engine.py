@@ -21,7 +21,8 @@ Medium = int | Callable[[int, int, int], int] | None
 Progress = Callable[[int], object] | None
 
 NAME, MAX_THREADS = core.NAME, core.MAX_THREADS
-scan_pickle = core.scan  # formats/scan.py gives its result a shape
+# None on the pure engine. formats/scan.py gives its result a shape.
+scan_pickle: Callable[[bytes], tuple[Any, ...]] | None = core.scan
 only_for = core.only_for
 
 

@@ -4,6 +4,7 @@ import ast
 import io
 import os
 import pickle
+import pickletools
 import random
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastmove
+from fastmove.formats import pure_scan
 from fastmove.transfer import pure
 from fastmove.transfer.extension import core
 
@@ -97,10 +99,18 @@ def test_both_scanners_find_the_same_in_mutated_pickles():
     generator, whole = random.Random(0), 0
     for graph in seeds + [properties.mutated(seed, generator) for seed in seeds * 1000]:
         end, simple, _, *found = core.scan(graph)
-        own_end, own_simple, _, *own = pure.scan(graph)
+        own_end, own_simple, _, *own = pure_scan.scan(graph)
+        if not (end and own_end):  # one may have stopped sooner, at a different damage
+            assert all(a[: len(b)] == b[: len(a)] for a, b in zip(found, own)), graph
+            if end:  # the C++ scanner leaves some damage to the unpickler
+                with pytest.raises((ValueError, IndexError)):
+                    pickletools.dis(graph, io.StringIO())
+            elif own_end:  # and does not follow a POP that takes a mark, as in protocol 0
+                assert pickle.POP in graph
+            continue
         compared = -2 if simple else None  # a simple one's tensors are listed by their calls
         assert (own_end, own_simple, own[:compared]) == (end, False, found[:compared]), graph
-        whole += bool(end)
+        whole += 1
     assert 1000 < whole < 8000
 
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from ..checksum import crc32
 from .memory import Lease, Span, address_of, copy_out, copy_to, new_bytes
 from .pipeline import move
-from .scanner import scan
 
-__all__ = ["Lease", "Span", "address_of", "copy_out", "copy_to", "move", "new_bytes", "scan"]
+__all__ = ["Lease", "Span", "address_of", "copy_out", "copy_to", "move", "new_bytes"]
 
 NAME, MAX_THREADS = "pure", 1
+scan = None  # formats/pure_scan.py takes its place
 
 
 class Options(NamedTuple):
