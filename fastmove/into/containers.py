@@ -98,18 +98,17 @@ class Search:
             if not isinstance(container, tuple)
         }
 
-        def new_items(number: int) -> dict[Any, Any]:
-            return changes[number] | {key: copy_of(each) for key, each in inner[number].items()}
-
-        def copy_of(number: int) -> Any:
-            """A tuple is built from its items. A cycle always passes through something else."""
-            if number not in copies:
-                items = new_items(number)
-                copies[number] = tuple(items.get(*pair) for pair in enumerate(holders[number]))
-            return copies[number]
+        # It gets itself as an argument, because a closure that named itself would be a reference
+        # cycle, and keep all the tensors alive until the next collection.
+        def new_items(number: int, again: Any) -> dict[Any, Any]:
+            for each in inner[number].values():
+                if each not in copies:  # a tuple. A cycle always passes through something else.
+                    items = again(each, again)
+                    copies[each] = tuple(items.get(*pair) for pair in enumerate(holders[each]))
+            return changes[number] | {key: copies[each] for key, each in inner[number].items()}
 
         for number, container in list(copies.items()):
-            for key, item in new_items(number).items():
+            for key, item in new_items(number, new_items).items():
                 container[key] = item
         return copies.get(id(self._top), self._top)[0]
 

@@ -46,6 +46,7 @@ class _Walk:
     def __init__(self, plan: Plan, root: Any) -> None:
         self._plan = plan
         search = Search(root, lambda _, value: is_target(value), target_items)
+        plan.loose += (value for _, value in search if isinstance(value, torch.Tensor))
         self._holders, self._with_owners = search.holders(), search.holders(is_owner)
         self._firm = self._with_owners | search.holders(torch.is_tensor, through=Mapping)
         self._entries: dict[int, Any] = {}  # what each object of the target is filled from
@@ -72,7 +73,7 @@ class _Walk:
         """`is_firm` says whether its container is."""
         plan = self._plan
         if isinstance(own, torch.Tensor):
-            if is_firm or self._can_fill(own, entry):
+            if (is_firm and not self._gives_way(own, entry)) or self._can_fill(own, entry):
                 slot = Slot(name, own, entry, is_loose=True, adapts=plan.is_exact or not is_firm)
                 return self._loose.append(_Loose(slot, put))
         elif is_stateful(own):
@@ -92,6 +93,14 @@ class _Walk:
         elif id(own) not in self._entries and self._plan_numpy(own, entry, put):
             return None
         return self._replaced.append((entry, put))
+
+    def _gives_way(self, tensor: torch.Tensor, entry: Any) -> bool:
+        """Whether a run's tensor is replaced although its container is firm. A best loss may start
+        as a tensor and be saved as a float, or come from inference mode and so be read-only."""
+        if not self._plan.is_exact or is_owner(tensor) or (tensor.requires_grad and tensor.is_leaf):
+            return False
+        is_read_only = tensor.is_inference() and not torch.is_inference_mode_enabled()
+        return is_read_only or not isinstance(entry, torch.Tensor)
 
     def _can_fill(self, tensor: torch.Tensor, entry: Any) -> bool:
         is_alike = is_plain(tensor) and is_plain(entry) and tensor.shape == entry.shape

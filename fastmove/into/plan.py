@@ -67,6 +67,7 @@ class Plan:
     keys: Keys = field(default_factory=lambda: Keys([], []))
     # All tensors that have an entry or are on the meta device, to be checked against each other.
     slots: list[Slot] = field(default_factory=list)
+    loose: list[torch.Tensor] = field(default_factory=list)  # in containers, filled or replaced
     modules: list[torch.nn.Module] = field(default_factory=list)  # at any depth
     pairs: list[Pair] = field(default_factory=list)  # in the order in which they are written
     # Values that others get to see, and so must be real: on a device, or as `load` gives them.

@@ -32,7 +32,9 @@ def to_renew(plan: Plan) -> dict[torch.Tensor, torch.dtype]:
     apart = {id(slot.tensor) for slot in _saved_apart(slots)}
     differing = [slot for slot in slots if slot.tensor.dtype != slot.entry.dtype]
     is_converted = any(_is_trained(slot.tensor) for slot in differing)  # as by model.half()
-    borrowed = _borrowed([slot.tensor for slot in slots if slot.is_loose]) if differing else set()
+    # A view need not keep its dtype for the sake of a buffer that is about to leave their memory.
+    leaving = [] if is_converted else [slot.tensor for slot in differing]
+    borrowed = _borrowed([*filter(is_plain, plan.loose), *leaving]) if differing else set()
 
     def keeps_dtype(slot: Slot) -> bool:
         if not (slot.tensor.is_floating_point() and slot.entry.is_floating_point()):
@@ -90,8 +92,8 @@ def _lie_alike(first: Slot, second: Slot) -> bool:
 
 
 def _borrowed(tensors: list[torch.Tensor]) -> set[int]:
-    """The ids of those whose memory another tensor uses too, as with a dict that holds a model's
-    `state_dict()`. With memory of their own they would no longer fill that model."""
+    """The ids of those whose memory an unlisted tensor uses too, as with a dict that holds a
+    model's `state_dict()`. With memory of their own they would no longer fill that model."""
     known: dict[torch.UntypedStorage, set[int]] = collections.defaultdict(set)
     for tensor in tensors:
         base = tensor if tensor._base is None else tensor._base

@@ -57,10 +57,8 @@ class Checkpoints:
         self._folder = Folder(self._place)
         keep = None if keep is None else _at_least(1, "keep", keep)
         self._rotation = Rotation(self._folder, keep, _at_least(0, "keep_best", keep_best))
-        self._writing, self._signals = (
-            Writing(self._folder, self._rotation),
-            checked_signals(signals),
-        )
+        self._writing = Writing(self._folder, self._rotation)
+        self._signals = checked_signals(signals)
         self._is_joint = is_distributed()
         self._groups: tuple[Ranks, Ranks] | None = None
         self._pending: dict[Outcome, int] = {}  # with the step of each

@@ -45,6 +45,8 @@ def captured(state: State, first: dict[str, Any]) -> dict[Any, Any]:
         )
     dicts, origins = numpy_values.encoded(dicts)
     parts = Parts(state)  # only now, because FSDP2 puts its shards back when asked for its state
+    if parts.clashes:  # gradients and optimizer state find their parameters by name
+        raise ValueError(f"two tensors of the state are called {parts.clashes[0]}. Rename one.")
     extras = {
         **first,
         **gradients.captured(parts),

@@ -28,18 +28,27 @@ def captured(parts: Parts) -> dict[str, Any]:
     }
 
 
-def plan(parts: Parts, extras: Mapping[str, Any], lost: list[str]) -> Callable[[Parts], None]:
+def plan(
+    parts: Parts, extras: Mapping[str, Any], stepped: dict[str, torch.Tensor], lost: list[str]
+) -> Callable[[Parts], None]:
     """Returns what puts them back, given the parts after the load, which may replace tensors.
-    Gradients that have no place in the state are added to `lost`."""
+
+    `stepped` has the optimizers' parameters by their saved names, which finds a renamed one.
+    Gradients that have no place in the state are added to `lost`.
+    """
     records, groups = _unreduced(parts), _half_reduced(parts)
-    _matched(extras["gradients"], parts.parameters, lost)
+    # A tensor outside of any module may be missing now, and arrive with the load.
+    inside = tuple(f"{dotted(path)}." for path in (*parts.modules, *parts.optimizers))
+    placed = stepped | parts.find(extras["gradients"])
+    strays = (name for name in extras["gradients"] if name not in placed)
+    lost += (f"the pending gradient of {name}" for name in strays if name.startswith(inside))
     unreduced = _matched(extras["unreduced"], records, lost)
     sums = _matched(extras.get("half_reduced", {}), groups, lost)
 
     def put_back(now: Parts) -> None:
         _await_fsdp(now)
-        owners = now.find(extras["gradients"])
-        gradients = {id(owners[name]): extras["gradients"][name] for name in owners}
+        owners = stepped | now.find(saved := extras["gradients"])
+        gradients = {id(owners[name]): grad for name, grad in saved.items() if name in owners}
         for parameter in now.parameters.values():
             grad = gradients.get(id(parameter))
             dtype = getattr(parameter, "grad_dtype", parameter.dtype) if grad is not None else None

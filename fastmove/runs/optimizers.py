@@ -117,6 +117,11 @@ class Match:
         for name in (*lacking, *(names[number] for number in theirs)):
             self.unmatched.append(f"the state of {name} in {dotted(self.path)}")
 
+    def by_saved_name(self) -> dict[str, torch.Tensor]:
+        """Its parameters, including those that a hook renames. Version 1 has no names."""
+        names = self._record["parameters"] if self._record else []
+        return {names[old]: self._parameters[n] for n, old in self.sources.items() if names}
+
     def arranged(self, saved: Any) -> Any:
         """The saved state dict, with the positions that the parameters have now."""
         if not (isinstance(saved, dict) and saved.keys() >= {"state", "param_groups"}):

@@ -15,13 +15,8 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 
-_CALLS = (
-    "Checkpoints()",
-    "save",
-    "restore",
-    "due",
-    "preempted",
-)  # those that every rank has to make
+# The calls that every rank has to make.
+_CALLS = ("Checkpoints()", "save", "restore", "due", "preempted")
 _EVERY_RANK = (
     "Every rank has to call it, so do not put it under `if rank == 0`. Checkpoints decides by "
     "itself what each rank writes."

@@ -83,7 +83,8 @@ def _prepared(
     by_path = {match.path: match for match in matches}
     search = Search(filling.saved, lambda path, _: path in by_path)
     filling.saved = search.replaced(lambda path, saved: by_path[path].arranged(saved))
-    put_back_gradients = gradients.plan(parts, extras, unmatched)
+    stepped = {name: p for match in matches for name, p in match.by_saved_name().items()}
+    put_back_gradients = gradients.plan(parts, extras, stepped, unmatched)
     filling.read(extras)
     # A sharded checkpoint of version 1 does not say which of its tensors shared memory.
     is_exact = "numpy" in extras or not entry.is_sharded

@@ -60,6 +60,13 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in _PLAIN and is_dense
 
 
+def _dressed(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """DCP keeps only a tensor's data, so its hole keeps `requires_grad` and being a Parameter."""
+    if type(like) is torch.nn.Parameter:
+        return torch.nn.Parameter(data, like.requires_grad)
+    return data.requires_grad_(like.requires_grad)
+
+
 def flattened(dicts: dict[Any, Any], rank: int) -> tuple[dict[str, torch.Tensor], bytes]:
     """What DCP is to save, and this rank's outline, which is also part of that."""
     tensors: dict[str, torch.Tensor] = {}
@@ -86,11 +93,10 @@ def flattened(dicts: dict[Any, Any], rank: int) -> tuple[dict[str, torch.Tensor]
         if id(tensor) not in keys:
             keys[id(tensor)] = key_for(path, tensor)
         holes[path] = keys[id(tensor)], str(tensor.device)
-        return torch.empty(0, device="cpu", requires_grad=tensor.requires_grad)
+        return _dressed(torch.empty(0, device="cpu"), tensor)
 
-    dicts[KEY] = dicts.pop(
-        KEY
-    )  # last, so that a tensor which is also in the state is named by that
+    # The extras go last, so that a tensor which is also in the state has its name from there.
+    dicts[KEY] = dicts.pop(KEY)
     state = _tensors_in(dicts).replaced(take)
     outline = {"state": state, "holes": holes, "views": _views_among(tensors)}
     save(outline, file := io.BytesIO())
@@ -102,7 +108,8 @@ def _views_among(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[Any, ..
     the storage's size, and the tensor's offset and strides."""
     users = collections.defaultdict(list)
     for key, tensor in tensors.items():
-        if _is_plain(tensor) and tensor.numel() and 0 not in tensor.stride():
+        is_signed = tensor.is_conj() or tensor.is_neg()  # its values are not those in the storage
+        if _is_plain(tensor) and tensor.numel() and 0 not in tensor.stride() and not is_signed:
             users[tensor.untyped_storage()].append(key)
     return {
         key: (keys[0], storage.nbytes(), tensors[key].storage_offset(), tensors[key].stride())
@@ -185,8 +192,8 @@ def read(
             tensor.set_(storages[first], offset, facts.size, stride)
         else:
             tensor = _empty(facts, like, location)
-        tensors[written] = tensor.requires_grad_(hole.requires_grad)
-        return tensor
+        tensors[written] = _dressed(tensor, hole)
+        return tensors[written]
 
     dicts = _tensors_in(outline["state"]).replaced(fill)
     read_tensors(place, metadata, tensors)
@@ -247,6 +254,7 @@ def _likes(state: State, extras: Mapping[str, Any]) -> Callable[[Path], torch.Te
     found |= {(KEY, "gradients", name): p for name, p in parts.parameters.items()}
     for match in optimizers.matches(parts, extras, strict=True):
         parameters = stepped_by(match.optimizer)
+        found |= {(KEY, "gradients", name): p for name, p in match.by_saved_name().items()}
         for number, source in match.sources.items():
             found[path := (*match.path, "state", source)] = parameters[number]
             own = _tensors_in(match.optimizer.state.get(parameters[number]))

@@ -41,13 +41,12 @@ class Parts:
         self.optimizers: dict[Path, Optimizer] = self._of(Optimizer)
         # All that may have a gradient, under every name that it has. One that only an optimizer
         # holds is named by its number there.
-        self.parameters: dict[str, torch.Tensor] = {}
+        named: list[tuple[str, torch.Tensor]] = []
         for path, module in self.modules.items():
-            self.parameters.update(module.named_parameters(dotted(path), remove_duplicate=False))
-        loose = self._of(torch.Tensor)
-        self.parameters |= {
-            dotted(path): tensor for path, tensor in loose.items() if tensor.is_leaf
-        }
+            named += module.named_parameters(dotted(path), remove_duplicate=False)
+        named += ((dotted(path), t) for path, t in self._of(torch.Tensor).items() if t.is_leaf)
+        self.parameters = dict(named)
+        self.clashes = [n for n, p in named if p.requires_grad and self.parameters[n] is not p]
         self.names = {id(p): name for name, p in reversed(self.parameters.items())}  # the first
         for path, optimizer in self.optimizers.items():
             for number, parameter in enumerate(stepped_by(optimizer)):

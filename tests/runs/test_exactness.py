@@ -393,6 +393,47 @@ def test_a_layer_that_a_hook_renames_keeps_its_moments(run):
         weights[f"{prefix}c.weight"] = weights.pop(f"{prefix}b.weight")
 
     saved, fresh = trained("ab"), trained("ca", steps=0)
+    saved["model"]["b"].weight.grad = torch.full((2, 2), 7.0)
     fresh["model"].register_load_state_dict_pre_hook(rename)
     run(saved, fresh)
+    assert fresh["model"]["c"].weight.grad.eq(7).all() and fresh["model"]["a"].weight.grad is None
     assert moments(fresh) == {"a": moments(saved)["a"], "c": moments(saved)["b"]}
+
+
+def with_buffer(tensor):
+    (module := nn.Module()).register_buffer("best", tensor)
+    return module
+
+
+@pytest.mark.parametrize("holder", [lambda t: [t] * (t.dtype == torch.float32), with_buffer])
+def test_an_alias_of_a_tensor_that_gives_up_its_memory_is_not_rounded(run, holder):
+    def start(value):
+        return {"alias": value.detach(), "holder": holder(value)}
+
+    saved, fresh = start(torch.tensor(1 / 3, dtype=torch.float64)), start(torch.tensor(0.0))
+    assert described(run(saved, fresh)) == described(saved)
+
+
+@pytest.mark.parametrize("best", [0.25, None, torch.tensor(0.25)])
+@pytest.mark.parametrize("is_read_only", [False, True])
+def test_a_tensor_that_cannot_take_the_saved_value_is_replaced(run, best, is_read_only):
+    with torch.inference_mode(is_read_only):
+        fresh = {"best": torch.tensor(9.0)}
+    assert described(run({"best": best}, fresh)) == described({"best": best})
+
+
+def test_a_parameter_that_the_start_lacks_arrives_with_its_gradient(run):
+    (learned := nn.Parameter(torch.ones(2))).grad = torch.full((2,), 3.0)
+    fresh = run({"model": filled(1), "new": [learned]}, {"model": filled(0), "new": []})
+    assert type(fresh["new"][0]) is nn.Parameter and fresh["new"][0].grad.tolist() == [3, 3]
+
+
+def test_a_conjugate_view_leaves_its_base_as_it_was(run):
+    base = torch.tensor([1 + 2j])
+    fresh = run({"base": base, "view": base.conj()}, {"base": None, "view": None})
+    assert (fresh["base"].item(), fresh["view"].item()) == (1 + 2j, 1 - 2j)
+
+
+def test_two_parameters_of_one_name_are_refused_by_the_save(tmp_path):
+    with pytest.raises(ValueError, match=r"called a\.b\.weight"):
+        Checkpoints(tmp_path).save({"a.b": filled(1), "a": {"b": filled(2)}}, 1)
