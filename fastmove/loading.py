@@ -17,6 +17,7 @@ from .files.reading import opened
 from .files.saving import StorageOptions
 from .formats import steps
 from .formats.base import LoadOptions, Reader
+from .formats.deferred import Deferred
 from .formats.dtypes import checked_dtype
 from .formats.pickles import PickleReader
 from .formats.selection import path_for
@@ -104,9 +105,9 @@ def filling_from(
     f: Any, weights_only: bool | None, storage_options: StorageOptions
 ) -> Iterator[Filling]:
     """The first half of `load_into`, for a caller that has to see the saved state."""
-    options = LoadOptions(placement_for(), _is_restricted(weights_only, None))
+    options = LoadOptions(placement_for(), _is_restricted(weights_only, None), deferred=Deferred())
     with _reading(f, options, False, storage_options) as reader:
-        yield Filling.from_reader(reader, options, atomic=True)
+        yield Filling(steps.load(reader, options), reader.name, options, atomic=True)
 
 
 @contextlib.contextmanager

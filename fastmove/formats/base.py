@@ -54,6 +54,7 @@ class Contents(NamedTuple):
     takes_tensors: bool = True  # whether `build` takes the table's tensors, or only its storages
     fixed: Container[int] = ()  # the storages that `build` needs as stored, and at once
     read: Callable[[Pieces], None] | None = None  # for a format that has no `spans` to read from
+    rows: Mapping[Any, int] | None = None  # in the table, if it is a flat dict of tensors
     is_all_new: bool = False  # `build` cannot link the object to tensors that exist already
 
 

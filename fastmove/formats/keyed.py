@@ -47,13 +47,14 @@ class KeyedReader(Reader):
 
     def contents(self, options: LoadOptions) -> Contents:
         graph, found, unfollowed = self.graph, self.scanned(), options.select
-        if unfollowed and simple.can_run(found, options):
-            part = simple.Part(graph, found.table, options, self.name)
-            numbers = self._checked_spans([found.keys[i] for i in part.storages], part.table)
-            return Contents(part.build, part.unfollowed, part.table, self.spans, numbers)
-        if unfollowed:
+        if unfollowed and not simple.can_run(found, options):
             graph, unfollowed = narrowed(graph, unfollowed, self.name, options.weights_only)
             found = found if graph is self.graph else scan(graph)
+        if (unfollowed or options.deferred is not None) and simple.can_run(found, options):
+            part = simple.Part(graph, found.table, options, unfollowed, self.name)
+            numbers = self._checked_spans([found.keys[i] for i in part.storages], part.table)
+            where = part.table, self.spans, numbers
+            return Contents(part.build, part.unfollowed, *where, rows=part.rows())
         if options.weights_only:
             check_globals(found.globals, self.name, graph is not self.graph)
             if not _is_restrictable(graph):  # so nothing is read ahead of the refusal

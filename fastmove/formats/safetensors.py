@@ -132,7 +132,8 @@ class SafetensorsReader(Reader):
             tensors = allocation.tensors()
             return tensors[0] if options.select else dict(zip(names, tensors))
 
-        return Contents(build, options.select[1:], table, self.spans, numbers)
+        rows = None if options.select else dict(zip(names, numbers))
+        return Contents(build, options.select[1:], table, self.spans, numbers, rows=rows)
 
     def finish(self) -> None:
         self.source.seek(self.source.measure())

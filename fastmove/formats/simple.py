@@ -14,7 +14,7 @@ from ..tensors.table import Allocation, Table
 from ..tensors.views import PARAMETER, REQUIRES_GRAD
 from .base import LoadOptions
 from .scan import Scan
-from .selection import indexed
+from .selection import Path, indexed
 from .unpickler import unpickler_for
 
 
@@ -77,7 +77,10 @@ class Part:
     `table` has only what the part reaches, and `storages` their numbers in the whole table.
     """
 
-    def __init__(self, graph: bytes, table: Table, options: LoadOptions, name: str) -> None:
+    def __init__(
+        self, graph: bytes, table: Table, options: LoadOptions, keys: Path, name: str
+    ) -> None:
+        """`keys` are those of `select` that are still to be followed."""
         self._graph, self._options, self._name = graph, options, name
         self._count, flags = len(table.tensor_storages), dict[Any, int]()
 
@@ -86,7 +89,7 @@ class Part:
             return hole
 
         whole = _run(graph, map(_Hole, range(self._count)), parameter, _Hole)
-        self._depth = 0
+        self._start = self._depth = len(options.select) - len(keys)
         while self._depth < len(options.select) and type(whole) is not _Hole:
             self._depth += 1
             whole = indexed(whole, options.select[: self._depth], self._depth - 1, name)
@@ -97,6 +100,17 @@ class Part:
         self.storages = list(dict.fromkeys(table.tensor_storages[row] for row in self._rows))
         self.table = _rows_of(table, self._rows, self.storages, flags)
 
+    def rows(self) -> dict[Any, int] | None:
+        """If the part is a flat dict of tensors, their rows in `table`."""
+        (part,), places = self._top, {row: place for place, row in enumerate(self._rows)}
+        if (
+            not isinstance(part, dict)
+            or self._devices
+            or {*map(type, dict.values(part))} != {_Hole}
+        ):
+            return None
+        return {key: places[hole.content] for key, hole in dict.items(part)}
+
     def build(self, allocation: Allocation, _: object) -> Any:
         placement = self._options.placement
         values: dict[Any, Any] = dict(zip(self._rows, allocation.tensors()))
@@ -105,7 +119,7 @@ class Part:
             # A hole in a tuple, a set or a key cannot be filled, so the graph runs again.
             tensors = map(values.get, range(self._count))
             whole = _run(self._graph, tensors, lambda data, *_: data, values.get)
-            return indexed(whole, self._options.select[: self._depth], 0, self._name)
+            return indexed(whole, self._options.select[: self._depth], self._start, self._name)
         for container in self._containers:
             items = dict.items(container) if isinstance(container, dict) else enumerate(container)
             for key, item in items:
@@ -132,6 +146,9 @@ def _contents_of(top: list[Any]) -> tuple[list[Any], set[int | str]]:
 
 def _rows_of(table: Table, rows: list[int], storages: list[int], flags: dict[Any, int]) -> Table:
     """A table of only these tensors and their storages. `flags` replace a tensor's own."""
+    is_whole = len(rows) == len(table.tensor_storages) and storages == [*range(len(table.sizes))]
+    if is_whole and not flags:
+        return table
     places = {storage: place for place, storage in enumerate(storages)}
     views: dict[tuple[int, int | None], int] = {}
     kinds = ((table.tensor_views[row], flags.get(row)) for row in rows)

@@ -23,30 +23,29 @@ from .selection import indexed
 from .spans import Spans, resumed
 
 _MOST_NAMED = 10  # each name takes a search through the object
+_NOTHING = contextlib.nullcontext()
 
 
 def load(reader: Reader, options: LoadOptions) -> Any:
-    if options.dtype is None:
-        return _load(reader, options)[0]
-    with _noting_storages(options) as allocated:
-        result, is_all_new, overflowed = _load(reader, options)
-    ours = None if is_all_new or options.weights_only else allocated
-    if overflowed := [*overflowed, *dtypes.convert_in_place(result, options.dtype, ours)]:
-        paths = (path_to(result, storage) for storage in overflowed[:_MOST_NAMED])
-        warn(overflow_message([path or "a tensor" for path in paths], options.dtype))
+    return built(reader.contents(options), options, reader.name)
+
+
+def built(contents: Contents, options: LoadOptions, name: str) -> Any:
+    """`name` is the file's."""
+    with _noting_storages(options) if options.dtype else _NOTHING as allocated:
+        table, old_dtypes = _table_for(contents, options)
+        with options.placement:
+            allocation = _allocate(table, contents, old_dtypes, options)
+            overflowed = _read(contents, allocation, old_dtypes, options)
+        result = contents.build(allocation, old_dtypes)
+    del allocation  # so that a storage which is converted below is freed
+    result = indexed(result, options.select, len(options.select) - len(contents.unfollowed), name)
+    if options.dtype:
+        ours = None if contents.is_all_new or options.weights_only else allocated
+        if overflowed := overflowed + dtypes.convert_in_place(result, options.dtype, ours):
+            paths = (path_to(result, storage) for storage in overflowed[:_MOST_NAMED])
+            warn(overflow_message([path or "a tensor" for path in paths], options.dtype))
     return result
-
-
-def _load(reader: Reader, options: LoadOptions) -> tuple[Any, bool, list[torch.UntypedStorage]]:
-    """The object, whether all its tensors are sure to be new, and the storages that overflowed."""
-    contents = reader.contents(options)
-    table, old_dtypes = _table_for(contents, options)
-    with options.placement:
-        allocation = _allocate(table, contents, old_dtypes, options)
-        overflowed = _read(contents, allocation, old_dtypes, options)
-    result = contents.build(allocation, old_dtypes)
-    followed = len(options.select) - len(contents.unfollowed)
-    return indexed(result, options.select, followed, reader.name), contents.is_all_new, overflowed
 
 
 def fetched(table: Table, spans: Spans, numbers: Sequence[int], options: LoadOptions) -> Allocation:

@@ -6,36 +6,38 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from ..errors import CorruptDataError
 from ..formats import steps
 from ..formats.base import LoadOptions, Reader
 from ..formats.deferred import Deferred
 from ..formats.spans import Tally, resumed
-from ..tensors.placement import placement_for
 from ..transfer.engine import CPU, Progress
 from . import numpy_values
 from .meta import allocated, check_meta
 from .nested import plan_any
 from .plan import Keys, Plan, Trial
 from .sharing import renewed, to_renew
+from .straight import fill_straight
 from .targets import check_target
 from .ties import check_ties
-from .writes import Write, by_file, choose_writes, write_all
+from .writes import Write, by_file, changing, choose_writes, halved, overwriting, write_all
 
 __all__ = ["KEY", "Filling", "Keys", "fill"]
 
 KEY = "_fastmove"  # in a run's checkpoint, beside the keys of the state
-_PARTLY = "The target is partly overwritten: load another checkpoint into it before you use it."
 
 
 def fill(target: Any, reader: Reader, options: LoadOptions, strict: bool, atomic: bool) -> Keys:
     check_target(target)
-    filling = Filling.from_reader(reader, options, atomic)
+    options = dataclasses.replace(options, deferred=Deferred())
+    if fill_straight(target, contents := reader.contents(options), options, atomic):
+        return Keys([], [])
+    filling = Filling(steps.built(contents, options, reader.name), reader.name, options, atomic)
     is_run = type(filling.saved) is dict and type(filling.saved.get(KEY)) is dict
     if is_run and not (isinstance(target, dict) and KEY in target):
         filling.take_extras()
@@ -49,16 +51,13 @@ class Filling:
 
     saved: Any
     name: str
-    options: LoadOptions = dataclasses.field(default_factory=lambda: LoadOptions(placement_for()))
-    deferred: Deferred = dataclasses.field(default_factory=Deferred)
+    options: LoadOptions  # whose `deferred` knows where those are
     atomic: bool = False
     rounded: Sequence[str] = ()  # once checked: the tensors that are too narrow for their entries
 
-    @staticmethod
-    def from_reader(reader: Reader, options: LoadOptions, atomic: bool) -> Filling:
-        deferred = Deferred()
-        saved = steps.load(reader, dataclasses.replace(options, deferred=deferred))
-        return Filling(saved, reader.name, options, deferred, atomic)
+    @property
+    def deferred(self) -> Deferred:
+        return self.options.deferred or Deferred()
 
     def take_extras(self) -> dict[str, Any]:
         """Of a run's checkpoint: takes out what is under `KEY`, and leaves the state as it was."""
@@ -112,22 +111,15 @@ class Filling:
         # Memory that was just allocated has nothing to lose, so it is filled first, in one pass.
         fresh = [write for write in writes if write.tensor in plan.fresh]
         writes = [write for write in writes if write.tensor not in plan.fresh]
-        progress = self.options.progress
-        progress = report = resumed(progress, write_all(fresh, checksum, progress))
-        if self.atomic and checksum:
-            halved = report and (lambda done: report(done // 2))
-            if checked := _verify(writes, halved):
-                progress = resumed(halved, checked)
+        write = functools.partial(write_all, fresh, checksum, progress := self.options.progress)
+        progress = resumed(progress, changing([each.tensor for each in fresh], write))
+        if self.atomic and checksum and (checked := _verify(writes, halved(progress))):
+            progress = resumed(halved(progress), checked)
         return writes, progress
 
 
 def _carry_out(plan: Plan, writes: list[Write], checksum: bool, progress: Progress) -> Keys:
-    try:
-        write_all(writes, checksum, progress)
-    except CorruptDataError as error:
-        raise CorruptDataError(f"{error} {_PARTLY}") from None
-    except OSError as error:
-        raise OSError(error.errno, f"{error.strerror or error}. {_PARTLY}") from error
+    overwriting([write.tensor for write in writes], lambda: write_all(writes, checksum, progress))
     for turn in sorted(plan.steps):
         for step in plan.steps[turn]:
             step()

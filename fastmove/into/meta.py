@@ -6,6 +6,7 @@ and attributes go on holding, and a failed load can exchange them back.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
@@ -16,15 +17,20 @@ from torch.nn import Module
 from .. import _torch
 from ..formats.deferred import view_of
 from ..formats.selection import listed
+from ..rules.context import ATOMS
 from ..tensors.placement import Placement
 from .plan import Plan
 from .ties import is_plain, memory_of
+
+_BOOKKEEPING = {*ATOMS, dict, collections.OrderedDict, set}
 
 
 def meta_tensors(module: Module) -> Iterator[tuple[str, torch.Tensor]]:
     """A module's own, including those that no state dict has."""
     # A hook such as weight_norm's computes its attribute anew before each forward pass.
     attributes = {} if module._forward_pre_hooks else vars(module)
+    if _BOOKKEEPING.issuperset(map(type, attributes.values())):  # so most modules have none
+        attributes = {}
     for name, value in (*module._parameters.items(), *module._buffers.items(), *attributes.items()):
         for item in value if isinstance(value, (list, tuple)) else [value]:
             if isinstance(item, torch.Tensor) and item.is_meta:

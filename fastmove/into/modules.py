@@ -55,7 +55,7 @@ class _Layout:
 
 def _differs(module: Module, method: str, *bases: type) -> bool:
     own = getattr(getattr(module, method), "__func__", None)
-    return all(own is not getattr(base, method) for base in (Module, *bases))
+    return own is not getattr(Module, method) and all(own is not getattr(b, method) for b in bases)
 
 
 def _has_own_way(module: Module, prefix: str) -> bool:
@@ -66,6 +66,15 @@ def _has_own_way(module: Module, prefix: str) -> bool:
         or getattr(type(module), "set_extra_state", Module.set_extra_state)
         is not Module.set_extra_state
     )
+
+
+def plain_tensors_of(module: Module) -> dict[str, torch.Tensor] | None:
+    """Its state dict's tensors, if loading it does nothing but fill them, and leaves none empty."""
+    layout = _Layout(module)
+    if layout.custom or module._load_state_dict_post_hooks:
+        return None
+    has_meta = any(next(meta_tensors(each), None) for each in layout.modules.values())
+    return None if has_meta else layout.tensors
 
 
 def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str) -> None:

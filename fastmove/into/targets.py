@@ -90,11 +90,13 @@ def plan_tensor(plan: Plan, slot: Slot) -> None:
     state = {name: given}
     plan.pairs.append(Pair(tensor, state, name))
 
-    @torch.no_grad()
-    def copy() -> None:
-        tensor.copy_(state[name] if tensor.dim() else state[name].reshape(()))
+    plan.steps[0].append(functools.partial(_copy_entry, tensor, state, name))
 
-    plan.steps[0].append(copy)
+
+def _copy_entry(tensor: torch.Tensor, state: dict[str, Any], name: str) -> None:
+    if state[name] is not tensor:  # or else its bytes have gone straight in
+        with torch.no_grad():
+            tensor.copy_(state[name] if tensor.dim() else state[name].reshape(()))
 
 
 def _plan_generator(plan: Plan, generator: torch.Generator, given: Any, name: str) -> None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import torch
 
+from ..errors import CorruptDataError
 from ..formats.casts import Cast, read_casts
 from ..formats.deferred import Stored, view_of
 from ..formats.spans import Spans, resumed
@@ -17,6 +18,10 @@ from ..transfer import engine, steady
 from ..transfer.engine import CPU, Pieces, Progress
 from .plan import Pair, Plan
 from .ties import extent_of, has_memory, overlapping
+
+T = TypeVar("T")
+
+_PARTLY = "The target is partly overwritten: load another checkpoint into it before you use it."
 
 
 class Write(NamedTuple):
@@ -103,22 +108,40 @@ def by_file(writes: list[Write]) -> dict[Spans, list[Write]]:
 
 
 def write_all(writes: list[Write], checksum: bool, progress: Progress) -> int:
-    """After the work that is queued on the current streams, and complete when it returns.
-    Returns the bytes read."""
+    """Returns the bytes read."""
     done = 0
-    tensors = [write.tensor for write in writes]
+    for spans, own in by_file(writes).items():
+        _write(spans, own, checksum, resumed(progress, done))
+        done += sum(spans.sizes[number] for number in {write.stored.number for write in own})
+    return done
+
+
+def changing(tensors: list[torch.Tensor], work: Callable[[], T]) -> T:
+    """Calls what writes to the tensors' memory, after the work that is queued on the current
+    streams. Autograd sees the change."""
     storages = [tensor.untyped_storage() for tensor in tensors]
 
-    def work() -> None:
-        nonlocal done
+    def change() -> T:
         engine.await_pinned(s for s, tensor in zip(storages, tensors) if tensor.is_cpu)
         torch.autograd.graph.increment_version(tensors)
-        for spans, own in by_file(writes).items():
-            _write(spans, own, checksum, resumed(progress, done))
-            done += sum(spans.sizes[number] for number in {write.stored.number for write in own})
+        return work()
 
-    steady.holding(storages, work)
-    return done
+    return steady.holding(storages, change)
+
+
+def overwriting(tensors: list[torch.Tensor], work: Callable[[], object]) -> None:
+    """The same for tensors whose values a failure would lose, which its error then says."""
+    try:
+        changing(tensors, work)
+    except CorruptDataError as error:
+        raise CorruptDataError(f"{error} {_PARTLY}") from None
+    except OSError as error:
+        raise OSError(error.errno, f"{error.strerror or error}. {_PARTLY}") from error
+
+
+def halved(progress: Progress) -> Progress:
+    """For a load that reads everything twice."""
+    return progress and (lambda done: progress(done // 2))
 
 
 def _write(spans: Spans, writes: list[Write], checksum: bool, progress: Progress) -> None:

@@ -11,10 +11,12 @@ import torch
 from ..errors import CorruptDataError, warn
 from ..files.names import shown
 from ..files.places import Place
+from ..formats.base import LoadOptions
 from ..formats.selection import listed
 from ..into import Filling, Keys
 from ..into.containers import Search
 from ..loading import filling_from
+from ..tensors.placement import placement_for
 from . import gradients, optimizers, randomness
 from .folder import Entry
 from .ranks import Ranks
@@ -70,7 +72,7 @@ def _opened(
         dicts = sharded.read(state, place, entry.header.metadata_crc, ranks, weights_only)
     else:
         dicts = sharded.read_file(state, place, ranks, weights_only)
-    yield Filling(dicts, shown(place.path))
+    yield Filling(dicts, shown(place.path), LoadOptions(placement_for()))
 
 
 def _prepared(
