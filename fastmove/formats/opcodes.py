@@ -21,7 +21,7 @@ _SHORT_BYTES = 1024
 # What follows an opcode: nothing, a number, a length and that many bytes, or lines of text.
 NOTHING, NUMBER, COUNTED, LINES = range(4)
 # What an opcode does. MAKE pushes a new value, and CHANGE acts on the one below its operands.
-MAKE, CHANGE, PUT, GET, MARK, DROP, HEADER, STOP = range(8)
+MAKE, CHANGE, DROP, PUT, GET, MARK, HEADER, STOP = range(8)
 UP_TO_MARK = -1
 
 _ROLES = {
@@ -78,6 +78,9 @@ def decode(
         argument: Any = None
         if layout == NOTHING:
             position += 1
+            if opcode.role == STOP:
+                yield opcode, None, position
+                return
         elif layout == LINES:
             argument, position = _line(file, position + 1)
             if opcode.argument.endswith("pair"):
@@ -101,8 +104,6 @@ def decode(
                     argument = slice(position - size, position)
                     file.seek(position)
         yield opcode, argument, position
-        if opcode.role == STOP:
-            return
     raise ValueError(f"{code!r} is not an opcode") if code else EOFError
 
 
@@ -116,42 +117,14 @@ def _line(file: IO[bytes], start: int) -> tuple[bytes | slice, int]:
     raise EOFError
 
 
-def read_one_pickle(file: Any) -> bytes:
-    """The next pickle of a file that has `read` and `readline`, and not a byte more. Of a cut or
-    malformed one, it gives what was read: an unpickler can then say what is wrong."""
-    recorder: Any = _Recorder(file)
-    with contextlib.suppress(EOFError, ValueError):
-        for _ in decode(recorder, sys.maxsize):
-            pass
-    return bytes(recorder.data)
-
-
-class _Recorder:
-    """A file that keeps all that is read from it, and seeks forward by reading."""
-
-    def __init__(self, file: Any) -> None:
-        self._file, self.data = file, bytearray()
-
-    def tell(self) -> int:
-        return len(self.data)
-
-    def seek(self, position: int) -> None:
-        while (missing := position - len(self.data)) and (
-            part := self._file.read(min(missing, STEP_BYTES))
-        ):
-            self.data += part
-
-    def read(self, size: int) -> bytes:
-        start = len(self.data)
-        self.data += (part := self._file.read(size) or b"")
-        if len(part) == size:
-            return part
-        self.seek(start + size)  # a pipe gives what it has
-        return bytes(self.data[start:])
-
-    def readline(self, size: int) -> bytes:
-        self.data += (line := self._file.readline())
-        return line
+def read_one_pickle(file: IO[bytes]) -> bytes:
+    """The next pickle of a file that can seek, and not a byte more. If it is cut or malformed, all
+    that is left: an unpickler can then say what is wrong."""
+    start, size = file.tell(), -1
+    with contextlib.suppress(EOFError, ValueError, OSError):  # a wrong length can make a seek fail
+        size = max(end for _, _, end in decode(file, sys.maxsize)) - start
+    file.seek(start)
+    return file.read(size)
 
 
 class StackMachine:
@@ -198,24 +171,7 @@ class StackMachine:
         make, note, at = self.make, self.note, self.file.tell()
         for opcode, argument, end in decode(self.file, self.end, self.opcodes):
             role = opcode.role
-            if role == PUT:
-                index = argument if type(argument) is int else _memo_index(argument, len(memo))
-                value = memo[index] = stack[-1]
-                note(opcode, index, value, starts[-1], at, end)
-            elif role == GET:
-                if type(argument) is int:
-                    value = memo[argument]
-                else:
-                    value = stack[-1] if opcode.name == "DUP" else memo[_memo_index(argument, 0)]
-                stack.append(value)
-                starts.append(at)
-                note(opcode, argument, value, at, at, end)
-            elif role == MARK:
-                marks.append((at, stack, starts))
-                stack, starts = [], []
-            elif role == HEADER:
-                note(opcode, argument, None, at, at, end)
-            elif role != STOP:
+            if role <= DROP:  # it has operands
                 operands: Any
                 if not (count := opcode.operands):
                     operands, start = (), at
@@ -232,6 +188,23 @@ class StackMachine:
                 else:
                     below, start = (stack[-1], starts[-1]) if stack else (None, start)
                     self.drop(opcode, operands, below, start, end)
+            elif role == PUT:
+                index = argument if type(argument) is int else _memo_index(argument, len(memo))
+                value = memo[index] = stack[-1]
+                note(opcode, index, value, starts[-1], at, end)
+            elif role == GET:
+                if type(argument) is int:
+                    value = memo[argument]
+                else:
+                    value = stack[-1] if opcode.name == "DUP" else memo[_memo_index(argument, 0)]
+                stack.append(value)
+                starts.append(at)
+                note(opcode, argument, value, at, at, end)
+            elif role == MARK:
+                marks.append((at, stack, starts))
+                stack, starts = [], []
+            elif role == HEADER:
+                note(opcode, argument, None, at, at, end)
             at = end
         return stack[-1]
 

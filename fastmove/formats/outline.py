@@ -16,7 +16,7 @@ import pickletools
 from collections.abc import Sequence
 from typing import Any
 
-from .opcodes import OPCODES, Opcode, StackMachine
+from .opcodes import OPCODES, Opcode, StackMachine, decode
 
 Value = int  # the position of the opcode that makes it
 _Run = tuple[int, int]  # from one position to another
@@ -45,7 +45,7 @@ class Outline(StackMachine):
         self.items: dict[Value, list[Value]] = {}  # that were added to it
         self.pairs: dict[Value, list[Value]] = {}  # keys and values in turn
         self._starts: dict[Value, int] = {}  # of its run, if that starts before its own opcode
-        self._ends: dict[Value, int] = {}
+        self._ends: dict[Value, int] = {}  # of its run, if that is more than its own opcode
         self._changers: dict[Value, list[_Run]] = {}  # later runs that fetch it and change it
         self._literals: dict[Value, Any] = {}
         # The opcodes that a cut rewrites: where each starts and ends, and its value if it has one.
@@ -66,9 +66,8 @@ class Outline(StackMachine):
     def make(
         self, opcode: Opcode, argument: Any, operands: Any, start: int, at: int, end: int
     ) -> Value:
-        self._ends[at] = end
         if start < at:
-            self._starts[at], self.parts[at] = start, tuple(operands)
+            self._starts[at], self._ends[at], self.parts[at] = start, end, tuple(operands)
             if opcode.name in _CALLS:
                 self.calls.append(at)
         return at
@@ -99,7 +98,7 @@ class Outline(StackMachine):
 
     def _argument(self, value: Value) -> Any:
         with contextlib.suppress(ValueError):
-            return next(pickletools.genops(self._data[value : self._ends[value]]))[1]
+            return next(pickletools.genops(self._data[value : self._end_of(value)]))[1]
         return UNKNOWN
 
     def literal(self, value: Value, tuples: bool = True) -> Any:
@@ -155,7 +154,11 @@ class Outline(StackMachine):
         return b"".join([*parts, pickle.STOP])
 
     def _run_of(self, value: Value) -> _Run:
-        return self._starts.get(value, value), self._ends[value]
+        return self._starts.get(value, value), self._end_of(value)
+
+    def _end_of(self, value: Value) -> int:
+        self.file.seek(value)
+        return self._ends.get(value) or next(decode(self.file, self.end))[2]
 
     def _notes_in(self, run: _Run) -> range:
         return range(*(bisect.bisect_left(self._note_starts, at) for at in run))

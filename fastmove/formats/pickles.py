@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import io
 import pickle
-import pickletools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +12,7 @@ from ..transfer.media import Source
 from . import others
 from .base import Contents, LoadOptions, Reader, require_trust
 from .listing.tensors import Lister, Listing
+from .opcodes import read_one_pickle
 from .record.layout import OPENING_BYTES, SIGNATURE, is_record, may_be_record
 from .selection import narrowed
 from .spans import Tally
@@ -37,7 +35,7 @@ class PickleReader(Reader):
         require_trust(self, options)
         file, unfollowed = self.source.file, options.select
         if unfollowed:
-            file, unfollowed = narrowed(_one_pickle(file), unfollowed, self.name, False)
+            file, unfollowed = narrowed(read_one_pickle(file), unfollowed, self.name, False)
         return Contents(lambda *_: self._unpickle(file, options), unfollowed)
 
     def _unpickle(self, file: Any, options: LoadOptions) -> Any:
@@ -73,16 +71,6 @@ class PickleReader(Reader):
 
     def verify(self, tally: Tally) -> None:
         self._lister.verify(tally)
-
-
-def _one_pickle(file: Any) -> bytes:
-    """The next one of a stream that can seek. If it is malformed, all that is left."""
-    start, size = file.tell(), -1
-    with contextlib.suppress(ValueError):
-        collections.deque(pickletools.genops(file), 0)
-        size = file.tell() - start
-    file.seek(start)
-    return file.read(size)
 
 
 class Replay:

@@ -14,17 +14,6 @@ VALUE = [-1, 300, 2**40, 2**3000, 1.5, "é\n.", "x" * 5000, b"." * 5000, {1}, co
 PICKLES = [pickle.dumps(VALUE, protocol) for protocol in range(6)]
 
 
-class Pipe:
-    """It cannot seek, and gives a few bytes at a time."""
-
-    def __init__(self, data):
-        self._file = io.BytesIO(data)
-        self.readline = self._file.readline
-
-    def read(self, size):
-        return self._file.read(min(size, 3))
-
-
 @pytest.mark.parametrize("data", PICKLES, ids=range(6))
 def test_opcodes_end_where_pickletools_starts_the_next(data):
     names, starts = zip(*((opcode.name, at) for opcode, _, at in pickletools.genops(data)))
@@ -37,18 +26,19 @@ def test_a_cut_pickle_is_never_taken_for_whole(data):
     for size in [*range(60), *range(60, len(data), 97)]:
         with pytest.raises(EOFError):
             list(decode(io.BytesIO(data[:size]), size))
-        assert read_one_pickle(Pipe(data[:size])) == data[:size]
+        assert read_one_pickle(io.BytesIO(data[:size])) == data[:size]
 
 
-@pytest.mark.parametrize("opened", [io.BytesIO, Pipe])
-def test_pickles_are_read_one_at_a_time(opened):
-    file = opened(b"".join(PICKLES))
+def test_pickles_are_read_one_at_a_time():
+    file = io.BytesIO(b"".join(PICKLES))
     assert [read_one_pickle(file) for _ in range(7)] == [*PICKLES, b""]
 
 
-def test_a_claimed_length_is_not_allocated():
+def test_a_claimed_length_is_not_allocated(tmp_path):
     data = pickle.BINBYTES8 + (1 << 62).to_bytes(8, "little") + b"short"
-    assert read_one_pickle(io.BufferedReader(io.BytesIO(data))) == data
+    (tmp_path / "f").write_bytes(data)
+    with open(tmp_path / "f", "rb") as file:
+        assert read_one_pickle(file) == data
 
 
 class Plain:
