@@ -138,7 +138,7 @@ def check_file(data):
 
 
 class _StoppingReader(RecordReader):
-    def _unpickle(self, options):
+    def _unpickle(self, graph, own_buffers, options):
         return None
 
 
