@@ -1,16 +1,15 @@
-"""A program written against a release keeps working.
+"""The public interface changes only on purpose.
 
-samples/signatures.txt has a line for each form that a public name has had. Lines are only added.
+samples/signatures.txt has a line for each public name and option. A change that removes or alters
+one may break programs, and needs an upgrade step in CHANGELOG.md.
 """
 
 import argparse
 import inspect
-import operator
 import pickle
 
 import pytest
 
-import fastmove
 from fastmove.cli import commands
 
 from .support import SAMPLES
@@ -18,10 +17,6 @@ from .support import SAMPLES
 pytest.importorskip("lightning")
 pytest.importorskip("skorch")
 from .samples.make import public
-
-RELEASED = (SAMPLES / "signatures.txt").read_text().splitlines()
-# None follows torch's setting, which is True unless the program has changed it.
-SAME_DEFAULTS = {("checksum", True, None), ("fsync", False, None)}
 
 
 def spelled(function):
@@ -49,25 +44,5 @@ def present():
         yield from (f"$ {command} {flag}" for a in parser._actions for flag in a.option_strings)
 
 
-def test_all_that_is_public_is_listed():
-    assert [line for line in present() if line not in RELEASED] == []
-
-
-@pytest.mark.parametrize("line", RELEASED)
-def test_a_released_call_still_works(line):
-    name, _, arguments = line.partition("(")
-    if not arguments:
-        assert line in present()
-        return
-    old = inspect.signature(eval(f"lambda {arguments[:-1]}: None")).parameters
-    new = inspect.signature(
-        operator.attrgetter(name.removeprefix("fastmove."))(fastmove)
-    ).parameters
-    by_position = [key for key, p in old.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    assert list(new)[: len(by_position)] == by_position
-    for key, was in old.items():
-        assert new[key].kind == was.kind
-        assert (
-            new[key].default == was.default or (key, was.default, new[key].default) in SAME_DEFAULTS
-        )
-    assert all(p.default is not p.empty for key, p in new.items() if key not in old)
+def test_the_interface_is_as_listed():
+    assert sorted(present()) == sorted((SAMPLES / "signatures.txt").read_text().splitlines())

@@ -22,7 +22,6 @@ class SnapshotStager(AsyncStager):
     """
 
     _synchronize_after_execute = False
-    _overlap: Any = None  # an older release's subclasses and pickles do not set it
 
     def __init__(self, *, overlap: Any = None) -> None:
         """`overlap` is as for `fastmove.snapshot`."""

@@ -34,8 +34,6 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
     `storage_options` are for the fsspec back end of a URL.
     """
 
-    _options: dict[str, Any] | None = None  # an older release's pickles lack it
-
     def __init__(
         self,
         *,
