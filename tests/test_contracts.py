@@ -4,6 +4,7 @@ import collections
 import io
 import pickle
 import pkgutil
+import types
 import zipfile
 
 import cloudpickle
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils.serialization import config
 
 import fastmove
+from fastmove.rules.context import Call
 
 from .support import SAMPLES, Box, Net, assert_same, every_route, python, quiet
 
@@ -60,6 +62,19 @@ def test_hooks_see_nothing_that_a_rule_adds():
 class Reading:
     def __setstate__(self, state):
         self.own, self.given = torch.device("cuda:7"), state["given"]
+
+
+def called(function, *arguments):
+    return function(*arguments)
+
+
+@pytest.mark.parametrize("unpickler", [pickle.Unpickler, pickle._Unpickler])
+def test_a_device_that_a_reduce_function_builds_is_its_own(unpickler):
+    module = types.SimpleNamespace(__name__="own", Unpickler=unpickler, load=pickle.load)
+    torch.save([torch.device("cuda:7"), Call(called, torch.device, "cuda:7")], file := io.BytesIO())
+    with quiet():
+        stored, built = fastmove.load(io.BytesIO(file.getvalue()), None, module, weights_only=False)
+    assert stored != built == torch.device("cuda:7")
 
 
 def test_no_stand_in_escapes_and_only_pickled_devices_follow():

@@ -6,8 +6,9 @@ import contextlib
 import io
 import re
 import sys
-import types
+import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -47,6 +48,7 @@ class Substitutes:
         self._session = session.Session()
         self._until_loaded = contextlib.ExitStack()
         self._follows_devices = False
+        self._unpickling: set[FrameType] = set()  # the stack when torch.device was looked up
         self._names_only = LoadOptions(placement, find_class=lambda _, name: name)
 
     def find_class(self, find: Callable[[str, str], Any], module: str, name: str) -> Any:
@@ -54,6 +56,7 @@ class Substitutes:
         if found is _torch.load_from_bytes:
             return self._storage
         if found is torch.device:
+            self._unpickling.update(frame for frame, _ in traceback.walk_stack(sys._getframe()))
             self._follow_devices()
         return found
 
@@ -63,7 +66,8 @@ class Substitutes:
             self._follows_devices = True
             data = self._data
             if data is None or len(data) > _SEARCHED_BYTES or _DEVICE_CALL.search(data):
-                self._until_loaded.enter_context(_FollowingDevices(self._placement))
+                mode = _FollowingDevices(self._placement, self._unpickling)
+                self._until_loaded.enter_context(mode)
 
     def _storage(self, data: bytes) -> Any:
         """A storage as stock pickle writes it: a whole legacy torch file."""
@@ -84,6 +88,7 @@ class Substitutes:
     def run(self, load: Callable[[], Any], weights_only: bool = False) -> Any:
         """Calls an unpickler's `load`. torch's restricted one never asks `find_class`."""
         with self._placement, _placing_wrappers(self._placement), self._until_loaded:
+            self._until_loaded.callback(self._unpickling.clear)  # frames keep their locals alive
             if weights_only and (self._data is None or re.search(b"torch\ndevice\n", self._data)):
                 self._follow_devices()
             result = load()
@@ -98,13 +103,22 @@ class _FollowingDevices(TorchFunctionMode):
     wherever a pickle holds the class itself.
     """
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, unpickling: set[FrameType]) -> None:
         super().__init__()
-        self._placement = placement
+        self._placement, self._unpickling = placement, unpickling
+
+    def _is_unpickler(self, caller: FrameType) -> bool:
+        """The C unpickler has no frame, so its calls come from the frame that started it, which
+        was already running when the class was looked up. A `__setstate__` or a reduce function
+        starts later. The unpicklers in Python, pickle's and torch's, each call from one method."""
+        code = caller.f_code
+        is_pythons = (
+            code.co_name == "load_reduce" or code is _torch.RestrictedUnpickler.load.__code__
+        )
+        return is_pythons or caller in self._unpickling
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Other code that calls the class, such as a __setstate__, names it. An unpickler does not.
-        if func is not torch.device or "device" in sys._getframe(1).f_code.co_names:
+        if func is not torch.device or not self._is_unpickler(sys._getframe(1)):
             return func(*args, **(kwargs or {}))
         is_named = [*map(type, args)] in ([str], [str, int]) and not kwargs
         name = ":".join(map(str, args)) if is_named else str(func(*args, **(kwargs or {})))
@@ -114,7 +128,7 @@ class _FollowingDevices(TorchFunctionMode):
 @contextlib.contextmanager
 def _placing_wrappers(placement: Placement) -> Iterator[None]:
     """Places the tensors that have no storage, for which torch asks its own `map_location`."""
-    state = _torch.serialization_state or types.SimpleNamespace(map_location=None)
+    state = _torch.serialization_state
     previous, state.map_location = state.map_location, DeviceMap(placement)
     try:
         yield
