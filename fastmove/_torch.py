@@ -1,13 +1,13 @@
 """Every private name of torch that fastmove uses. tests/test_torch_names.py checks them all.
 
-`_torch.set_conj` is looked up on first use. If this torch lacks the name, the result is a
-`Missing`: it is false, equals nothing, and raises when it is used. So only its own feature fails.
+`_torch.set_conj` is looked up on first use, since a build without CUDA has no CUDA names. Every
+supported torch has all the others.
 """
 
 from __future__ import annotations
 
 import pkgutil
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -112,49 +112,27 @@ PACKAGE_EXPORTER = "torch.package.package_exporter"
 QUEUE = "torch.multiprocessing.queue"
 
 
-class Missing:
-    def __init__(self, feature: str, path: str) -> None:
-        self.message = (
-            f"fastmove needs torch.{path} for {feature}, and torch {torch.__version__} does not "
-            "have it. Upgrade fastmove, or use another version of torch."
-        )
-
-    def __bool__(self) -> bool:
-        return False
-
-    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise RuntimeError(self.message)
-
-    __reduce_ex__ = __call__
-
-
-def __getattr__(name: str) -> Any:
+def look_up(name: str) -> Any:
+    """What torch has under one of our names right now."""
     for feature, paths in NAMES.items():
-        if name in paths:
-            path = paths[name]
+        if path := paths.get(name):
             try:
-                found = pkgutil.resolve_name(f"torch.{path}" if ":" in path else f"torch:{path}")
-            except (AttributeError, ImportError):
-                found = Missing(feature, path.replace(":", "."))
-            globals()[name] = found
-            return found
+                return pkgutil.resolve_name(f"torch.{path}" if ":" in path else f"torch:{path}")
+            except (AttributeError, ImportError) as error:
+                raise RuntimeError(
+                    f"fastmove needs torch.{path.replace(':', '.')} for {feature}, and torch "
+                    f"{torch.__version__} does not have it. Upgrade fastmove, or use another "
+                    "version of torch."
+                ) from error
     raise AttributeError(name)
 
 
-def lacks(name: str) -> bool:
-    """For a table, which is false when it is merely empty."""
-    return isinstance(__getattr__(name), Missing)
-
-
-def require(*names: str) -> None:
-    """Raises now, where failing later would do harm."""
-    for name in filter(lacks, names):
-        __getattr__(name)()
+def __getattr__(name: str) -> Any:
+    return globals().setdefault(name, look_up(name))
 
 
 def replace(name: str, value: object) -> None:
-    """Gives torch another object under one of these names."""
+    """Gives torch another object under one of these names, which only `look_up` will see."""
     (path,) = (paths[name] for paths in NAMES.values() if name in paths)
     owner, _, attribute = path.rpartition(".")
     setattr(pkgutil.resolve_name(f"torch:{owner}"), attribute, value)
-    globals()[name] = value

@@ -51,8 +51,6 @@ class Overlap:
         boxes: Sequence[Box] | None = None,
     ) -> None:
         named = _checked(optimizers)
-        if named:
-            _torch.require("step_hooks", "version_of")
         # By the id of the parameter whose step may change them.
         self._promised = _promised(named, storages) if named and not _is_inside_step() else {}
         self._parameters = frozenset(self._promised)

@@ -11,7 +11,7 @@ from torch import nn
 
 from fastmove import _torch
 
-from .support import ROOT, python, quiet
+from .support import ROOT, quiet
 
 NAMES = {name: path for paths in _torch.NAMES.values() for name, path in paths.items()}
 PYTHONS = {"_fields", "_replace", "_asdict", "_getframe", "_Pickler", "_Unpickler", "_slotnames"}
@@ -31,7 +31,7 @@ PYTHONS |= {
 def test_torch_has_the_name(name):
     if name == "has_context" and not torch.version.cuda:
         pytest.skip("only CUDA builds have it")
-    assert not _torch.lacks(name), NAMES[name]
+    assert getattr(_torch, name) is not None, NAMES[name]
 
 
 def owners():
@@ -103,45 +103,7 @@ def test_no_private_name_is_used_without_being_listed():
     assert private - own - listed - PYTHONS == set()
 
 
-@pytest.mark.processes
-def test_a_missing_name_disables_only_its_feature():
-    python(
-        """
-        import io, os, pickle, pkgutil, sys, traceback, pytest, torch, tqdm, zlib_ng.zlib_ng
-        resolve, state = pkgutil.resolve_name, {"w": torch.arange(3.0), "layout": torch.strided}
-        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
-
-        def without(path):
-            pkgutil.resolve_name = lambda name: resolve(name + "_gone" * (name[6:] == path))
-            import fastmove
-            save = lambda obj: (fastmove.save(obj, file := io.BytesIO()), file.seek(0), file)[2]
-            assert fastmove.pickle.loads(fastmove.pickle.dumps(state))["w"][2] == 2
-            assert pickle.loads(pickle.dumps(fastmove.portable(state)))["w"][2] == 2
-            features = {
-                "_utils._rebuild_tensor_v2": lambda: save(state),
-                "_weights_only_unpickler.Unpickler": lambda: fastmove.load(save(state)),
-                "_C._set_conj": lambda: fastmove.pickle.loads(
-                    fastmove.pickle.dumps(torch.ones(1, dtype=torch.cfloat).conj())
-                ),
-                "Tensor._version.__get__": lambda: fastmove.snapshot(state, overlap=optimizer),
-            }
-            if path in features:
-                with pytest.raises(Exception) as caught:
-                    features[path]()
-                assert path in str(caught.value) and torch.__version__ in str(caught.value)
-            if path != "_utils._rebuild_tensor_v2":
-                assert fastmove.load(save(state), weights_only=False)["w"][2] == 2
-
-        for path in sys.argv[1:]:
-            if not os.fork():
-                try:
-                    without(path)
-                except BaseException:
-                    traceback.print_exc()
-                    os._exit(1)
-                os._exit(0)
-            assert os.wait()[1] == 0, path
-        """,
-        *NAMES.values(),
-        prelude=False,
-    )
+def test_a_missing_name_is_an_error_that_names_it(monkeypatch):
+    monkeypatch.setitem(_torch.NAMES, "flying", {"wings": "_C._wings"})
+    with pytest.raises(RuntimeError, match=r"needs torch\._C\._wings for flying.*Upgrade"):
+        _torch.wings()

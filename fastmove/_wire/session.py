@@ -33,7 +33,7 @@ class Session:
 
 def _torchs_map_location() -> Any:
     """That of a stock torch.load that is running. One that has failed leaves its own behind."""
-    where = getattr(_torch.serialization_state, "map_location", None)
+    where = _torch.serialization_state.map_location
     frames = () if where is None else traceback.walk_stack(sys._getframe())
     is_running = any(frame.f_globals.get("__name__") == _torch.SERIALIZATION for frame, _ in frames)
     return where if is_running else None

@@ -97,9 +97,9 @@ def _by_name(target: Any) -> Any:
     """Many of torch's functions and all of its operators cannot be pickled as they are."""
     if isinstance(target, str) or not str(getattr(target, "__module__", "")).startswith("torch"):
         return target
-    _torch.require("qualified_name")
+    name_of = _torch.qualified_name
     try:
-        package, _, path = _torch.qualified_name(target).partition(".")
+        package, _, path = name_of(target).partition(".")
         return Call(named, package, path) if named(package, path) is target else target
     except (AttributeError, ImportError, RuntimeError):
         return target

@@ -30,7 +30,6 @@ _LAZY_STATE: dict[type, set[str]] = {
     torch.nn.UninitializedBuffer: {"persistent", "_is_buffer"},
 }
 _HAS_NAMES = hasattr(Tensor, "has_names")
-_HAS_HOOKS = bool(_torch.backward_hooks and _torch.accumulation_hooks)
 
 
 def reduce_storage(storage: torch.UntypedStorage, context: Context) -> Reduced:
@@ -61,7 +60,8 @@ def reduce_bare(tensor: Any, context: Context, otherwise: Any = None) -> Any:
     if (
         dtype not in _REAL_DTYPES
         or tensor.__dict__
-        or (_HAS_HOOKS and (tensor._backward_hooks or tensor._post_accumulate_grad_hooks))
+        or tensor._backward_hooks
+        or tensor._post_accumulate_grad_hooks
         or not (tensor.is_cpu or tensor.is_cuda)
         or tensor.is_neg()
         or (_HAS_NAMES and tensor.has_names())
@@ -273,8 +273,7 @@ def _has_own_reduce(cls: type) -> bool:
 
 
 def _warn_of_hooks(tensor: Tensor, context: Context) -> None:
-    tables = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if _HAS_HOOKS else ()
-    for hooks in tables:
+    for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
         for hook in hooks.values() if hooks else ():
             if not hasattr(hook, "__torch_unserializable__"):
                 context.warn(

@@ -183,7 +183,6 @@ def current_index(device: torch.device) -> int:
 
 def _is_registered(tag: str) -> bool:
     """Whether something given to `torch.serialization.register_package` takes it."""
-    _torch.require("packages")
     empty = torch.UntypedStorage()
     return any(restore(empty, tag) is not None for _, _, restore in _torch.packages)
 

@@ -2,8 +2,9 @@
 
 A reference to a storage does not hold its block. After `queue.put(tensor)`, a thread of
 torch.multiprocessing swaps the block for shared memory and frees it. torch's share functions first
-wait for whatever lock they find for the storage in a table. So that table is replaced by one that
-also answers with a gate for each storage in transfer, which costs nothing until somebody shares.
+wait for whatever lock they find for the storage in a table. So the first transfer replaces that
+table with one that also answers with a gate for each storage in transfer. That costs nothing until
+somebody shares.
 """
 
 from __future__ import annotations
@@ -17,10 +18,6 @@ from torch import UntypedStorage
 from .. import _system, _torch
 
 T = TypeVar("T")
-
-# Without torch's table nobody meets a gate. `Origins` still sees a move.
-_HAS_TABLE = not any(map(_torch.lacks, ("sharing", "sharing_lock", "storage_key")))
-_sharing_lock: Any = _torch.sharing_lock if _HAS_TABLE else threading.Lock()
 
 
 class Origins(NamedTuple):
@@ -39,7 +36,6 @@ class Origins(NamedTuple):
     def check(self) -> None:
         """Catches every other cause of a move, such as `resize_` on another thread."""
         if not self.still_hold():
-            _torch.require("sharing", "sharing_lock", "storage_key")
             raise RuntimeError(
                 "a storage was moved or resized while it was being saved, so the save is "
                 "abandoned. Do not free or resize tensors from another thread or a callback "
@@ -109,11 +105,7 @@ class _Table(dict[int, Any]):
 
 
 _holds: set[_Hold] = set()
-_sharing = _Table()
-if _HAS_TABLE:
-    with _sharing_lock:
-        _sharing.update(_torch.sharing)
-        _torch.replace("sharing", _sharing)
+_installed: _Table | None = None
 
 
 def holding(storages: Sequence[UntypedStorage], work: Callable[[], T]) -> T:
@@ -132,20 +124,46 @@ def holding(storages: Sequence[UntypedStorage], work: Callable[[], T]) -> T:
 
 
 def _await_shares(hold: _Hold) -> None:
-    # A share that has just missed the hold is about to enter the table. The timeout is for a signal
-    # handler that saves, and has interrupted that very share.
-    if _sharing_lock.locked() and _sharing_lock.acquire(timeout=1):
-        _sharing_lock.release()
-    for key, lock in _sharing.copy().items():
+    if _settle() and _installed is None:
+        _install()
+    for key, lock in _table().copy().items():
         if hold.find(key) is not None:
             with lock:
                 pass
 
 
+def _settle() -> bool:
+    """Lets a share that has just missed the hold enter the table, which it does under torch's lock.
+
+    Returns False if that lock stays taken, because this is a signal handler that has interrupted
+    its holder. No share can start then, so no gate is needed.
+    """
+    lock = _torch.sharing_lock
+    if lock.locked():
+        if not lock.acquire(timeout=1):
+            return False
+        lock.release()
+    return True
+
+
+def _install() -> None:
+    """The shares in flight move to the new table. torch looks the table up anew each time that it
+    takes its lock, so they remove themselves from there when they end."""
+    global _installed
+    with _torch.sharing_lock:
+        if _installed is None:
+            _torch.replace("sharing", table := _Table(_table()))
+            _installed = table
+
+
+def _table() -> dict[int, Any]:
+    return _torch.look_up("sharing") if _installed is None else _installed
+
+
 def _forget_other_threads() -> None:
-    _sharing_lock._at_fork_reinit()
+    _torch.sharing_lock._at_fork_reinit()
     _holds.clear()
-    _sharing.clear()
+    _table().clear()
 
 
 _system.at_fork(after_in_child=_forget_other_threads)

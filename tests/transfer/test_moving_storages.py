@@ -144,3 +144,35 @@ def test_a_storage_that_shrinks_while_a_dump_waits_for_a_share_is_not_read():
             torch.storage._share_memory_map.clear()
     """
     python(code)
+
+
+def test_the_first_save_installs_the_gate_and_waits_for_a_share_in_flight():
+    code = """
+        import threading, torch.storage
+        stock = torch.storage._share_memory_map
+        assert type(stock) is dict
+        tensor, events, has_begun = torch.ones(9), [], threading.Event()
+        may_end = threading.Event()
+
+        @torch.storage._share_memory_lock_protected
+        def share(storage):
+            has_begun.set()
+            may_end.wait()
+            events.append("shared")
+
+        def save():
+            fastmove.save(tensor, io.BytesIO())
+            events.append("saved")
+
+        (sharer := threading.Thread(target=share, args=[tensor.untyped_storage()])).start()
+        has_begun.wait()
+        (saver := threading.Thread(target=save)).start()
+        while torch.storage._share_memory_map is stock and saver.is_alive():
+            saver.join(0.01)
+        saver.join(0.1)
+        may_end.set()
+        sharer.join(), saver.join()
+        assert events == ["shared", "saved"]
+        assert not torch.storage._share_memory_map
+    """
+    python(code)
