@@ -214,8 +214,8 @@ CaptureHolder start_capture(const std::vector<uintptr_t>& addresses,
 }
 
 // The fields of a Scan, with its storages as four columns.
-py::tuple scan(const py::bytes& pickle) {
-  Scan found = scan_pickle(std::string_view(pickle));
+py::tuple scan(const py::bytes& pickle, bool is_legacy) {
+  Scan found = scan_pickle(std::string_view(pickle), is_legacy);
   auto decode = [](std::string_view text) {
     auto size = static_cast<Py_ssize_t>(text.size());
     PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), size, "replace");

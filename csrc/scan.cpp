@@ -49,7 +49,7 @@ Value value_of(Kind kind, bool data, int64_t number = 0, size_t first = 0, uint6
 
 class Scanner {
  public:
-  explicit Scanner(std::string_view pickle) : pickle_(pickle) {
+  Scanner(std::string_view pickle, bool is_legacy) : pickle_(pickle), is_legacy_(is_legacy) {
     // Growing these would fault in twice the memory, which costs more than the scan.
     size_t likely = std::min<size_t>(pickle.size() / 6, 1 << 22);
     memo_.reserve(likely), items_.reserve(likely);
@@ -305,7 +305,8 @@ class Scanner {
     auto [entry, fresh] = storage_indices_.try_emplace(storage.key, scan_.storages.size());
     if (fresh) scan_.storages.push_back(storage);
     const ScannedStorage& known = scan_.storages[entry->second];
-    simple_ &= id.count == 5 && known.type == storage.type && known.count == storage.count;
+    simple_ &= is_legacy_ ? id.count == 6 && item[5].kind == Kind::kNone : id.count == 5;
+    simple_ &= known.type == storage.type && known.count == storage.count;
     replace(1, value_of(Kind::kStorage, false, static_cast<int64_t>(entry->second)));
   }
 
@@ -374,6 +375,7 @@ class Scanner {
   };
 
   std::string_view pickle_;
+  bool is_legacy_;
   size_t position_ = 0;
   bool simple_ = false;
   Scan scan_;
@@ -390,6 +392,8 @@ class Scanner {
 
 }  // namespace
 
-Scan scan_pickle(std::string_view pickle) { return Scanner(pickle).run(); }
+Scan scan_pickle(std::string_view pickle, bool is_legacy) {
+  return Scanner(pickle, is_legacy).run();
+}
 
 }  // namespace fastmove

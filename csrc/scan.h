@@ -39,6 +39,7 @@ struct Scan {
 };
 
 // Accepts any bytes, in time and memory linear in their number.
-Scan scan_pickle(std::string_view pickle);
+// `is_legacy` says that it is from torch's legacy format, whose ids for storages have a sixth item.
+Scan scan_pickle(std::string_view pickle, bool is_legacy = false);
 
 }  // namespace fastmove

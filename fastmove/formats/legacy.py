@@ -136,7 +136,9 @@ def _five_pickles(source: Source) -> tuple[list[bytes], Scan]:
         pickles, scans = list[bytes](), list[Scan]()
         is_binary = rest.startswith(pickle.PROTO)
         while len(pickles) < 5:
-            if not (found := scan(rest) if is_binary else _scan_text(rest, source.name)).end:
+            if not (
+                found := scan(rest, is_legacy=True) if is_binary else _scan_text(rest, source.name)
+            ).end:
                 break
             pickles.append(rest[: found.end])
             scans.append(found)

@@ -82,8 +82,9 @@ class Scan:
     typed_views: set[int] = field(default_factory=set)
 
 
-def scan(graph: bytes) -> Scan:
-    end, simple, only_calls, names, *columns = (scan_pickle or pure_scan.scan)(graph)
+def scan(graph: bytes, is_legacy: bool = False) -> Scan:
+    found = scan_pickle(graph, is_legacy) if scan_pickle else pure_scan.scan(graph)
+    end, simple, only_calls, names, *columns = found
     kinds, keys, locations, counts, views, *tensors = columns
     dtypes: dict[str, Any] = {kind: storage_dtype(kind.rpartition("\n")[2]) for kind in set(kinds)}
     if None in dtypes.values():

@@ -22,7 +22,7 @@ Progress = Callable[[int], object] | None
 
 NAME, MAX_THREADS = core.NAME, core.MAX_THREADS
 # None on the pure engine. formats/scan.py gives its result a shape.
-scan_pickle: Callable[[bytes], tuple[Any, ...]] | None = core.scan
+scan_pickle: Callable[[bytes, bool], tuple[Any, ...]] | None = core.scan
 only_for = core.only_for
 
 

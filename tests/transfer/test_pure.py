@@ -98,7 +98,7 @@ def test_both_scanners_find_the_same_in_mutated_pickles():
     ]
     generator, whole = random.Random(0), 0
     for graph in seeds + [properties.mutated(seed, generator) for seed in seeds * 1000]:
-        end, simple, _, *found = core.scan(graph)
+        end, simple, _, *found = core.scan(graph, False)
         own_end, own_simple, _, *own = pure_scan.scan(graph)
         if not (end and own_end):  # one may have stopped sooner, at a different damage
             assert all(a[: len(b)] == b[: len(a)] for a, b in zip(found, own)), graph
