@@ -10,9 +10,10 @@ from torch.utils.serialization import config
 
 from . import _torch
 from .files import background
-from .files.names import path_of
+from .files.names import is_url, path_of
 from .files.progress import ProgressArgument, reporting
 from .files.saving import StorageOptions, Target
+from .formats.safetensors_writer import SafetensorsFile
 from .formats.torchzip.compact import splitter_for
 from .formats.torchzip.writer import Archive, checked_alignment
 from .loading import load as load  # stored pickles name it here
@@ -45,7 +46,8 @@ def save(
     is synced before it replaces another, so that a power loss leaves one of them. `fsync=True` also
     syncs a new file, and the folder. `checksum` defaults to torch's `get_crc32_options()`.
     `compact` writes only the bytes that the tensors reach, so offsets and strides may change.
-    `f` may be a URL, for whose fsspec back end `storage_options` are.
+    `f` may be a URL, for whose fsspec back end `storage_options` are. A name that ends in
+    .safetensors gets that format, which holds only a flat dict of dense tensors.
     """
     module = chosen_module(pickle_module)
     writer = Writer(f, checksum, progress, fsync, storage_options, not _disable_byteorder_record)
@@ -57,7 +59,15 @@ def save(
             "compact=True does not work with torch's legacy format or under skip_data, where "
             "torch does the writing. Leave out one or the other."
         )
+    if by_torch and writer.is_safetensors:
+        raise ValueError(
+            "a .safetensors file cannot have torch's legacy format or be written under skip_data. "
+            "Use a name that ends in .pt."
+        )
     try:
+        if writer.is_safetensors:
+            writer.write_safetensors(obj)
+            return
         if by_torch:
             with writer.target.opened() as file:
                 _torch_save(obj, file, module, pickle_protocol, _use_new_zipfile_serialization)
@@ -84,6 +94,9 @@ class Writer:
         byteorder: bool = True,
     ) -> None:
         self.target = Target(f, fsync, storage_options)
+        name = path_of(f) or ""
+        name = name.partition("?")[0] if is_url(name) else name
+        self.is_safetensors = name.lower().endswith(".safetensors")
         self._checksum = bool(config.save.compute_crc32 if checksum is None else checksum)
         self._progress = progress
         self._layout = checked_alignment(config.save.storage_alignment), byteorder
@@ -95,3 +108,12 @@ class Writer:
             reporting(self._progress, archive.size, "saving") as report,
         ):
             archive.write(Sink(file, self.target.will_sync()), self._checksum, report)
+
+    def write_safetensors(self, state: object) -> None:
+        contents = SafetensorsFile(state)
+        with (
+            self.target.opened(contents.size) as file,
+            reporting(self._progress, contents.size, "saving") as report,
+        ):
+            sink = Sink(file, self.target.will_sync())
+            steady.holding(contents.storages, lambda: contents.write(sink, report))

@@ -15,6 +15,7 @@ from .files.progress import ProgressArgument
 from .files.saving import StorageOptions
 from .formats import steps
 from .formats.base import LoadOptions
+from .formats.safetensors_writer import SafetensorsFile
 from .formats.snapshot import SnapshotReader
 from .formats.torchzip.compact import splitter_for
 from .into import Keys, fill
@@ -100,8 +101,11 @@ class Snapshot:
             raise
 
     def _write(self, writer: Writer) -> None:
-        graph, copy = self._complete()
-        writer.write(graph, copy.pieces())
+        if writer.is_safetensors:
+            writer.write_safetensors(self._staged())
+        else:
+            graph, copy = self._complete()
+            writer.write(graph, copy.pieces())
 
     def close(self) -> None:
         """Returns the memory to the pool. `fastmove.empty_cache()` releases it from there."""
@@ -151,6 +155,8 @@ def save_async(
     if not (os.path.isabs(name) or is_url(name)):  # the folder may change before the save runs
         name = os.path.join(os.getcwd(), name)
     writer = Writer(name, checksum, progress, fsync, storage_options)
+    if writer.is_safetensors:  # what the format cannot hold is refused now, and not in the future
+        obj = SafetensorsFile(obj).plain_tensors()
 
     def capture() -> Callable[[], None]:
         captured = Snapshot(obj, pickle_module, pickle_protocol, overlap=overlap, compact=compact)

@@ -16,7 +16,7 @@ from .. import __version__
 from ..conversion import ConversionError, dtype_for, format_for
 from ..files.names import shown
 from ..formats.listing import folders
-from ..formats.listing.selection import MissingKeyError
+from ..formats.listing.names import MissingKeyError
 from ..survey import files_below
 from . import converting, doctor, inspection, verification
 from .text import Report, counted, show

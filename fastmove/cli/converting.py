@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 
-from ..conversion import convert, dtype_for, format_for
-from ..files.names import shown
+from ..conversion import convert, dtype_for
 from .text import Report, counted, size
 
 _MAX_NAMES = 20  # for each reason
@@ -14,16 +13,7 @@ _MAX_NAMES = 20  # for each reason
 
 def report(path: str, arguments: argparse.Namespace) -> Report:
     dtype = dtype_for(arguments.dtype) if arguments.dtype else None
-    outcome = convert(path, arguments.output, arguments.select, dtype, arguments.compact)
-    return {
-        "format": outcome.format,
-        "output": shown(arguments.output),
-        "output_format": format_for(arguments.output),
-        "tensors": outcome.tensors,
-        "storage_bytes": outcome.data_bytes,
-        "left_out": [{"name": name, "reason": what} for name, what in outcome.left_out],
-        "warnings": outcome.warnings,
-    }
+    return convert(path, arguments.output, arguments.select, dtype, arguments.compact)
 
 
 def lines(report: Report) -> Iterator[str]:

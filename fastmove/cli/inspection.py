@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ..formats.limits import BYTES_PER_BYTE, FREE_BYTES
-from ..formats.listing.selection import select
+from ..formats.listing.names import select
 from ..formats.listing.summary import Summary
 from ..survey import surveying
 from .text import Report, counted, size, table

@@ -1,41 +1,39 @@
-"""Rewriting a file as safetensors or as torch's zip. Nothing that it names is run."""
+"""Rewriting a file as safetensors or as torch's zip. Nothing that it names is run.
+
+The file's listing becomes a tree of plain containers (`tree`), which is laid out in the new format
+(`plans`). Then the data is streamed (`blocks`), and the result is read back before it replaces OUT.
+"""
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import os
+import pickle
 import shutil
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
 
 import torch
 
-from ..files.names import is_url, path_of
+from ..files.names import is_url, path_of, shown
 from ..files.saving import Target
+from ..formats.casts import overflow_message
 from ..formats.limits import BYTES_PER_BYTE, FREE_BYTES
-from ..formats.listing.names import walk
-from ..formats.listing.selection import select
+from ..formats.listing.names import select, walk
 from ..formats.listing.tensors import Storage, Tensor
-from ..survey import surveying
-from .blocks import can_convert
-from .ledger import ConversionError, Ledger
-from .read_back import read_back
-from .to_safetensors import SafetensorsPlan
-from .to_zip import ZipPlan
-from .tree import Builder
+from ..survey import Survey, surveying
+from ..transfer.media import Sink, open_source
+from .plans import SafetensorsPlan, ZipPlan
+from .tree import ConversionError, Leaf, Omissions, TreeBuilder, can_convert
 
-__all__ = ["ConversionError", "Outcome", "convert", "dtype_for", "format_for"]
+__all__ = ["ConversionError", "convert", "dtype_for", "format_for"]
 
+_COPY_BYTES = 4 << 20
 _ZIP_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".zip")
 _SHORT_DTYPES = {f"{p}{n}": f"float{n}" for p in ("f", "fp") for n in (16, 32, 64)}
 _SHORT_DTYPES["bf16"] = "bfloat16"
-
-
-class Outcome(NamedTuple):
-    format: str  # of the input
-    tensors: int
-    data_bytes: int
-    left_out: list[tuple[str, str]]  # a name, and what it was
-    warnings: list[str]
 
 
 def format_for(path: str) -> str:
@@ -57,39 +55,56 @@ def dtype_for(text: str) -> torch.dtype:
 
 def convert(
     path: str, output: str, keys: Sequence[str], dtype: torch.dtype | None, compact: bool
-) -> Outcome:
-    with surveying(path) as survey:
+) -> dict[str, Any]:
+    """Returns the report that `--json` prints."""
+    with contextlib.ExitStack() as reading:
+        survey = reading.enter_context(surveying(path))
         if survey.format == "torchscript":
             raise ConversionError(
                 "it is TorchScript, in which only the code tells parameters from attributes. "
                 "Open it with torch.jit.load, and save its state_dict()."
             )
         room = FREE_BYTES + BYTES_PER_BYTE * survey.size
-        ledger, metadata = Ledger(room), {} if keys else survey.metadata()
-        selected = select(survey.root, keys)
-        tree = Builder(ledger).build(selected)
+        omissions, metadata = Omissions(room), {} if keys else survey.metadata()
+        selected, builder = select(survey.root, keys), TreeBuilder(omissions, dtype)
+        tree = builder.build(selected)
         plan: SafetensorsPlan | ZipPlan
         if format_for(output) == "safetensors":
-            plan = SafetensorsPlan(tree, dtype, metadata, ledger)
+            plan = SafetensorsPlan(tree, metadata, omissions)
         else:
-            plan = ZipPlan(tree, dtype, compact, metadata, ledger)
+            if metadata.keys() - {"format"}:
+                omissions.leave("__metadata__", "the metadata of a safetensors file")
+            plan = ZipPlan(tree, compact, omissions)
         if plan.is_empty:
-            raise ledger.nothing_left()
-        if ledger.left_out and _is_same_file(path, output):
+            raise omissions.nothing_left()
+        if omissions.left_out and _is_same_file(path, output):
             _refuse_to_lose_data(selected, {block.storage for block in plan.blocks})
         size = sum(block.size for block in plan.blocks)
         # A few bytes can describe an expanded tensor that would fill any disk.
         folder = "" if is_url(output) else os.path.dirname(path_of(output) or output)
         if size > room and size > shutil.disk_usage(folder or ".").free:
             raise ConversionError(f"its tensors need {size:,} bytes, more than the disk has free.")
-        with Target(output, fsync=None).opened(size) as out, read_back(out, plan.tensors) as file:
-            plan.write(file)
+        with Target(output, fsync=None).opened(size) as out:
+            with _read_back(out, plan.leaves) as file:
+                plan.write(Sink(file))
+            reading.close()  # OUT may be IN, and Windows cannot replace a file that is open
     warnings = [
-        f"{name or 'The file'} is an optimizer's state. It is rounded too, with its steps, "
-        "and may not resume. Pass --select to take only the weights."
-        for name in (ledger.optimizers if dtype and dtype.itemsize < 4 else ())
+        f"{name or 'The file'} is an optimizer's state. It is rounded too, and may not resume. "
+        "Pass --select to take only the weights."
+        for name in (builder.optimizers if dtype and dtype.itemsize < 4 else ())
     ]
-    return Outcome(survey.format, len(plan.tensors), size, ledger.left_out, warnings)
+    overflowed = [name for block in plan.blocks if block.has_overflowed for name in block.names]
+    if dtype and overflowed:
+        warnings.append(overflow_message([name or "the tensor" for name in overflowed], dtype))
+    return {
+        "format": survey.format,
+        "output": shown(output),
+        "output_format": format_for(output),
+        "tensors": len(plan.leaves),
+        "storage_bytes": size,
+        "left_out": [{"name": name, "reason": what} for name, what in omissions.left_out],
+        "warnings": warnings,
+    }
 
 
 def _is_same_file(path: str, output: str) -> bool:
@@ -109,3 +124,38 @@ def _refuse_to_lose_data(selected: Any, written: set[Storage]) -> None:
                 f"{place.name or 'a tensor'} would be left out, and in place that loses its data. "
                 "Write to another path."
             )
+
+
+@contextlib.contextmanager
+def _read_back(output: IO[bytes], expected: list[Leaf]) -> Iterator[IO[bytes]]:
+    """Gives the file to write, and then raises unless it is sound and holds the expected tensors.
+
+    An upload or a pipe cannot be read back, so it gets a copy of a temporary file that has passed.
+    """
+    if output.readable() and output.seekable():
+        yield output
+        _check_written(output, expected)
+        return
+    with tempfile.TemporaryFile() as temporary:
+        yield temporary
+        _check_written(temporary, expected)
+        temporary.seek(0)
+        shutil.copyfileobj(temporary, output, _COPY_BYTES)
+
+
+def _check_written(file: IO[bytes], expected: list[Leaf]) -> None:
+    file.flush()
+    file.seek(0)
+    try:
+        survey = Survey(open_source(file))
+        survey.verify()
+        found = (value.view() for _, value in walk(survey.root) if isinstance(value, Tensor))
+        kinds = collections.Counter((view.dtype, tuple(view.size)) for view in found)
+        if kinds != collections.Counter((leaf.dtype, leaf.view.size) for leaf in expected):
+            raise ValueError("its tensors have other dtypes or shapes than they should")
+    except (EOFError, ValueError, pickle.UnpicklingError) as error:
+        raise ConversionError(
+            "what was written does not read back, so nothing was replaced. Unless the disk is at "
+            f"fault, this is a bug in fastmove: please report it. Reading it said: {error}"
+        ) from None
+    file.seek(0, os.SEEK_END)

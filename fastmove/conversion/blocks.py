@@ -1,83 +1,124 @@
-"""The runs of data in the output, each made from a view of one storage of the input."""
+"""Streaming the output's data: each run of it is a box of one storage of the input."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 
+from ..formats import casts
+from ..formats.listing.symbolic import Blob
 from ..formats.listing.tensors import Storage
-from ..tensors.views import CONJUGATE, NEGATIVE, View
-from .storages import Chunk, Storages, collected, regrouped
+from ..formats.safetensors_writer import resolve_signs
+from ..formats.spans import Spans
+from ..transfer import boxes
 
-STEP_ELEMENTS = 1 << 19
-# For copying elements as they are, since some dtypes have no kernel for that.
-_CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-
-
-def can_convert(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2
-
-
-def converted(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
-    return wanted if wanted and can_convert(own) else own
+Chunk = bytes | memoryview  # valid until the next is asked for
 
 
 @dataclass(eq=False)
 class Block:
-    """A view's values in row-major order, as `dtype`."""
+    """The elements in a box of a storage, packed and converted from `source` to `target`."""
 
     storage: Storage
-    view: View
-    dtype: torch.dtype
+    box: boxes.Box
+    source: torch.dtype
+    target: torch.dtype
+    names: list[str]  # of the tensors that lie in it
+    signs: int = 0  # the flags of a view that are to be applied to the elements
+    has_overflowed: bool = False  # whether a finite value has become infinite
 
     @property
     def size(self) -> int:
-        return math.prod(self.view.size) * self.dtype.itemsize
+        return self.box.size // self.source.itemsize * self.target.itemsize
 
-    def chunks(self, storages: Storages) -> Iterator[Chunk]:
+    def chunks(self, reader: StorageReader) -> Iterator[Chunk]:
         if not self.size:
             return
-        view, width = self.view, self.view.dtype.itemsize
-        start, stop = view.offset * width, view.reach()
-        chunks = storages.read(self.storage, start, stop)
-        step_bytes = min(stop - start, STEP_ELEMENTS * width)
-        if self.storage.is_swapped:
-            chunks = (_swapped(run, view.dtype) for run in regrouped(chunks, step_bytes))
-        view = view._replace(flags=view.flags & (CONJUGATE | NEGATIVE))
-        is_copy = view.dtype == self.dtype and not view.flags
-        own, dtype = (_CARRIERS[width],) * 2 if is_copy else (view.dtype, self.dtype)
-        if not _is_contiguous(view):
-            data = torch.frombuffer(collected(chunks, stop - start), dtype=own)
-            pieces = _pieces(view.with_flags(data.as_strided(view.size, view.stride)))
-        elif is_copy:
+        box, width = self.box, self.source.itemsize
+        chunks = reader.read(self.storage, box.start, box.end)
+        if box.axes:
+            chunks = boxes.packed(box, _joined(chunks, box.end - box.start))
+        if self.source == self.target and not (self.signs or self.storage.is_swapped):
             yield from chunks
             return
-        else:
-            runs = regrouped(chunks, step_bytes)
-            pieces = (view.with_flags(torch.frombuffer(run, dtype=own)) for run in runs)
-        buffer = memoryview(bytearray(min(self.size, STEP_ELEMENTS * dtype.itemsize)))
-        for piece in pieces:
-            run = buffer[: piece.numel() * dtype.itemsize]
-            torch.frombuffer(run, dtype=dtype).view(piece.shape).copy_(piece.resolve_neg())
-            yield run
+        step_bytes = min(box.size, boxes.STEP_BYTES)
+        converted = memoryview(bytearray(step_bytes // width * self.target.itemsize))
+        for step in _regrouped(chunks, step_bytes):
+            if self.storage.is_swapped:  # each half of a complex number by itself
+                numbers = torch.frombuffer(step, dtype=torch.uint8)
+                numbers = numbers.view(-1, width >> self.source.is_complex)
+                numbers.copy_(numbers.flip(1))
+            resolve_signs(step, self.source, self.signs)
+            if self.source != self.target:
+                values = torch.frombuffer(step, dtype=self.source)
+                step = converted[: len(values) * self.target.itemsize]
+                self.has_overflowed |= casts.convert(
+                    values, torch.frombuffer(step, dtype=self.target)
+                )
+            yield step
 
 
-def _is_contiguous(view: View) -> bool:
-    dense = View.contiguous(view.dtype, view.size).stride
-    return all(n == 1 or own == step for n, own, step in zip(view.size, view.stride, dense))
+class StorageReader:
+    """A checksum covers a whole storage, so the first read of each goes through all of it."""
+
+    def __init__(self) -> None:
+        self._checked: set[Storage] = set()
+        self._held: tuple[Storage, bytearray] | None = None
+
+    def read(self, storage: Storage, start: int, stop: int) -> Iterator[Chunk]:
+        """Damage may raise only after the last chunk, so take them all."""
+        if start == stop:
+            return
+        if storage not in self._checked or stop - start == storage.size:
+            self._held, at = None, 0
+            for chunk in _all_of(storage):
+                if at < stop and at + len(chunk) > start:
+                    yield chunk[max(start - at, 0) : stop - at]
+                at += len(chunk)
+            self._checked.add(storage)
+        elif storage.span and storage.span[1] not in storage.span[0].deflated:
+            spans, number = storage.span
+            spans.locate([number])
+            run = Spans(spans.source, [spans.offsets[number] + start], [stop - start], spans.label)
+            yield from (part.data for part in run.parts([0], False))
+        elif (inline := storage.inline) and type(inline.data) is Blob and not inline.data.codec:
+            offset = inline.data.offset + inline.start + start
+            yield from replace(inline.data, offset=offset, size=stop - start).chunks()
+        else:  # it can only be decoded from its start, which for many views would take too long
+            if not (self._held and self._held[0] is storage):
+                self._held = None
+                self._held = storage, _joined(_all_of(storage), storage.size)
+            yield memoryview(self._held[1])[start:stop]
 
 
-def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Small views that make up the tensor in row-major order."""
-    rows = STEP_ELEMENTS // (tensor.numel() // len(tensor))
-    for at in range(0, len(tensor), rows or 1):
-        yield from [tensor[at : at + rows]] if rows else _pieces(tensor[at])
+def _all_of(storage: Storage) -> Iterator[Chunk]:
+    if storage.span:
+        spans, number = storage.span
+        has_crc = bool(spans.crcs) and spans.crcs[number] is not None
+        return (part.data for part in spans.parts([number], has_crc))
+    assert storage.inline
+    return storage.inline.checked()
 
 
-def _swapped(run: memoryview, dtype: torch.dtype) -> memoryview:
-    numbers = torch.frombuffer(run, dtype=torch.uint8).view(-1, dtype.itemsize >> dtype.is_complex)
-    numbers.copy_(numbers.flip(1))
-    return run
+def _joined(chunks: Iterable[Chunk], size: int) -> bytearray:
+    data, at = bytearray(size), 0
+    for chunk in chunks:
+        data[at : at + len(chunk)] = chunk
+        at += len(chunk)
+    return data
+
+
+def _regrouped(chunks: Iterable[Chunk], size: int) -> Iterator[memoryview]:
+    """The same bytes through one buffer, `size` at a time but for the last."""
+    buffer, used = memoryview(bytearray(size)), 0
+    for chunk in chunks:
+        rest = memoryview(chunk)
+        while count := min(len(rest), size - used):
+            buffer[used : used + count] = rest[:count]
+            rest, used = rest[count:], (used + count) % size
+            if not used:
+                yield buffer
+    if used:
+        yield buffer[:used]

@@ -16,23 +16,64 @@ from ..formats.listing.values import UNKNOWN, atom
 from ..rules.context import Call
 from ..tensors.views import CONJUGATE, PARAMETER, REQUIRES_GRAD, View
 from . import objects
-from .ledger import MAX_DEPTH, Ledger
 
 GONE = object()
+MAX_DEPTH = 100
 _MAX_KEY_ITEMS = 64
+_ENTRY_BYTES = 200
+
+
+class ConversionError(Exception):
+    """The file is sound, but cannot be converted as asked."""
+
+
+class Omissions:
+    """What a conversion leaves out, and how much it may still build."""
+
+    def __init__(self, room_bytes: int) -> None:
+        self.left_out: list[tuple[str, str]] = []
+        self._room = room_bytes
+
+    def spend(self, name: str = "", entries: int = 1) -> None:
+        """What is shared gets a name for each path to it, and paths can double at each level."""
+        self._room -= entries * _ENTRY_BYTES + len(name)
+        if self._room < 0:
+            raise ConversionError(
+                "it has far more names than its size can account for. Pick a part with --select."
+            )
+
+    def leave(self, name: str, what: str) -> None:
+        self.spend(name + what)
+        self.left_out.append((name, what))
+
+    def nothing_left(self) -> ConversionError:
+        some = "".join(f" {name or 'It'} is {what}." for name, what in self.left_out[:5])
+        return ConversionError(
+            f"it has no tensor that can be converted.{some} `fastmove inspect` shows what it "
+            "holds, and --select reaches into objects."
+        )
 
 
 @dataclass(eq=False)
 class Leaf:
+    """A tensor of the input, and the dtype that it gets in the output."""
+
+    name: str
     storage: Storage
     view: View
+    dtype: torch.dtype
 
 
-class Builder:
+def can_convert(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2
+
+
+class TreeBuilder:
     """What is left out loses its entry in a dict, and becomes None in a list or a tuple."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, omissions: Omissions, dtype: torch.dtype | None) -> None:
+        self._omissions, self._dtype = omissions, dtype
+        self.optimizers: list[str] = []  # the names of their states
         self._built: dict[int, Any] = {}  # by the id of the symbol
         self._open: set[int] = set()  # the symbols that are being built
         self._used: set[int] = set()  # the modules and tensors that are accounted for
@@ -44,15 +85,15 @@ class Builder:
         for name, value, what in self._aside:
             found = (each for _, each in walk(value, seen) if isinstance(each, Tensor))
             if isinstance(value, Tensor) or [each for each in found if id(each) not in self._used]:
-                self._ledger.leave(name, what)
+                self._omissions.leave(name, what)
         return tree
 
     def _leave(self, name: str, what: str) -> Any:
-        self._ledger.leave(name, what)
+        self._omissions.leave(name, what)
         return GONE
 
     def _enter(self, value: Any, name: str) -> bool:
-        self._ledger.spend(name)
+        self._omissions.spend(name)
         if id(value) in self._open:
             self._leave(name, "a reference to what contains it")
         elif len(self._open) >= MAX_DEPTH:
@@ -83,7 +124,7 @@ class Builder:
         if isinstance(value, Tensor):
             return self._tensor(value, name, detach=False)
         if (members := objects.members(value)) is not None:
-            self._ledger.spend(entries=len(members))
+            self._omissions.spend(entries=len(members))
             keys = list(map(_key, members))
             return self._leave(name, "a set of objects") if GONE in keys else set(keys)
         if type(value) is Size and all(type(n) is int and abs(n) < 1 << 63 for n in value):
@@ -105,7 +146,7 @@ class Builder:
         if objects.is_dict(value) or value.pairs:
             mapping = self._mapping(value, found, name)
             if isinstance(mapping, dict) and "param_groups" in mapping and mapping.get("state"):
-                self._ledger.optimizers.append(name)
+                self.optimizers.append(name)
             return mapping
         if len(self._open) == 1 and found and not value.items:  # it is all that was asked for
             self._leave(name, f"the class {value.maker}, whose attributes are kept as a dict")
@@ -114,7 +155,7 @@ class Builder:
 
     def _attributes(self, node: Node) -> dict[str, Any]:
         found = objects.attributes(node)
-        self._ledger.spend(entries=len(found) // 8)
+        self._omissions.spend(entries=len(found) // 8)
         return found
 
     def _mapping(self, node: Node, found: dict[str, Any], name: str) -> Any:
@@ -135,7 +176,7 @@ class Builder:
         result = {}
         for position, (symbol, value) in enumerate(pairs):
             path = joined(name, label(symbol, position))
-            self._ledger.spend(entries=1)
+            self._omissions.spend(entries=1)
             if (key := _key(symbol)) is GONE:
                 self._leave(path, "an entry whose key is an object")
             elif (kept := self._value(value, path)) is not GONE:
@@ -158,9 +199,12 @@ class Builder:
                 self._aside.append((joined(name, key), value, "an attribute of a tensor"))
             else:
                 self._leave(joined(name, key), "an attribute of a tensor")
+        # A lone number that is no Parameter is a counter, such as an optimizer's step.
+        converts = can_convert(view.dtype) and (view.size or view.flags & PARAMETER)
+        dtype = self._dtype if self._dtype and converts else view.dtype
         if detach:
             view = view._replace(flags=view.flags & ~(PARAMETER | REQUIRES_GRAD))
-        return Leaf(tensor.storage, view)
+        return Leaf(name, tensor.storage, view, dtype)
 
     def _module(self, node: Node, found: dict[str, Any], state: Any, base: str, path: str) -> None:
         """Does what `Module.state_dict` does. `base` names the outermost module in the file."""
@@ -174,7 +218,7 @@ class Builder:
         for table in MEMBER_TABLES:
             for position, (key, value) in enumerate(objects.pairs(found[table])):
                 own = joined(name, label(key, position))
-                self._ledger.spend(prefix + own)
+                self._omissions.spend(prefix + own)
                 if value is None:
                     continue
                 if type(key) is not str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from ..transfer.boxes import Box
@@ -78,6 +78,23 @@ def compacted(table: Table, whole: Container[int]) -> tuple[Table, list[Box]]:
         result.tensor_views.append(views.setdefault(new, len(views)))
     result.views = list(views)
     return result, boxes
+
+
+def compacted_size(size: int, views: Iterable[View]) -> int:
+    """The bytes that `compacted` keeps of a storage with these views."""
+    parts = _parts(Box(0, 0, size), dict(enumerate(views)))
+    return sum(max(box.size, 0) for box, _ in parts)  # a view of 4-bit integers may seem to overrun
+
+
+def box_of(storage: int, view: View) -> Box:
+    """The box that packs to a view's elements in row-major order. A contiguous one has no axes."""
+    if 0 in view.size:
+        return Box(storage, 0, 0)
+    run = width = view.dtype.itemsize
+    axes = [(n, step * width) for n, step in zip(view.size, view.stride) if n > 1]
+    while axes and axes[-1][1] == run:
+        run *= axes.pop()[0]
+    return Box(storage, view.offset * width, run, tuple(axes))
 
 
 def _parts(whole: Box, views: dict[int, View]) -> Iterator[tuple[Box, _Group]]:

@@ -13,6 +13,7 @@ import torch
 from . import buffers, engine
 from .engine import HOST, Pieces
 
+STEP_BYTES = 1 << 20  # a multiple of the size of every element
 _WINDOW_BYTES = 8 << 20
 _RUN_BYTES = 512  # shorter runs are not worth a copy each from a device
 _SERIAL_ELEMENTS = 32_000
@@ -59,6 +60,31 @@ def outgoing(storages: Sequence[torch.UntypedStorage], boxes: Sequence[Box] | No
             pieces.addresses[i], pieces.devices[i] = buffers.address_of(block) + start, HOST
         _gather(whole, [(boxes[i], pieces.addresses[i]) for i in gapped])
     return pieces
+
+
+def packed(box: Box, data: memoryview | bytearray) -> Iterator[memoryview]:
+    """A box's bytes through one buffer, given the `data` from its start to its end. Its axes may
+    cross or repeat bytes, as those of a transposed or an expanded tensor do."""
+    buffer = memoryview(bytearray(min(box.size, STEP_BYTES)))
+    for step in _steps(box):
+        _pack(step, buffers.address_of(memoryview(data)) - box.start, buffers.address_of(buffer))
+        yield buffer[: step.size]
+
+
+def _steps(box: Box) -> Iterator[Box]:
+    """The box in parts of which none packs to more than STEP_BYTES."""
+    if not box.axes:
+        for at in range(0, box.run, STEP_BYTES):
+            yield Box(box.storage, box.start + at, min(STEP_BYTES, box.run - at))
+        return
+    (count, step), inner = box.axes[0], box.axes[1:]
+    rows = STEP_BYTES // (box.size // count)
+    for row in range(0, count, rows or 1):
+        rest = box._replace(start=box.start + row * step, axes=inner)
+        if rows:
+            yield rest._replace(axes=((min(rows, count - row), step), *inner))
+        else:
+            yield from _steps(rest)
 
 
 def _gather(whole: Pieces, tiles: list[_Tile]) -> None:

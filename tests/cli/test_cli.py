@@ -18,7 +18,7 @@ from torch import nn
 
 import fastmove
 from fastmove import pickle as fast
-from fastmove.cli import doctor, main, trials
+from fastmove.cli import doctor, main
 
 MARK = b"\x42" * 64
 
@@ -267,7 +267,7 @@ def test_doctor(run, monkeypatch):
     code, report = run("doctor")
     assert code == 0 and report["devices"][0]["speed"]["loads"]["fastmove_seconds"] > 0
     assert "round trip ok" in "\n".join(doctor.lines(report))
-    monkeypatch.setattr(trials, "_through_checkpoint", lambda tensors: [t * 2 for t in tensors])
+    monkeypatch.setattr(doctor, "_through_checkpoint", lambda tensors: [t * 2 for t in tensors])
     code, report = run("doctor")
     assert code == 1 and "fastmove.save changed" in report["devices"][0]["error"]
 

@@ -19,7 +19,7 @@ from torch.nn.utils import parametrizations
 
 import fastmove
 from fastmove.cli import main
-from fastmove.conversion import blocks
+from fastmove.transfer import boxes
 
 from ..rules.test_tensors import Wrapper
 from ..support import PLAIN_DTYPES, SAMPLES, assert_same, quiet, shares
@@ -72,11 +72,13 @@ def views():
 @both_outputs
 @pytest.mark.parametrize("flags", ["", "--compact --dtype bf16"])
 def test_views(writer, suffix, flags, convert, monkeypatch):
-    monkeypatch.setattr(blocks, "STEP_ELEMENTS", 16)
+    monkeypatch.setattr(boxes, "STEP_BYTES", 64)
     state = views()
     result, left = convert(WRITERS[writer][0](state), suffix, *flags.split())
     if flags:
-        state = {k: v.bfloat16() if v.is_floating_point() else v for k, v in state.items()}
+        state = {
+            k: v.bfloat16() if v.is_floating_point() and v.ndim else v for k, v in state.items()
+        }
     assert_equal(result, state)
     assert left == {}
     if suffix == ".pt" and not writer.startswith("stock"):  # which has already parted them
@@ -240,7 +242,7 @@ def test_compact_and_mmap(convert, tmp_path):
 
 
 def test_random_views_keep_their_values_and_their_overlaps(convert, monkeypatch):
-    monkeypatch.setattr(blocks, "STEP_ELEMENTS", 4)
+    monkeypatch.setattr(boxes, "STEP_BYTES", 16)
     choose = random.Random(0)
     for _ in range(100):
         base, state = torch.arange(1.0, 129), {}
@@ -309,7 +311,6 @@ def test_damage_leaves_the_old_output(writer, suffix, run, put, tmp_path):
     assert (tmp_path / output).read_bytes() == b"old" and len(os.listdir(tmp_path)) == 2
 
 
-@pytest.mark.filterwarnings("ignore:.*the file is open")  # as on Windows
 def test_in_place(put, capsys):
     path = put(saved(torch.save, {"a": torch.ones(3), "\x1b": print}), "a.pt")
     assert main(["convert", path, path, "--dtype", "torch.float64"]) == 0
@@ -378,3 +379,32 @@ def test_rounding_an_optimizer_is_warned_of(run, tmp_path):
     convert = "convert", tmp_path / "in.pt", tmp_path / "out.pt", "--dtype", "bf16"
     assert "adam is an optimizer" in run(*convert)[1]["warnings"][0]
     assert run(*convert, "--select", "model")[1]["warnings"] == []
+
+
+@both_outputs
+def test_a_lone_number_is_rounded_only_if_it_is_a_parameter(suffix, convert):
+    model = nn.Module()
+    model.scale = nn.Parameter(torch.tensor(0.5))
+    state = {"step": torch.tensor(301.0), "own": nn.Parameter(torch.tensor(0.5)), "model": model}
+    result, _ = convert(saved(torch.save, state), suffix, "--dtype", "bf16")
+    scale = result["model"]["scale"] if suffix == ".pt" else result["model.scale"]
+    assert result["step"].item() == 301
+    assert result["own"].dtype == scale.dtype == torch.bfloat16
+
+
+@both_outputs
+def test_an_overflow_is_warned_of_by_name(suffix, run, put, tmp_path):
+    state = {"huge": torch.tensor([1.0, 1e6]), "masked": torch.tensor([1.0, -torch.inf])}
+    path, output = put(saved(torch.save, state)), tmp_path / f"out{suffix}"
+    (warning,) = run("convert", path, output, "--dtype", "half")[1]["warnings"]
+    assert "huge" in warning and "masked" not in warning
+    assert run("convert", path, output, "--dtype", "bf16")[1]["warnings"] == []
+
+
+def test_compact_keeps_what_save_keeps_and_inspect_foretells(convert, run, put):
+    matrix = torch.randn(100, 100)
+    state = {"a": matrix[:, 4:8], "b": matrix[:, 6:9]}
+    result, _ = convert(saved(torch.save, state), ".pt", "--compact")
+    assert_equal(result, state)
+    assert result["a"].untyped_storage().nbytes() == 2000 and shares(result["a"], result["b"])
+    assert run("inspect", put(saved(torch.save, state)))[1]["unreached_bytes"] == 38_000

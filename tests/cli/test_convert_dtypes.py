@@ -9,7 +9,8 @@ import safetensors.torch
 import torch
 
 import fastmove
-from fastmove.conversion import blocks, to_safetensors, to_zip
+from fastmove.conversion import blocks, plans
+from fastmove.formats import safetensors_writer
 from fastmove.formats.safetensors import DTYPES
 
 from ..support import PLAIN_DTYPES, quiet
@@ -67,7 +68,7 @@ def test_the_table_has_every_dtype_that_safetensors_takes(states):
     assert {tensor.dtype for tensor in states[".pt"].values()} > {*DTYPES.values()}
 
 
-@pytest.mark.filterwarnings("ignore:.*(ComplexHalf|the file is open)")
+@pytest.mark.filterwarnings("ignore:.*ComplexHalf")
 @pytest.mark.parametrize("source", FORMATS)
 @both_outputs
 @pytest.mark.parametrize("flags", [[], ["--compact"]], ids=["", "compact"])
@@ -103,7 +104,7 @@ def test_rounding_changes_the_floats_that_torch_can_convert(source, suffix, stat
     assert run("convert", tmp_path / "in", output, "--dtype", "fp64")[0] == 0
     result = FORMATS[suffix][1](output)
     for name, tensor in state.items():
-        if tensor.is_floating_point() and tensor.dtype is not torch.float4_e2m1fn_x2:
+        if tensor.ndim and tensor.is_floating_point() and tensor.dtype != torch.float4_e2m1fn_x2:
             exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
             torch.testing.assert_close(result[name], tensor.double(), **exactly)
         else:
@@ -140,8 +141,8 @@ def write_too_little(monkeypatch):
 
 
 def write_another_dtype(monkeypatch):
-    monkeypatch.setitem(to_safetensors._CODES, torch.float32, "I32")
-    monkeypatch.setattr(to_zip, "STORAGE_CLASSES", {torch.float32: "IntStorage"})
+    monkeypatch.setitem(safetensors_writer._CODES, torch.float32, "I32")
+    monkeypatch.setitem(plans.CLASSES, torch.float32, torch.IntStorage)
 
 
 @both_outputs

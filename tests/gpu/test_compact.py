@@ -71,3 +71,16 @@ def test_with_overlap(busy):
         assert parameter.cpu().eq(1).all()
         loaded = snapshot.restore("cpu")
     assert held(loaded) == 120 and not torch.cat(loaded).any()
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_views_on_a_device_are_saved_as_safetensors(is_async, tmp_path):
+    def views(base):
+        return {"base": base, "row": base[2], "turned": base.t(), "column": base[:, 3]}
+
+    values, path = torch.randn(20, 30), tmp_path / "model.safetensors"
+    if is_async:
+        fastmove.save_async(views(values.cuda()), path).result()
+    else:
+        fastmove.save(views(values.cuda()), path)
+    torch.testing.assert_close(fastmove.load(path), views(values), rtol=0, atol=0)

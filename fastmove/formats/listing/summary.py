@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from ...tensors.compact import compacted_size
 from .names import Place, named
-from .reach import unreached_bytes
 from .tensors import Storage, Tensor
 from .values import UNKNOWN, Array, array, atom
 
@@ -92,7 +92,7 @@ def _key(name: str, held: list[Any]) -> dict[str, Any]:
 def _unreached(storage: Storage, tensors: set[Tensor]) -> int:
     if any(tensor.size == storage.size and tensor.stride is None for tensor in tensors):
         return 0  # as in safetensors, whose dtype torch may lack
-    return unreached_bytes(storage.size, (tensor.view() for tensor in tensors))
+    return storage.size - compacted_size(storage.size, (tensor.view() for tensor in tensors))
 
 
 def _small(symbol: Any) -> Any:

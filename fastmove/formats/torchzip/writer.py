@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import struct
 import sys
-from itertools import repeat
+from collections.abc import Iterable
+from itertools import chain, repeat
 
 from ...pickling.graph import Graph
 from ...transfer.checksum import combined, crc32
@@ -24,6 +25,7 @@ _DESCRIPTOR_64 = struct.Struct("<4s4xQQ")
 _DESCRIPTOR_MAGIC = b"PK\7\x08"
 _EXTRA = struct.Struct("<2sH")
 _MAX_ALIGNMENT = 1 << 16
+_VERSION = b"3\n"
 _REPORT_BYTES = 4 << 20
 
 # Around a member: its header, extra field and descriptor, the bytes before its data, and all.
@@ -61,24 +63,34 @@ def _frame(name: bytes, size: int, start: int, alignment: int) -> _Frame:
     return header, extra, descriptor, before, before + size + len(descriptor)
 
 
+def _sealed(descriptor: bytes, crc: int) -> bytes:
+    """An empty member has no descriptor."""
+    return descriptor and _DESCRIPTOR_MAGIC + struct.pack("<I", crc) + descriptor[8:]
+
+
 class Archive:
     """Every offset is known before any data moves, so members are written in parallel.
 
     Only the first, the graph, is written apart, because parts of it are converted on the way.
     """
 
-    def __init__(self, graph: Graph, storages: Pieces, alignment: int, byteorder: bool) -> None:
+    def __init__(
+        self, graph: Graph, storages: Pieces, alignment: int, byteorder: bool, in_order: bool = True
+    ) -> None:
+        """`in_order` says that the graph first names the storages in the order of their keys.
+        Otherwise torch cannot compute their offsets, and is not told that it may."""
         graph_bytes, self._steps = graph.stream()
         self._flat = graph.pieces()
         before = {
-            ".format_version": b"1",
+            **({".format_version": b"1"} if in_order else {}),
             ".storage_alignment": str(alignment).encode(),
             **({"byteorder": sys.byteorder.encode()} if byteorder else {}),
         }
+        self._settings, self._alignment = list(before.values()), alignment
         head, tail = Pieces(), Pieces()
         for contents in before.values():
             head.add_buffer(contents)
-        tail.add_buffer(b"3\n")
+        tail.add_buffer(_VERSION)
         self._pieces = head + storages + tail
         self._sizes = [graph_bytes, *self._pieces.sizes]
         self._names = [b"archive/" + name.encode() for name in ("data.pkl", *before)]
@@ -111,7 +123,7 @@ class Archive:
     def write(self, sink: Sink, checksum: bool, progress: Progress) -> None:
         sink.write(self._graph_header)
         graph_crc, done = self._write_graph(sink, checksum, progress), self._starts[1]
-        sink.write(_DESCRIPTOR_MAGIC + struct.pack("<I", graph_crc) + self._graph_descriptor[8:])
+        sink.write(_sealed(self._graph_descriptor, graph_crc))
         crcs = sink.move(
             self._pieces,
             self.size - done,
@@ -121,6 +133,22 @@ class Archive:
             progress=progress and (lambda more: progress(done + more)),
         )
         sink.write(self._directory([graph_crc, *crcs]))
+
+    def stream(self, sink: Sink, storages: Iterable[Iterable[bytes | memoryview]]) -> None:
+        """In place of `write`, for storages that are not in memory: their pieces gave only sizes,
+        and here each one's bytes arrive in steps."""
+        members = chain([self._steps], ([text] for text in self._settings), storages, [[_VERSION]])
+        crcs = []
+        for name, size, start, steps in zip(self._names, self._sizes, self._starts, members):
+            header, extra, descriptor, _, _ = _frame(name, size, start, self._alignment)
+            sink.write(header + name + extra)
+            crc = 0
+            for step in steps:
+                sink.write(step)
+                crc = crc32(step, crc)
+            sink.write(_sealed(descriptor, crc))
+            crcs.append(crc)
+        sink.write(self._directory(crcs))
 
     def _write_graph(self, sink: Sink, checksum: bool, progress: Progress) -> int:
         if self._flat:
