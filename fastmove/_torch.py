@@ -35,7 +35,6 @@ NAMES: dict[str, dict[str, str]] = {
         "nested_view_from_buffer": "_nested_view_from_buffer",
         "set_conj": "_C._set_conj",
         "set_neg": "_C._set_neg",
-        "unchecked_sparse_tensors": "_utils._sparse_tensors_to_validate",
         "check_sparse_tensors": "_utils._validate_loaded_sparse_tensors",
     },
     "filling a meta tensor": {"swap_contents": "_C._swap_tensor_impl"},

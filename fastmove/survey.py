@@ -13,6 +13,8 @@ from .files.names import is_url, path_of
 from .files.reading import opened
 from .formats.base import Reader
 from .formats.listing import folders
+from .formats.listing.formats import listing_of
+from .formats.others import is_promising
 from .formats.pickles import PickleReader
 from .formats.record.reader import RecordReader
 from .formats.safetensors import SafetensorsReader
@@ -27,12 +29,12 @@ class Survey:
     def __init__(self, source: Source) -> None:
         self.size = source.measure()
         self.readers: list[Reader] = [reader_for(source)]
-        self.listings = [self.readers[0].listing()]
+        self.listings = [listing_of(self.readers[0])]
         self.format = self.readers[0].format
         may_go_on = isinstance(self.readers[0], (PickleReader, RecordReader))
         while may_go_on and source.file.tell() < self.size:
             self.readers.append(next_pickle(source.file))
-            self.listings.append(self.readers[-1].listing())
+            self.listings.append(listing_of(self.readers[-1]))
         roots = [listing.root for listing in self.listings]
         self.root: Any = roots[0] if len(roots) == 1 else roots
 
@@ -47,8 +49,8 @@ class Survey:
 
     def verify(self) -> Tally:
         tally = Tally()
-        for reader in self.readers:
-            reader.verify(tally)
+        for listing in self.listings:
+            listing.verify(tally)
         return tally
 
 
@@ -81,5 +83,5 @@ def files_below(path: str) -> Iterator[tuple[str, bool]] | None:
 
     with contextlib.suppress(OSError, ImportError):  # reading it will say why
         if (remote := Remote(path, None)).is_folder():  # a look into each would take a request
-            return ((file, folders.is_promising(file.partition("?")[0])) for file in remote.files())
+            return ((file, is_promising(file.partition("?")[0])) for file in remote.files())
     return None

@@ -15,11 +15,10 @@ from ..tensors.table import Allocation, Table
 from ..transfer.engine import Pieces, Progress
 from ..transfer.media import Source
 from .selection import Path
-from .spans import Spans, Tally
+from .spans import Spans
 
 if TYPE_CHECKING:
     from .deferred import Deferred
-    from .listing.tensors import Listing
 
 OldDtypes = Mapping[int, torch.dtype]  # of the storages that are converted as they are read
 
@@ -77,14 +76,6 @@ class Reader(abc.ABC):
     @abc.abstractmethod
     def contents(self, options: LoadOptions) -> Contents:
         """For `steps.load`. It follows `select` as far as the format shows without building."""
-
-    @abc.abstractmethod
-    def listing(self) -> Listing:
-        """What it holds, found without running any of it. Call it once, instead of `contents`."""
-
-    @abc.abstractmethod
-    def verify(self, tally: Tally) -> None:
-        """Compares the data with its checksums, in bounded memory. Call `listing` first."""
 
 
 def require_trust(reader: Reader, options: LoadOptions) -> None:

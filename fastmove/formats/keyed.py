@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import abc
 import functools
-import inspect
-import io
 import pickle
 from collections.abc import Callable, Container, Sequence
 from typing import Any
@@ -19,11 +17,10 @@ from ..tensors.table import Allocation, Table
 from . import simple, steps, through_torch
 from .base import Contents, LoadOptions, OldDtypes, Reader
 from .deferred import exposed_keys
-from .listing.tensors import TEXT_ID, Lister, Listing
 from .refusal import PROTOCOL, SELECT, TRUST, check_globals
-from .scan import Scan, StorageId, scan, storage_dtype
+from .scan import TEXT_ID, Scan, StorageId, scan, storage_dtype
 from .selection import narrowed
-from .spans import Spans, Tally
+from .spans import Spans
 from .substitutes import Substitutes
 from .unpickler import unpickler_for
 
@@ -37,7 +34,6 @@ class KeyedReader(Reader):
 
     graph: bytes
     spans: Spans
-    _lister: Lister | None = None  # which made the listing
 
     @abc.abstractmethod
     def span_of(self, key: str) -> int | None: ...
@@ -68,7 +64,7 @@ class KeyedReader(Reader):
     def _checked_spans(self, keys: Sequence[str], table: Table) -> list[int]:
         if (overrun := table.first_overrun()) is not None:
             raise self._overrun(keys[overrun])
-        return self._spans_of(keys, table.sizes)
+        return self.spans_of(keys, table.sizes)
 
     def _build(
         self,
@@ -94,7 +90,7 @@ class KeyedReader(Reader):
             index, dtype = indices.get(saved.key), saved.dtype
             if index is None or found.table.sizes[index] != saved.size:  # the scan lost track of it
                 table = Table([saved.size], [saved.location])
-                numbers = self._spans_of([saved.key], table.sizes)
+                numbers = self.spans_of([saved.key], table.sizes)
                 storage = steps.fetched(table, self.spans, numbers, options).storage(0)
             else:
                 storage = allocation.storage(index)
@@ -115,7 +111,7 @@ class KeyedReader(Reader):
             persistent_load = functools.partial(self.persistent_load, storage_for, options)
             how = options, find_class, persistent_load, self.source
             result = self._run(unpickler_for(graph, *how, encoding="utf-8"), options)
-            _check_sparse_tensors(options.weights_only)
+            through_torch.check_sparse_tensors(graph, options.weights_only)
             # A view that is too large grows its storage. torch refuses it, since its own cannot.
             for key, (typed, size) in given.items():
                 if typed._untyped_storage.nbytes() > size:
@@ -143,22 +139,7 @@ class KeyedReader(Reader):
         except EOFError:
             raise damaged(self.name, "its pickle ends early") from None
 
-    def listing(self) -> Listing:
-        lister = Lister(io.BytesIO(self.graph), len(self.graph))
-        root = lister.run()
-        storages = lister.keyed.values()
-        numbers = self._spans_of(list(lister.keyed), [storage.size for storage in storages])
-        for storage, number in zip(storages, numbers):
-            storage.span = self.spans, number
-        self._lister = lister
-        return Listing(root, lister.tensors, lister.globals)
-
-    def verify(self, tally: Tally) -> None:
-        self.spans.verify(range(len(self.spans.sizes)), tally)
-        if self._lister:
-            self._lister.verify(tally)
-
-    def _spans_of(self, keys: Sequence[str], sizes: Sequence[int]) -> list[int]:
+    def spans_of(self, keys: Sequence[str], sizes: Sequence[int]) -> list[int]:
         """The span behind each key, which must have the size that the graph gives it."""
         numbers: list[Any] = list(map(self.span_of, keys))
         own_sizes = self.spans.sizes
@@ -202,12 +183,3 @@ def _rebuild_tensor(*arguments: Any) -> Any:
     tensor = torch.empty(0, dtype=storage.dtype, device=untyped.device)
     tensor.set_(untyped, offset, size, stride).requires_grad = requires_grad
     return tensor
-
-
-def _check_sparse_tensors(weights_only: bool) -> None:
-    """torch's rebuilding functions leave them in a list, for the loader to check at the end."""
-    if not _torch.unchecked_sparse_tensors:
-        return
-    check = _torch.check_sparse_tensors
-    takes_trust = "weights_only" in inspect.signature(check).parameters
-    check(**({"weights_only": weights_only} if takes_trust else {}))

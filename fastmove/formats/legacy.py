@@ -7,7 +7,7 @@ import pickle
 import pickletools
 import re
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from .._wire.tensors import typed_storage
 from ..errors import CorruptDataError, cut_short, damaged, text_ids
@@ -17,7 +17,6 @@ from . import through_torch
 from .base import Contents, LoadOptions, Reader
 from .keyed import KeyedReader
 from .listing.symbolic import Machine, made_by
-from .listing.tensors import Listing
 from .refusal import PROTOCOL, TRUST
 from .scan import Scan, StorageId, scan
 from .spans import Spans, read_at
@@ -81,7 +80,7 @@ class LegacyReader(KeyedReader):
         # torch judges the pickles around the graph, and whether it takes the format at all.
         hollow = b"".join(self._pickles[:3]) + pickle.dumps(None, 2) + pickle.dumps([], 2)
         through_torch.load(Source(io.BytesIO(hollow), self.name), "cpu", options)
-        self._locate()
+        self.locate()
         return super().contents(options)
 
     def persistent_load(
@@ -107,11 +106,8 @@ class LegacyReader(KeyedReader):
     def span_of(self, key: str) -> int | None:
         return self._numbers.get(key)
 
-    def listing(self) -> Listing:
-        self._locate()
-        return super().listing()
-
-    def _locate(self) -> None:
+    def locate(self) -> None:
+        """Sets `spans`, after checking the count that precedes each storage."""
         order, found = self._order, self._found
         if sorted(order) != sorted(found.keys):
             raise damaged(self.name, "its list of storages and its pickle disagree")
@@ -185,10 +181,3 @@ class TarReader(Reader):
 
     def contents(self, options: LoadOptions) -> Contents:
         return through_torch.placed(self.source, options)
-
-    def listing(self, *_: object) -> NoReturn:
-        raise CorruptDataError(
-            f"{self.name} is a tar. Unpack it, or if torch 0.1 wrote it, load and save it again."
-        )
-
-    verify = listing  # type: ignore[assignment]

@@ -9,7 +9,6 @@ import re
 
 from ..errors import CorruptDataError
 from ..transfer.media import Source
-from .listing.folders import is_promising
 from .listing.symbolic import Machine
 
 # joblib writes an array's bytes after this object, in the middle of the pickle.
@@ -40,9 +39,18 @@ _TEXTS = {
     ".yml": ("YAML", "yaml.safe_load"),
     ".toml": ("TOML", "tomllib.load"),
 }
+# A name that promises a checkpoint. Many other things end in .bin.
+_PROMISING = re.compile(
+    r"\.(pt|pth|ckpt|safetensors|pkl|pickle|(pt|pth|ckpt)\.tar)$"
+    r"|(model|weights|checkpoint|ckpt|optimizer|scheduler|training_args).*\.bin$"
+)
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _SERVER_ERROR = re.compile(rb'\{\s*"(error|errors|detail|message)"|<(!doctype|html|\?xml)', re.I)
 _OLD_PICKLE_STARTS = b"()]}cdlILFNSVXUKMJG"  # before protocol 2
+
+
+def is_promising(path: str) -> bool:
+    return bool(_PROMISING.search(os.path.basename(path).lower()))
 
 
 def not_a_checkpoint(name: str, what: str) -> CorruptDataError:

@@ -11,11 +11,9 @@ from ..errors import CorruptDataError, cut_short, damaged
 from ..transfer.media import Source
 from . import others
 from .base import Contents, LoadOptions, Reader, require_trust
-from .listing.tensors import Lister, Listing
 from .opcodes import read_one_pickle
 from .record.layout import OPENING_BYTES, SIGNATURE, is_record, may_be_record
 from .selection import narrowed
-from .spans import Tally
 from .substitutes import Substitutes
 from .torchzip.layout import LOCAL_MAGIC
 from .unpickler import unpickler_for
@@ -53,24 +51,11 @@ class PickleReader(Reader):
             head = file.seen if isinstance(file, Replay) else self._head
             raise _diagnosed(error, head, self.name) from error.__cause__
 
-    def listing(self) -> Listing:
-        # A record with a damaged signature may still be a well-formed pickle.
-        innocent, file = Exception(), self.source.file
+    def check_head(self) -> None:
+        """A record with a damaged signature may still be a well-formed pickle."""
+        innocent = Exception()
         if (error := _diagnosed(innocent, self._head, self.name)) is not innocent:
             raise error
-        self._lister = Lister(file, self.source.measure() + file.tell() - self.source.position)
-        try:
-            return Listing(self._lister.run(), self._lister.tensors, self._lister.globals)
-        except ValueError as error:
-            raise CorruptDataError(
-                f"{self.name} is damaged or not a pickle: before byte {file.tell():,}, {error}."
-            ) from None
-        finally:  # however an array's bytes read as opcodes
-            if others.JOBLIB_ARRAY in self._lister.globals:
-                raise others.not_a_checkpoint(self.name, others.JOBLIB) from None
-
-    def verify(self, tally: Tally) -> None:
-        self._lister.verify(tally)
 
 
 class Replay:

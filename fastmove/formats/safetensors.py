@@ -10,13 +10,11 @@ import torch
 
 from ..errors import CorruptDataError, cut_short, damaged
 from ..tensors.table import Allocation, Table
-from ..tensors.views import View
+from ..tensors.views import View, checked_shape
 from ..transfer.media import Source
 from .base import Contents, LoadOptions, Reader
-from .listing.symbolic import Node
-from .listing.tensors import Listing, Storage, Tensor, checked_shape
 from .selection import no_key
-from .spans import Spans, Tally
+from .spans import Spans
 
 MAX_HEADER_BYTES = 100_000_000
 DTYPES: dict[str, torch.dtype] = {
@@ -35,7 +33,7 @@ DTYPES: dict[str, torch.dtype] = {
 }
 
 
-class _Entry(NamedTuple):
+class HeaderEntry(NamedTuple):
     start: int
     end: int
     name: str
@@ -43,7 +41,7 @@ class _Entry(NamedTuple):
     shape: tuple[int, ...]
 
     @staticmethod
-    def parse(name: str, fields: Any) -> _Entry:
+    def parse(name: str, fields: Any) -> HeaderEntry:
         (start, end), dtype = fields["data_offsets"], fields["dtype"]
         shape = checked_shape(fields["shape"])
         if [*map(type, (start, end, dtype))] != [int, int, str] or end < start:
@@ -52,7 +50,7 @@ class _Entry(NamedTuple):
             2 if dtype == "F4" else 1
         ):
             raise ValueError(f"the shape of {name} does not fit its {end - start:,} bytes")
-        return _Entry(start, end, name, dtype, shape)
+        return HeaderEntry(start, end, name, dtype, shape)
 
     def torch_shape(self) -> tuple[int, ...] | None:
         """The shape in torch's elements, or None if torch cannot hold the tensor."""
@@ -70,15 +68,6 @@ class _Entry(NamedTuple):
             )
         return View.contiguous(DTYPES[self.dtype], shape)
 
-    def listed(self, storage: Storage) -> Tensor:
-        """A tensor that torch cannot hold keeps the file's own dtype and shape."""
-        if (shape := self.torch_shape()) is not None:
-            dtype = str(DTYPES[self.dtype]).removeprefix("torch.")
-            return Tensor(dtype, shape, storage.size, storage)
-        tensor = Tensor(self.dtype.lower(), self.shape, storage.size, storage)
-        tensor.oddity = f"a tensor of dtype {tensor.dtype} that torch cannot hold"
-        return tensor
-
 
 class SafetensorsReader(Reader):
     format = "safetensors"
@@ -94,7 +83,7 @@ class SafetensorsReader(Reader):
             header = json.loads(bytes(source.read(length)))
             notes = header.pop("__metadata__", None) or {}
             self.metadata = {key: text for key, text in notes.items() if type(text) is str}
-            self._entries = entries = sorted(_Entry.parse(*pair) for pair in header.items())
+            self.entries = entries = sorted(HeaderEntry.parse(*pair) for pair in header.items())
         except (LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError):
             raise damaged(self.name, "its header is malformed") from None
         except ValueError as error:
@@ -113,11 +102,11 @@ class SafetensorsReader(Reader):
         self.spans.alignment = lambda n: DTYPES[entries[n].dtype].itemsize
 
     def contents(self, options: LoadOptions) -> Contents:
-        names = [entry.name for entry in self._entries]
+        names = [entry.name for entry in self.entries]
         if options.select and options.select[0] not in names:
             raise no_key(self.name, options.select, 0, names)
         numbers = [names.index(options.select[0])] if options.select else range(len(names))
-        entries = [self._entries[number] for number in numbers]
+        entries = [self.entries[number] for number in numbers]
         kinds = {(entry.dtype, entry.shape): entry for entry in entries}
         views = {kind: number for number, kind in enumerate(kinds)}
         table = Table(
@@ -137,13 +126,3 @@ class SafetensorsReader(Reader):
 
     def finish(self) -> None:
         self.source.seek(self.source.measure())
-
-    def verify(self, tally: Tally) -> None:
-        self.spans.verify(range(len(self._entries)), tally)
-
-    def listing(self) -> Listing:
-        root = Node()
-        for number, entry in enumerate(self._entries):
-            storage = Storage(entry.end - entry.start, "cpu", (self.spans, number))
-            root.pairs += entry.name, entry.listed(storage)
-        return Listing(root, [], set())

@@ -12,6 +12,7 @@ from ..tensors.views import REQUIRES_GRAD, View
 from ..transfer.engine import scan_pickle
 from . import pure_scan
 
+TEXT_ID = "('storage', "  # protocol 0 has only the repr of a persistent id
 _PREFIXES = {
     "Byte": "uint8",
     "Char": "int8",

@@ -13,10 +13,8 @@ from ..errors import CorruptDataError, damaged
 from ..transfer.media import Source
 from . import steps
 from .base import Contents, LoadOptions, Reader
-from .listing.symbolic import Node
-from .listing.tensors import Listing
 from .selection import no_key
-from .spans import Tally, resumed
+from .spans import resumed
 
 _MAX_INDEX_BYTES = 100_000_000
 
@@ -61,16 +59,16 @@ class ShardedReader(Reader):
             text = f"{self.name} needs a shard that is missing, {file}. Download or copy it"
             raise FileNotFoundError(error.errno, text, error.filename) from None
 
-    def _all(self) -> dict[str, Reader]:
+    def shards(self) -> dict[str, Reader]:
         return {file: self._shard(file) for file in sorted(set(self._files.values()))}
 
     def measure(self) -> int:
-        return sum(reader.measure() for reader in self._all().values())
+        return sum(reader.measure() for reader in self.shards().values())
 
     def contents(self, options: LoadOptions) -> Contents:
         if not options.select:
             # Each shard is a load of its own, which has already converted its dtypes.
-            return Contents(lambda *_: self._joined(self._load_all(options)), ())
+            return Contents(lambda *_: self.joined(self._load_all(options)), ())
         if options.select[0] not in self._files:
             raise no_key(self.name, options.select, 0, self._files)
         reader = self._shard(self._files[options.select[0]])
@@ -78,34 +76,18 @@ class ShardedReader(Reader):
 
     def _load_all(self, options: LoadOptions) -> dict[str, Any]:
         parts, done = {}, 0
-        for file, reader in self._all().items():
+        for file, reader in self.shards().items():
             parts[file] = _load_shard(reader, options, done)
             done += reader.measure()
         return parts
 
-    def _joined(self, parts: dict[str, Any]) -> dict[str, Any]:
+    def joined(self, parts: dict[str, Any]) -> dict[str, Any]:
         """In the index's order. What a shard has beyond the index comes last."""
         for key, file in self._files.items():
             if not isinstance(parts[file], dict) or key not in parts[file]:
                 raise damaged(self.name, f"it says that {key!r} is in {file}, where it is not")
         others = {k: v for part in parts.values() for k, v in part.items() if k not in self._files}
         return {key: parts[file][key] for key, file in self._files.items()} | others
-
-    def listing(self) -> Listing:
-        listings = {file: reader.listing() for file, reader in self._all().items()}
-        pairs = {file: getattr(found.root, "pairs", ()) for file, found in listings.items()}
-        joined = self._joined(
-            {
-                file: {k: v for k, v in zip(row[::2], row[1::2]) if type(k) is str}
-                for file, row in pairs.items()
-            }
-        )
-        root = Node(pairs=[value for pair in joined.items() for value in pair])
-        return Listing(root, [], {name for found in listings.values() for name in found.globals})
-
-    def verify(self, tally: Tally) -> None:
-        for reader in self._all().values():
-            reader.verify(tally)
 
 
 def _load_shard(reader: Reader, options: LoadOptions, done: int) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import inspect
 import types
 from typing import Any
 
@@ -25,8 +27,7 @@ _torch_load = torch.serialization.load  # `torch.load` itself may have been set 
 
 def skips_data() -> bool:
     """Whether the caller is in one of torch's modes in which a load reads no data."""
-    is_fake = _torch.active_fake_mode and _torch.active_fake_mode()
-    return bool(is_fake or getattr(_torch.serialization_state, "skip_data", False))
+    return bool(_torch.active_fake_mode() or _torch.serialization_state.skip_data)
 
 
 def load(source: Source, where: Any, options: LoadOptions) -> Any:
@@ -73,8 +74,6 @@ def check_limits(graph: bytes, source: Source, options: LoadOptions) -> None:
         storage = torch.UntypedStorage(min(saved.size, source.measure()))
         return storages.setdefault(saved.key, typed_storage(storage, saved.dtype))
 
-    unchecked = _torch.unchecked_sparse_tensors
-    count = len(unchecked)
     options = dataclasses.replace(options, keywords={})
     try:
         unpickler = unpickler_for(graph, options, None, unfilled, source, encoding="utf-8")
@@ -84,4 +83,13 @@ def check_limits(graph: bytes, source: Source, options: LoadOptions) -> None:
     except Exception:
         pass  # torch is about to report it
     finally:
-        del unchecked[count:]
+        with contextlib.suppress(Exception):  # only to empty torch's list
+            check_sparse_tensors(graph, True)
+
+
+def check_sparse_tensors(graph: bytes, weights_only: bool) -> None:
+    """torch's rebuilding functions leave them in a list, for the loader to check at the end."""
+    if b"sparse" in graph:
+        check = _torch.check_sparse_tensors
+        takes_trust = "weights_only" in inspect.signature(check).parameters
+        check(**({"weights_only": weights_only} if takes_trust else {}))

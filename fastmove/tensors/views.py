@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 import pickle
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ REQUIRES_GRAD = 1
 CONJUGATE = 2
 NEGATIVE = 4
 PARAMETER = 8
+
+MAX_DIMENSIONS = 256
 
 
 class View(NamedTuple):
@@ -70,3 +73,15 @@ def dtype_named(name: str) -> torch.dtype:
             f"torch {torch.__version__} has no dtype {name!r}. Upgrade torch."
         )
     return dtype
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    """For one that comes from a file."""
+    if not (
+        isinstance(shape, (tuple, list))
+        and len(shape) <= MAX_DIMENSIONS
+        and all(type(n) is int and 0 <= n < 1 << 63 for n in shape)
+        and math.prod(shape) < 1 << 63
+    ):
+        raise ValueError("a tensor has an impossible shape")
+    return tuple(shape)

@@ -8,11 +8,8 @@ import re
 import zipfile
 from collections.abc import Iterator
 
-# A name that promises a checkpoint. Many other things end in .bin.
-_PROMISING = re.compile(
-    r"\.(pt|pth|ckpt|safetensors|pkl|pickle|(pt|pth|ckpt)\.tar)$"
-    r"|(model|weights|checkpoint|ckpt|optimizer|scheduler|training_args).*\.bin$"
-)
+from ..others import is_promising
+
 # These start like checkpoints, but have formats of their own.
 _LOOKALIKES = (".distcp", ".joblib", ".pt2")
 _CHECKPOINT_START = re.compile(
@@ -45,10 +42,6 @@ def files_in(folder: str) -> Iterator[str]:
 
 def is_index(path: str) -> bool:
     return path.endswith((".safetensors.index.json", ".bin.index.json"))
-
-
-def is_promising(path: str) -> bool:
-    return bool(_PROMISING.search(os.path.basename(path).lower()))
 
 
 def is_checkpoint(path: str) -> bool:

@@ -7,18 +7,26 @@ import math
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import torch
 
 from ...errors import text_ids
-from ...tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View, dtype_named
+from ...tensors.views import (
+    CONJUGATE,
+    MAX_DIMENSIONS,
+    NEGATIVE,
+    PARAMETER,
+    REQUIRES_GRAD,
+    View,
+    checked_shape,
+    dtype_named,
+)
 from ...transfer.checksum import crc32
-from ..scan import StorageId, storage_dtype
+from ..scan import TEXT_ID, StorageId, storage_dtype
 from ..spans import Spans, Tally
 from .symbolic import OUT_OF_BAND, Blob, Global, Latin, Machine, Node, made_by
 
-_MAX_DIMENSIONS = 256
 _FREE_ITEMS = (
     1 << 22
 )  # that calls may copy, such as dimensions, and one more for each byte of the pickle
@@ -27,7 +35,6 @@ _STOCK_HEAD_BYTES = 1024
 _PACKED = (torch.quint4x2, torch.quint2x4)  # several elements in a byte
 _WIRE = "fastmove._wire."
 _PARAMETER = "torch.nn.parameter.Parameter"
-TEXT_ID = "('storage', "  # protocol 0 has only the repr of a persistent id
 # Up to torch 0.3 a pickled storage was a call of its class with a list of its elements.
 _LISTED_STORAGES = {
     f"{package}.{kind}Storage": (device, code)
@@ -99,28 +106,11 @@ class Inline:
             raise ValueError(f"a storage of {found:,} bytes does not match its checksum")
 
 
-class Listing(NamedTuple):
-    root: Any
-    tensors: list[Tensor]  # also those that no key path leads to
-    globals: set[str]  # the classes and functions that it names
-
-
-def checked_shape(shape: Any) -> tuple[int, ...]:
-    if not (
-        type(shape) in (tuple, list, Size)
-        and len(shape) <= _MAX_DIMENSIONS
-        and all(type(n) is int and 0 <= n < 1 << 63 for n in shape)
-        and math.prod(shape) < 1 << 63
-    ):
-        raise ValueError("a tensor has an impossible shape")
-    return tuple(shape)
-
-
 def viewing(
     storage: Storage | None, dtype: Any, shape: Any, stride: Any, offset: Any, flags: Any = 0
 ) -> Tensor:
     """Without a storage, the tensor is on the meta device."""
-    if not isinstance(dtype, str) or len(stride) > _MAX_DIMENSIONS:
+    if not isinstance(dtype, str) or len(stride) > MAX_DIMENSIONS:
         raise ValueError("a tensor has an impossible dtype or stride")
     name = dtype.removeprefix("torch.")
     view = View.decode(name, checked_shape(shape), stride, offset, flags)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...tensors.views import checked_shape
 from .symbolic import Blob, Global, Latin, Node
-from .tensors import checked_shape
 
 UNKNOWN = object()
 

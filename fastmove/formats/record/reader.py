@@ -6,7 +6,6 @@ import bisect
 import dataclasses
 import functools
 import importlib
-import io
 import itertools
 import pickle
 import struct
@@ -22,10 +21,9 @@ from ...transfer.media import MemorySource, Source
 from .. import steps
 from ..base import Contents, LoadOptions, Reader, require_trust
 from ..foreign import Foreign, is_plainly_native
-from ..listing.tensors import Lister, Listing, Storage, viewing
 from ..outline import Outline
 from ..selection import narrowed
-from ..spans import Spans, Tally
+from ..spans import Spans
 from ..unpickler import unpickler_for
 from .layout import BODY_START, SIGNATURE, Header, Index, lay_out
 
@@ -206,29 +204,11 @@ class RecordReader(Reader):
         unpickler = unpickler_for(graph, options, foreign.find_class, buffers=own_buffers)
         return foreign.finished(unpickler.load())
 
-    def listing(self) -> Listing:
-        """Leaves the source after the record."""
-        start, table = self.source.position, self.index.table
+    def skip_data(self) -> Spans:
+        """Says where the storages lie, and leaves the source after the record."""
+        start = self.source.position
         self.source.seek(start + self.header.data_bytes)
-        crcs = self.read_trailer()
-        offsets = [start + offset for offset in self._offsets]
+        crcs, offsets = self.read_trailer() or (), [start + offset for offset in self._offsets]
         origin = getattr(self.source, "origin", 0)
         where = f" of the record at byte {origin:,}" if origin else ""
-        self.spans = Spans(
-            self.source, offsets, self._sizes, lambda n: f"storage {n}{where}", crcs or ()
-        )
-        self._lister = lister = Lister(io.BytesIO(self.graph), len(self.graph))
-        lister.storages = list(map(Storage, table.sizes, table.locations))
-        for number, stored in enumerate(lister.storages):
-            if stored.size == self._sizes[number]:  # not so if it is meta or out of band
-                stored.span = self.spans, number
-        for storage, view in zip(table.tensor_storages, table.tensor_views):
-            fields = table.views[view].encode()
-            lister.tensors.append(viewing(lister.storages[storage], *fields))
-        return Listing(lister.run(), lister.tensors, lister.globals)
-
-    def verify(self, tally: Tally) -> None:
-        tally.checked += bool(self.header.checksummed)  # the graph
-        tally.unchecked += (not self.header.checksummed) + len(self.index.outside)
-        self.spans.verify(range(self.header.storages), tally)
-        self._lister.verify(tally)
+        return Spans(self.source, offsets, self._sizes, lambda n: f"storage {n}{where}", crcs)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 import sys
 from typing import Any
 
@@ -17,7 +15,6 @@ from .. import through_torch
 from ..base import Contents, LoadOptions, OldDtypes
 from ..keyed import KeyedReader
 from ..limits import check_opcodes
-from ..listing.tensors import Lister, Listing
 from ..spans import Tally
 from .members import Members
 
@@ -35,20 +32,20 @@ class ZipReader(KeyedReader):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         members = Members(source)
-        self._numbers, self.spans = members.numbers, members.spans
-        self._is_script = "constants.pkl" in self._numbers
-        if self._is_script:
+        self.numbers, self.spans = members.numbers, members.spans
+        self.is_script = "constants.pkl" in self.numbers
+        if self.is_script:
             self.format = "torchscript"
 
     def contents(self, options: LoadOptions) -> Contents:
-        if self._is_script:
+        if self.is_script:
             fallback = None if torch.cuda.is_available() else "cpu"
             contents = through_torch.whole(
                 self.source, options.placement.where or fallback, options
             )
             return contents._replace(is_all_new=True)
         self.read_graph(options.checksum)
-        for_torch, swapped = through_torch.skips_data(), self._needs_byte_swap()
+        for_torch, swapped = through_torch.skips_data(), self.needs_byte_swap()
         if not (for_torch or swapped):
             contents = super().contents(options)
             routes = map(options.placement.route, set(contents.table.locations))
@@ -58,7 +55,7 @@ class ZipReader(KeyedReader):
         if for_torch:
             return through_torch.whole(self.source, options.placement.where, options)
         if options.checksum:
-            self.verify(Tally())
+            self.spans.verify(range(len(self.spans.sizes)), Tally())
         return through_torch.placed(self.source, options, self.graph)
 
     def _with_offsets(self, contents: Contents) -> Contents:
@@ -74,34 +71,14 @@ class ZipReader(KeyedReader):
         return contents._replace(build=build)
 
     def span_of(self, key: str) -> int | None:
-        return self._numbers.get("data/" + key)
-
-    def listing(self) -> Listing:
-        self.read_graph(True)
-        listing = super().listing()
-        if self._is_script:
-            graph = self._member("constants.pkl", True)
-            lister = Lister(io.BytesIO(graph), len(graph))
-            constants = lister.run()
-            for key, storage in lister.keyed.items():
-                number = self._numbers.get(f"constants/{key}", self.span_of(key))
-                if number is None or self.spans.sizes[number] != storage.size:
-                    raise ValueError(f"record constants/{key} is missing or has the wrong size")
-                storage.span = self.spans, number
-            # A root that is no module leaves them unnamed.
-            with contextlib.suppress(AttributeError):
-                listing.root.pairs += "CONSTANTS", constants
-            listing.tensors.extend(lister.tensors)
-        for tensor in listing.tensors if self._needs_byte_swap() else ():
-            tensor.storage.is_swapped = True
-        return listing
+        return self.numbers.get("data/" + key)
 
     def read_graph(self, checksum: bool) -> None:
         """Reads `data.pkl`, after the checks that torch makes of the other small members."""
-        names = sorted(self._numbers.keys() & {"data.pkl", *_SMALL}, key=self._numbers.__getitem__)
-        self._small = {name: self._member(name, checksum) for name in names}  # in one pass
+        names = sorted(self.numbers.keys() & {"data.pkl", *_SMALL}, key=self.numbers.__getitem__)
+        self._small = {name: self.member(name, checksum) for name in names}  # in one pass
         version = self._small.get(".data/version") or self._small.get("version")
-        if "data.pkl" not in self._numbers or version is None:
+        if "data.pkl" not in self.numbers or version is None:
             raise CorruptDataError(
                 f"{self.name} is a zip but not a torch checkpoint: it lacks data.pkl or version."
             )
@@ -117,15 +94,15 @@ class ZipReader(KeyedReader):
                 raise damaged(self.name, f"record {name} is not text")
         self.graph = self._small.pop("data.pkl")
 
-    def _member(self, name: str, checksum: bool) -> bytes:
-        number = self._numbers[name]
+    def member(self, name: str, checksum: bool) -> bytes:
+        number = self.numbers[name]
         if name in _SMALL and not 0 < self.spans.sizes[number] <= 64:
             raise damaged(self.name, f"record {name} has {self.spans.sizes[number]:,} bytes")
         data = self.spans.contents(number, checksum)
         check_opcodes(data, self.source.measure(), self.name)
         return data
 
-    def _needs_byte_swap(self) -> bool:
+    def needs_byte_swap(self) -> bool:
         order = self._small.get("byteorder")
         if order is None:
             default = torch.serialization.get_default_load_endianness()
