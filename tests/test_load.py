@@ -276,7 +276,7 @@ def test_limits(load, monkeypatch):
     at = data.rindex(b"PK\6\6") + 24
     with pytest.raises(CorruptDataError, match="limits are"):
         load(data[:at] + struct.pack("<QQ", 1 << 40, 1 << 40) + data[at + 16 :])
-    monkeypatch.setattr(members, "FREE_EXPANSION_BYTES", 0)
+    monkeypatch.setattr(members, "UNPACKED_BYTES", limits.UNPACKED_BYTES._replace(free=0))
     with pytest.raises(CorruptDataError, match="would unpack"):
         load(ZIPS["deflated"](torch.zeros(1 << 20)))
 

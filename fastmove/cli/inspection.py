@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from ..formats.limits import BYTES_PER_BYTE, FREE_BYTES
+from ..formats.limits import MEMORY
 from ..formats.listing.names import select
 from ..formats.listing.summary import Summary
 from ..survey import surveying
@@ -19,7 +19,7 @@ _PARAMETER_INDEX = re.compile(r"(?<![^.])(state|params)\.#?\d+(?![^.])")
 def report(path: str, keys: Sequence[str]) -> Report:
     with surveying(path) as survey:
         unnamed = () if keys else (t for found in survey.listings for t in found.tensors)
-        room = FREE_BYTES + BYTES_PER_BYTE * survey.size
+        room = MEMORY.limit(survey.size)
         return {
             "format": survey.format,
             "file_bytes": survey.size,

@@ -20,7 +20,7 @@ import torch
 from ..files.names import is_url, path_of, shown
 from ..files.saving import Target
 from ..formats.casts import overflow_message
-from ..formats.limits import BYTES_PER_BYTE, FREE_BYTES
+from ..formats.limits import MEMORY
 from ..formats.listing.names import select, walk
 from ..formats.listing.tensors import Storage, Tensor
 from ..survey import Survey, surveying
@@ -64,7 +64,7 @@ def convert(
                 "it is TorchScript, in which only the code tells parameters from attributes. "
                 "Open it with torch.jit.load, and save its state_dict()."
             )
-        room = FREE_BYTES + BYTES_PER_BYTE * survey.size
+        room = MEMORY.limit(survey.size)
         omissions, metadata = Omissions(room), {} if keys else survey.metadata()
         selected, builder = select(survey.root, keys), TreeBuilder(omissions, dtype)
         tree = builder.build(selected)

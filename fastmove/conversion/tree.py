@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..formats.limits import Budget
 from ..formats.listing.names import MEMBER_TABLES, joined, label, walk
 from ..formats.listing.symbolic import Node
 from ..formats.listing.tensors import Size, Storage, Tensor
@@ -32,15 +33,12 @@ class Omissions:
 
     def __init__(self, room_bytes: int) -> None:
         self.left_out: list[tuple[str, str]] = []
-        self._room = room_bytes
+        refusal = "it has far more names than its size can account for. Pick a part with --select."
+        self._budget = Budget(room_bytes, lambda: ConversionError(refusal))
 
     def spend(self, name: str = "", entries: int = 1) -> None:
         """What is shared gets a name for each path to it, and paths can double at each level."""
-        self._room -= entries * _ENTRY_BYTES + len(name)
-        if self._room < 0:
-            raise ConversionError(
-                "it has far more names than its size can account for. Pick a part with --select."
-            )
+        self._budget.spend(entries * _ENTRY_BYTES + len(name))
 
     def leave(self, name: str, what: str) -> None:
         self.spend(name + what)

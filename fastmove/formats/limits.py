@@ -29,9 +29,10 @@ class Allowance(NamedTuple):
         return self.free + self.per_byte * file_bytes
 
 
-FREE_BYTES, BYTES_PER_BYTE = 128 << 20, 100
-MEMORY = Allowance(FREE_BYTES, BYTES_PER_BYTE)  # bytes for a pickle's calls, or for its listing
+MEMORY = Allowance(128 << 20, 100)  # bytes for a pickle's calls, or for its listing
 UNPACKED_OPCODES = Allowance(1 << 20, 16)  # in a compressed pickle
+UNPACKED_BYTES = Allowance(256 << 20, 100)  # of a compressed file
+COPIED_ITEMS = Allowance(1 << 22, 1)  # such as dimensions, by the calls that a listing follows
 
 
 class Budget:

@@ -19,6 +19,7 @@ from torch.nn.utils import parametrizations
 
 import fastmove
 from fastmove.cli import main
+from fastmove.formats.limits import MEMORY
 from fastmove.transfer import boxes
 
 from ..rules.test_tensors import Wrapper
@@ -347,7 +348,7 @@ ONE = torch.ones(1)
 )
 def test_refusals(obj, line, code, words, run, put, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fastmove.conversion.FREE_BYTES", 1 << 20)
+    monkeypatch.setattr("fastmove.conversion.MEMORY", MEMORY._replace(free=1 << 20))
     found, report = run("convert", put(pickle.dumps(obj)), *line.split())
     assert found == code and words in report["error"]
     assert os.listdir() == ["file"]

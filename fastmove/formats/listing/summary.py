@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...tensors.compact import compacted_size
+from ..limits import Budget
 from .names import Place, named
 from .tensors import Storage, Tensor
 from .values import UNKNOWN, Array, array, atom
@@ -20,7 +21,8 @@ _MAX_VALUES = 1000  # at each depth, so that an optimizer's do not crowd out the
 
 class Summary:
     def __init__(self, root: Any, unnamed: Iterable[Tensor], room_bytes: int) -> None:
-        self._room = room_bytes
+        refusal = "it lists far more tensors than its size can account for"
+        self._budget = Budget(room_bytes, lambda: ValueError(refusal))
         self._tensors: list[dict[str, Any]] = []
         self._arrays: list[dict[str, Any]] = []
         self._values: list[dict[str, Any]] = []
@@ -40,9 +42,7 @@ class Summary:
                 self._add_value(place, value)
 
     def _spend(self, characters: int) -> None:
-        self._room -= _ROW_BYTES + 16 * characters
-        if self._room < 0:
-            raise ValueError("it lists far more tensors than its size can account for")
+        self._budget.spend(_ROW_BYTES + 16 * characters)
 
     def _add_tensor(self, place: Place, tensor: Tensor) -> None:
         storage = tensor.storage

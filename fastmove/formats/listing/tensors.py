@@ -23,13 +23,11 @@ from ...tensors.views import (
     dtype_named,
 )
 from ...transfer.checksum import crc32
+from ..limits import COPIED_ITEMS, Budget
 from ..scan import TEXT_ID, StorageId, storage_dtype
 from ..spans import Spans, Tally
 from .symbolic import OUT_OF_BAND, Blob, Global, Latin, Machine, Node, made_by
 
-_FREE_ITEMS = (
-    1 << 22
-)  # that calls may copy, such as dimensions, and one more for each byte of the pickle
 _MAX_WRAPPERS = 4
 _STOCK_HEAD_BYTES = 1024
 _PACKED = (torch.quint4x2, torch.quint2x4)  # several elements in a byte
@@ -140,7 +138,10 @@ class Lister(Machine):
         self.keyed: dict[str, Storage] = {}
         self.inline: list[Inline] = []
         self.out_of_band = 0
-        self._items = 0
+        self._copies = Budget(
+            COPIED_ITEMS.limit(end),
+            lambda: ValueError("it describes far more tensors than its size can account for"),
+        )
         self._claimed: dict[int, Tensor] = {}  # by the offset of their bytes
 
     def persistent(self, identifier: Any) -> Any:
@@ -229,9 +230,7 @@ class Lister(Machine):
 
     def _copied(self, items: Any) -> Any:
         """Counts what a call copies, since the memo can give it the same argument many times."""
-        self._items += len(items)
-        if self._items > _FREE_ITEMS + self.end:
-            raise ValueError("it describes far more tensors than its size can account for")
+        self._copies.spend(len(items))
         return items
 
     def discard(self, value: Any) -> None:

@@ -9,15 +9,13 @@ from operator import itemgetter
 
 from ...errors import CorruptDataError, cut_short, damaged
 from ...transfer.media import Source
+from ..limits import UNPACKED_BYTES
 from ..spans import read_at
 from . import layout
 from .layout import CENTRAL, CENTRAL_MAGIC, END, END_64, LOCAL, LOCATOR, MAX_32
 from .spans import MemberSpans
 
 MAX_DIRECTORY_BYTES = 1 << 30
-# A compressed file may unpack to this many bytes, plus this multiple of its own size.
-FREE_EXPANSION_BYTES = 256 << 20
-MAX_EXPANSION = 100
 
 _STORED, _DEFLATED = 0, 8
 _NEAR_BYTES = 2048
@@ -59,9 +57,9 @@ class Members:
         self.numbers = dict(zip(self.names, range(count)))
         if len(self.numbers) != count:
             raise damaged(self.name, "two of its records have the same name")
-        if any(methods) and sum(sizes) > FREE_EXPANSION_BYTES + MAX_EXPANSION * self._size:
+        if any(methods) and sum(sizes) > UNPACKED_BYTES.limit(self._size):
             raise CorruptDataError(
-                f"{self.name} would unpack to {sum(sizes):,} bytes, over {MAX_EXPANSION} "
+                f"{self.name} would unpack to {sum(sizes):,} bytes, over {UNPACKED_BYTES.per_byte} "
                 "times its size. If you trust it, zip it again without compression."
             )
         labels = self.names  # not through `self`: a cycle would keep the file's bytes alive
