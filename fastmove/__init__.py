@@ -1,5 +1,7 @@
 """Fast, portable pickling of PyTorch objects."""
 
+from typing import TYPE_CHECKING, Any
+
 from . import _moved, pickle  # noqa: F401
 from ._wire.marks import transient
 from .checkpoint import save
@@ -8,10 +10,12 @@ from .loading import load, load_into
 from .module import Module, Relocatable, portable
 from .patching import patch_torch
 from .rules.schedulers import rebind
-from .runs import Checkpoints
 from .snapshots import Snapshot, save_async, snapshot
 from .tensors.placement import map_location
 from .transfer.engine import empty_cache
+
+if TYPE_CHECKING:
+    from .runs import Checkpoints
 
 __version__ = "0.2.0"
 
@@ -35,3 +39,16 @@ __all__ = [
     "snapshot",
     "transient",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`Checkpoints` is a tool of its own, and is imported on first use."""
+    if name != "Checkpoints":
+        raise AttributeError(f"module 'fastmove' has no attribute {name!r}")
+    from .runs import Checkpoints
+
+    return Checkpoints
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from .formats.base import LoadOptions
 from .formats.record import reader
 from .tensors.placement import placement_for
+from .unpickling.contents import LoadOptions
 
 
 def unpack(header: bytes, body: bytes, *buffers: Any) -> Any:

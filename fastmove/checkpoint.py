@@ -14,12 +14,12 @@ from .files.names import is_url, path_of
 from .files.progress import ProgressArgument, reporting
 from .files.saving import StorageOptions, Target
 from .formats.safetensors_writer import SafetensorsFile
-from .formats.torchzip.compact import splitter_for
+from .formats.torchzip.splitters import splitter_for
 from .formats.torchzip.writer import Archive, checked_alignment
 from .loading import load as load  # stored pickles name it here
 from .pickling.graph import Graph
 from .pickling.pickler import chosen_module
-from .transfer import steady
+from .transfer import hold_storages
 from .transfer.engine import Pieces
 from .transfer.media import Sink
 
@@ -52,7 +52,7 @@ def save(
     module = chosen_module(pickle_module)
     writer = Writer(f, checksum, progress, fsync, storage_options, not _disable_byteorder_record)
     background.queue.wait_for(path_of(f))
-    by_torch = getattr(_torch.serialization_state, "skip_data", False)
+    by_torch = _torch.serialization_state.skip_data
     by_torch = by_torch or not _use_new_zipfile_serialization
     if by_torch and compact:
         raise ValueError(
@@ -74,7 +74,7 @@ def save(
             return
         splitter = splitter_for(pickle_protocol, module, compact)
         graph = splitter.graph(obj)
-        steady.holding(splitter.storages, lambda: writer.write(graph, splitter.pieces()))
+        hold_storages.holding(splitter.storages, lambda: writer.write(graph, splitter.pieces()))
     except BaseException:
         writer.target.give_up()
         raise
@@ -116,4 +116,4 @@ class Writer:
             reporting(self._progress, contents.size, "saving") as report,
         ):
             sink = Sink(file, self.target.will_sync())
-            steady.holding(contents.storages, lambda: contents.write(sink, report))
+            hold_storages.holding(contents.storages, lambda: contents.write(sink, report))

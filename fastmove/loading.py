@@ -15,17 +15,17 @@ from .files.names import is_url, path_of
 from .files.progress import ProgressArgument, reporting
 from .files.reading import opened
 from .files.saving import StorageOptions
-from .formats import steps
-from .formats.base import LoadOptions, Reader
-from .formats.deferred import Deferred
-from .formats.dtypes import checked_dtype
 from .formats.pickles import PickleReader
-from .formats.selection import path_for
+from .formats.reader import Reader
 from .formats.sniff import reader_for
-from .formats.unpickler import check_keywords
 from .into import Filling, Keys, fill
 from .pickling.pickler import unpickling_module
 from .tensors.placement import MapLocation, placement_for
+from .unpickling.contents import LoadOptions
+from .unpickling.deferred import Deferred
+from .unpickling.dtypes import checked_dtype
+from .unpickling.selection import path_for
+from .unpickling.unpickler import check_keywords
 
 
 def load(
@@ -67,7 +67,7 @@ def load(
         options.mmap = bool(
             is_path and reader.can_map and (config.load.mmap if mmap is None else mmap)
         )
-        return steps.load(reader, options)
+        return reader.load(options)
 
 
 def load_into(
@@ -107,7 +107,7 @@ def filling_from(
     """The first half of `load_into`, for a caller that has to see the saved state."""
     options = LoadOptions(placement_for(), _is_restricted(weights_only, None), deferred=Deferred())
     with _reading(f, options, False, storage_options) as reader:
-        yield Filling(steps.load(reader, options), reader.name, options, atomic=True)
+        yield Filling(reader.load(options), reader.name, options, atomic=True)
 
 
 @contextlib.contextmanager

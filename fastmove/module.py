@@ -10,9 +10,9 @@ import torch
 
 from . import _record
 from ._wire.objects import same
-from .formats.inline.callers import Kind, anchor_of, identify, identify_beyond_wrappers
-from .formats.inline.scope import Scope, scope_at
 from .formats.record.writer import dumps
+from .mixin.callers import Kind, anchor_of, identify, identify_beyond_wrappers
+from .mixin.scope import Scope, scope_at
 from .rules.context import Root
 
 

@@ -19,10 +19,10 @@ from .errors import CorruptDataError
 from .files import background
 from .files.names import identity_of, is_url, path_of
 from .formats.torchzip.layout import LOCAL_MAGIC
-from .formats.torchzip.stock import LeftToTorch, StockSplitter
+from .formats.torchzip.splitters import LeftToTorch, StockSplitter
 from .loading import load
 from .tensors.placement import MapLocation, Placement
-from .transfer import steady
+from .transfer import hold_storages
 
 Function = Callable[..., Any]
 
@@ -112,7 +112,7 @@ def _save(
         and getattr(pickle_module, "__name__", "") in _PICKLERS
         and pickle_protocol in range(2, pickle.HIGHEST_PROTOCOL + 1)
     )
-    if getattr(_torch.serialization_state, "skip_data", False) or not (
+    if _torch.serialization_state.skip_data or not (
         is_ours and hasattr(f, "write") if path is None else _can_be_replaced(path)
     ):
         raise LeftToTorch
@@ -123,7 +123,7 @@ def _save(
                 splitter = StockSplitter(pickle_protocol, pickle_module)
                 graph = splitter.graph(obj)
                 storages, pieces = splitter.storages, splitter.pieces
-                return steady.holding(storages, lambda: writer.write(graph, pieces()))
+                return hold_storages.holding(storages, lambda: writer.write(graph, pieces()))
         with writer.target.opened() as file:  # torch writes, and the old file is as safe as ever
             layout = _use_new_zipfile_serialization, _disable_byteorder_record
             return theirs(obj, file, pickle_module, pickle_protocol, *layout)

@@ -17,16 +17,16 @@ from . import _record, _torch
 from ._wire import objects, session
 from .errors import CorruptDataError
 from .files.saving import giving_up
-from .formats import sniff, steps
-from .formats.base import LoadOptions
-from .formats.inline.context import Handles, InlineContext, Ledger
-from .formats.inline.dump import dump_inline
+from .formats import sniff
 from .formats.record import reader, writer
-from .formats.substitutes import Substitutes
+from .mixin.context import Handles, InlineContext, Ledger
+from .mixin.dump import dump_inline
 from .pickling.pickler import chosen_module, persistent_id_of, subclass
 from .rules.context import Call
 from .tensors.placement import MapLocation, placement_for
 from .transfer.media import Sink
+from .unpickling.contents import LoadOptions
+from .unpickling.substitutes import Substitutes
 
 if not TYPE_CHECKING:  # the constants and exceptions; the rest is redefined below
     from pickle import *  # noqa: F403
@@ -137,7 +137,7 @@ def loads(
     """
     keywords = {"fix_imports": fix_imports, "encoding": encoding, "errors": errors}
     options = LoadOptions(placement_for(map_location), keywords=keywords, buffers=buffers)
-    return steps.load(sniff.pickle_in(data), options)
+    return sniff.pickle_in(data).load(options)
 
 
 def load(
@@ -152,7 +152,7 @@ def load(
     """Like `pickle.load`. It consumes exactly one pickle from a file, a pipe or a socket."""
     keywords = {"fix_imports": fix_imports, "encoding": encoding, "errors": errors}
     options = LoadOptions(placement_for(map_location), keywords=keywords, buffers=buffers)
-    return steps.load(sniff.next_pickle(file), options)
+    return sniff.next_pickle(file).load(options)
 
 
 class Pickler(_stock.Pickler):

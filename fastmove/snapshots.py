@@ -13,17 +13,16 @@ from .files import background
 from .files.names import identity_of, is_url, path_of
 from .files.progress import ProgressArgument
 from .files.saving import StorageOptions
-from .formats import steps
-from .formats.base import LoadOptions
 from .formats.safetensors_writer import SafetensorsFile
 from .formats.snapshot import SnapshotReader
-from .formats.torchzip.compact import splitter_for
+from .formats.torchzip.splitters import splitter_for
 from .into import Keys, fill
 from .overlap import Optimizers, Overlap
 from .pickling.graph import Graph
 from .pickling.pickler import chosen_module, unpickling_module
 from .tensors.placement import MapLocation, placement_for
 from .transfer.hostcopy import HostCopy
+from .unpickling.contents import LoadOptions
 
 
 class Snapshot:
@@ -64,7 +63,7 @@ class Snapshot:
         snapshot's own memory, keep it alive, and change the snapshot if they are changed."""
         module = unpickling_module(self._module)
         options = LoadOptions(placement_for(map_location), pickle_module=module, mmap=share)
-        return steps.load(self._reader(), options)
+        return self._reader().load(options)
 
     def _skeleton(self) -> bytes:
         assert self._held
@@ -75,7 +74,7 @@ class Snapshot:
         is forked meanwhile gets no copy of pinned memory, and so must never see the result."""
         graph, copy = self._complete()
         reader = SnapshotReader(graph.joined(), copy, with_children=False)
-        return steps.load(reader, LoadOptions(placement_for("cpu"), mmap=True))
+        return reader.load(LoadOptions(placement_for("cpu"), mmap=True))
 
     def restore_into(self, target: Any, *, strict: bool = True) -> Keys:
         """`fastmove.load_into`, from a snapshot of state dicts."""

@@ -14,8 +14,8 @@ import torch
 
 import fastmove
 from fastmove import CorruptDataError, _torch
-from fastmove.formats import limits
 from fastmove.formats.torchzip import members
+from fastmove.unpickling import limits
 
 from .support import LEGACY_NEEDS_TRUST, Net, assert_same, mixed, quiet, shares
 

@@ -286,7 +286,7 @@ def test_a_simple_graph_is_not_cut(monkeypatch, wrap):
     base = torch.arange(6.0)
     items = [torch.nn.Parameter(base), base[2:], torch.device("cpu"), torch.Size([2])]
     torch.save({"other": torch.ones(99), "part": {"items": wrap(items)}}, file := io.BytesIO())
-    monkeypatch.setattr("fastmove.formats.keyed.narrowed", None)
+    monkeypatch.setattr("fastmove.formats.keyed.cut_to_selection", None)
     found = list(fastmove.load(io.BytesIO(file.getvalue()), select="part")["items"])
     assert_same(found, items)
     assert shares(found[0], found[1])

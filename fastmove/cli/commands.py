@@ -15,9 +15,9 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..conversion import ConversionError, dtype_for, format_for
 from ..files.names import shown
-from ..formats.listing import folders
-from ..formats.listing.names import MissingKeyError
-from ..survey import files_below
+from ..listing import folders
+from ..listing.key_paths import MissingKeyError
+from ..listing.survey import files_below
 from . import converting, doctor, inspection, verification
 from .text import Report, counted, show
 

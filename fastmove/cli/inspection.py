@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from ..formats.limits import MEMORY
-from ..formats.listing.names import select
-from ..formats.listing.summary import Summary
-from ..survey import surveying
+from ..listing.key_paths import select
+from ..listing.summary import Summary
+from ..listing.survey import surveying
+from ..unpickling.limits import MEMORY
 from .text import Report, counted, size, table
 
 _MAX_ROWS = 40  # of each table but that of the tensors

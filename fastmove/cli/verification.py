@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..survey import surveying
+from ..listing.survey import surveying
 from .text import Report, counted
 
 

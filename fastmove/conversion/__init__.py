@@ -19,12 +19,12 @@ import torch
 
 from ..files.names import is_url, path_of, shown
 from ..files.saving import Target
-from ..formats.casts import overflow_message
-from ..formats.limits import MEMORY
-from ..formats.listing.names import select, walk
-from ..formats.listing.tensors import Storage, Tensor
-from ..survey import Survey, surveying
+from ..listing.key_paths import select, walk
+from ..listing.lister import Storage, Tensor
+from ..listing.survey import Survey, surveying
 from ..transfer.media import Sink, open_source
+from ..unpickling.casts import overflow_message
+from ..unpickling.limits import MEMORY
 from .plans import SafetensorsPlan, ZipPlan
 from .tree import ConversionError, Leaf, Omissions, TreeBuilder, can_convert
 

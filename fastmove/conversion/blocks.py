@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..formats import casts
-from ..formats.listing.symbolic import Blob
-from ..formats.listing.tensors import Storage
 from ..formats.safetensors_writer import resolve_signs
-from ..formats.spans import Spans
+from ..listing.lister import Storage
 from ..transfer import boxes
+from ..transfer.spans import Spans
+from ..unpickling import casts
+from ..unpickling.symbols import Blob
 
 Chunk = bytes | memoryview  # valid until the next is asked for
 

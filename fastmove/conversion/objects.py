@@ -9,10 +9,10 @@ from typing import Any
 from torch.nn import Module
 
 from .. import _torch
-from ..formats.listing.names import MEMBER_TABLES
-from ..formats.listing.symbolic import Global, Node, Set
-from ..formats.listing.values import array, maker_of
+from ..listing.key_paths import MEMBER_TABLES
+from ..listing.values import array, maker_of
 from ..rules.objects import overrides
+from ..unpickling.symbols import Global, Node, Set
 
 _DICTS = ("builtins.dict", "collections.OrderedDict")
 _SETTERS = [f"fastmove._wire.objects.{name}" for name in ("set_state", "set_attributes", "run")]

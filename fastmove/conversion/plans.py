@@ -10,10 +10,10 @@ import torch
 
 from .. import _torch
 from ..formats import safetensors_writer
-from ..formats.listing.names import label
-from ..formats.listing.tensors import Storage
-from ..formats.torchzip.split import CLASSES, identifier
+from ..formats.torchzip.splitters import CLASSES, identifier
 from ..formats.torchzip.writer import Archive
+from ..listing.key_paths import label
+from ..listing.lister import Storage
 from ..pickling.graph import Graph
 from ..rules.context import Call
 from ..tensors.compact import box_of, compacted

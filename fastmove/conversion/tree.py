@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from ..formats.limits import Budget
-from ..formats.listing.names import MEMBER_TABLES, joined, label, walk
-from ..formats.listing.symbolic import Node
-from ..formats.listing.tensors import Size, Storage, Tensor
-from ..formats.listing.values import UNKNOWN, atom
+from ..listing.key_paths import MEMBER_TABLES, joined, label, walk
+from ..listing.lister import Size, Storage, Tensor
+from ..listing.values import UNKNOWN, atom
 from ..rules.context import Call
 from ..tensors.views import CONJUGATE, PARAMETER, REQUIRES_GRAD, View
+from ..unpickling.limits import Budget
+from ..unpickling.symbols import Node
 from . import objects
 
 GONE = object()

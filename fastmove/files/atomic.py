@@ -18,7 +18,7 @@ from .. import _system
 from ..errors import warn
 from . import leftovers
 from .forks import open_own
-from .turns import Turn
+from .save_order import Turn
 
 _DESCRIPTOR_PATHS = ("/proc/", "/dev/fd/", "/dev/stdout", "/dev/stderr")
 # How a place says that it does not do something, and not that it has failed to.

@@ -11,8 +11,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..formats.selection import listed
 from ..transfer.media import Source, name_of, open_source
+from ..unpickling.selection import listed
 from . import background
 from .forks import open_own
 from .names import is_url, path_of, shown

@@ -17,11 +17,11 @@ from fsspec.spec import AbstractBufferedFile
 
 from ..errors import CorruptDataError
 from . import backends, background, uploads
-from .calls import Caller
-from .entries import Entry
 from .ranges import RangedFile
+from .remote_path import RemotePath
+from .requests import Requests
+from .save_order import Turn
 from .siblings import replaced
-from .turns import Turn
 from .uploads import abandon as abandon
 
 _REQUESTS = 8  # at a time
@@ -31,12 +31,12 @@ class Remote:
     """One URL."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
-        self._url, self._call = url, Caller(url, options or {})
+        self._url, self._call = url, Requests(url, options or {})
         self.name = self._call.name
         fs, path = self._call(fsspec.url_to_fs, url, **(options or {}))
         while type(fs) is DirFileSystem:  # which claims every ability, whatever it wraps
             fs, path = fs.fs, f"{fs.path.rstrip('/')}/{path}".rstrip("/")
-        self._fs, self._path, self._entry = fs, path, Entry(fs, path, self._call)
+        self._fs, self._path, self._entry = fs, path, RemotePath(fs, path, self._call)
 
     @functools.cached_property
     def _facts(self) -> dict[str, Any]:
@@ -48,7 +48,7 @@ class Remote:
 
     def version(self) -> object:
         """A value that changes when the object is replaced, as it was at the first look."""
-        return Entry.version(self._facts)
+        return RemotePath.version(self._facts)
 
     def names(self) -> list[str]:
         """Those in a folder."""
@@ -57,7 +57,7 @@ class Remote:
     def versions(self) -> dict[str, object]:
         """For each name in a folder, a value that changes when its object is replaced."""
         listing = self._entry.listing()
-        return {name: list(Entry.version(facts).values()) for name, facts in listing.items()}
+        return {name: list(RemotePath.version(facts).values()) for name, facts in listing.items()}
 
     def make_folder(self) -> None:
         if not backends.store_of(self._entry.without_cache().fs):
@@ -150,7 +150,7 @@ class Remote:
 
     def _check_unchanged(self) -> None:
         after = self._entry.facts()
-        if any(after.get(key, old) != old for key, old in Entry.version(self._facts).items()):
+        if any(after.get(key, old) != old for key, old in RemotePath.version(self._facts).items()):
             raise replaced(self.name)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from .. import _system
 from .atomic import needs_sync, replacing
 from .names import is_url, path_of
-from .turns import Turn
+from .save_order import Turn
 
 StorageOptions = Mapping[str, Any] | None
 

@@ -21,9 +21,9 @@ from fsspec.spec import AbstractBufferedFile
 
 from ..errors import warn
 from . import backends
-from .calls import Caller
-from .entries import Entry
-from .turns import Turn
+from .remote_path import RemotePath
+from .requests import Requests
+from .save_order import Turn
 
 _COPY_BYTES = 4 << 20
 
@@ -32,7 +32,7 @@ class Upload(io.BufferedIOBase):
     """A back end sends all that it holds once that is a block or more. Writes are cut at the ends
     of blocks, so that all parts but the last are equal, as Cloudflare's R2 demands."""
 
-    def __init__(self, file: Any, call: Caller) -> None:
+    def __init__(self, file: Any, call: Requests) -> None:
         self._file, self._call, self._written = file, call, 0
         self._block_bytes = file.blocksize if isinstance(file, AbstractBufferedFile) else 0
 
@@ -53,7 +53,7 @@ class Upload(io.BufferedIOBase):
 
 
 @contextlib.contextmanager
-def replacing(target: Entry, turn: Turn, size: int) -> Iterator[Any]:
+def replacing(target: RemotePath, turn: Turn, size: int) -> Iterator[Any]:
     """`size` is roughly that of the new file, or zero if it is not known."""
     direct = target.without_cache()
     fs, store = direct.fs, backends.store_of(direct.fs)
@@ -91,7 +91,9 @@ def _part_bytes(size: int, store: backends.Store, usual: int) -> int:
 
 
 @contextlib.contextmanager
-def _committing(target: Entry, turn: Turn, store: backends.Store, part_bytes: int) -> Iterator[Any]:
+def _committing(
+    target: RemotePath, turn: Turn, store: backends.Store, part_bytes: int
+) -> Iterator[Any]:
     file = target.open("wb", block_size=part_bytes, autocommit=not store.has_commit)
     with contextlib.suppress(ValueError):  # the file system is shared, and would hold it
         target.fs.transaction.files.remove(file)
@@ -109,7 +111,9 @@ def _committing(target: Entry, turn: Turn, store: backends.Store, part_bytes: in
 
 
 @contextlib.contextmanager
-def _through_sibling(target: Entry, turn: Turn, staged: Entry, file: Any) -> Iterator[Any]:
+def _through_sibling(
+    target: RemotePath, turn: Turn, staged: RemotePath, file: Any
+) -> Iterator[Any]:
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(staged.discard)
 
@@ -131,7 +135,7 @@ def _through_sibling(target: Entry, turn: Turn, staged: Entry, file: Any) -> Ite
 
 
 @contextlib.contextmanager
-def _through_local_file(target: Entry, turn: Turn) -> Iterator[Any]:
+def _through_local_file(target: RemotePath, turn: Turn) -> Iterator[Any]:
     """For a back end that cannot rename, or a folder that takes no new file."""
     descriptor, path = tempfile.mkstemp(prefix="fastmove-")
     with contextlib.ExitStack() as cleanup:
@@ -147,7 +151,7 @@ def _through_local_file(target: Entry, turn: Turn) -> Iterator[Any]:
             turn.finish(publish)
 
 
-def _put_in_place(staged: Entry, target: Entry, exists: bool) -> None:
+def _put_in_place(staged: RemotePath, target: RemotePath, exists: bool) -> None:
     """By the safest way that works: one rename, two, or a copy over the old file."""
     if _moved(staged, target):
         return
@@ -165,7 +169,7 @@ def _put_in_place(staged: Entry, target: Entry, exists: bool) -> None:
     aside.discard()
 
 
-def _moved(source: Entry, target: Entry) -> bool:
+def _moved(source: RemotePath, target: RemotePath) -> bool:
     """Tries to rename, and looks whether that has happened: neither an error nor its absence
     proves anything, since a reply may be lost and a refusal may be silent."""
     fs, size = source.fs, source.facts().get("size")
@@ -192,7 +196,7 @@ def _moved(source: Entry, target: Entry) -> bool:
     return True
 
 
-def _overwrite(target: Entry, read: Callable[[int], bytes]) -> None:
+def _overwrite(target: RemotePath, read: Callable[[int], bytes]) -> None:
     with _closing(target.open("wb"), target.call) as file:
         upload = Upload(file, target.call)
         while data := read(_COPY_BYTES):
@@ -200,7 +204,9 @@ def _overwrite(target: Entry, read: Callable[[int], bytes]) -> None:
 
 
 @contextlib.contextmanager
-def _saying_what_is_left(target: Entry, new: str, keep_new: Callable[[], object]) -> Iterator[Any]:
+def _saying_what_is_left(
+    target: RemotePath, new: str, keep_new: Callable[[], object]
+) -> Iterator[Any]:
     """Yields the old object's version. If the block fails and that is not seen to be still there,
     the new file may be the only whole one: it is kept, and the user is told."""
 
@@ -225,7 +231,7 @@ def _saying_what_is_left(target: Entry, new: str, keep_new: Callable[[], object]
 
 
 @contextlib.contextmanager
-def _closing(file: Any, call: Caller) -> Iterator[Any]:
+def _closing(file: Any, call: Requests) -> Iterator[Any]:
     try:
         yield file
         call(file.close)

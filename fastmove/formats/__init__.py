@@ -1,1 +1,1 @@
-"""Bytes on the wire. docs/formats.md describes each format."""
+"""The containers: a reader for each, and the writers. docs/formats.md describes each format."""

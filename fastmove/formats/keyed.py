@@ -14,15 +14,17 @@ from .. import _torch
 from .._wire.tensors import typed_storage
 from ..errors import damaged, text_ids
 from ..tensors.table import Allocation, Table
-from . import simple, steps, through_torch
-from .base import Contents, LoadOptions, OldDtypes, Reader
-from .deferred import exposed_keys
-from .refusal import PROTOCOL, SELECT, TRUST, check_globals
-from .scan import TEXT_ID, Scan, StorageId, scan, storage_dtype
-from .selection import narrowed
-from .spans import Spans
-from .substitutes import Substitutes
-from .unpickler import unpickler_for
+from ..transfer.spans import Spans
+from ..unpickling import simple, steps
+from ..unpickling.contents import Contents, LoadOptions, OldDtypes
+from ..unpickling.deferred import exposed_keys
+from ..unpickling.scan import TEXT_ID, Scan, StorageId, scan, storage_dtype
+from ..unpickling.selection import cut_to_selection
+from ..unpickling.substitutes import Substitutes
+from ..unpickling.trust import PROTOCOL, SELECT, TRUST, check_globals
+from ..unpickling.unpickler import unpickler_for
+from . import through_torch
+from .reader import Reader
 
 _RENAMED = {"torch.tensor": "torch._tensor"}
 # These make a tensor from others, such as a quantized one from its scales, whose dtype must stay.
@@ -44,10 +46,10 @@ class KeyedReader(Reader):
     def contents(self, options: LoadOptions) -> Contents:
         graph, found, unfollowed = self.graph, self.scanned(), options.select
         if unfollowed and not simple.can_run(found, options):
-            graph, unfollowed = narrowed(graph, unfollowed, self.name, options.weights_only)
+            graph, unfollowed = cut_to_selection(graph, unfollowed, self.name, options.weights_only)
             found = found if graph is self.graph else scan(graph)
         if (unfollowed or options.deferred is not None) and simple.can_run(found, options):
-            part = simple.Part(graph, found.table, options, unfollowed, self.name)
+            part = simple.Selection(graph, found.table, options, unfollowed, self.name)
             numbers = self._checked_spans([found.keys[i] for i in part.storages], part.table)
             where = part.table, self.spans, numbers
             return Contents(part.build, part.unfollowed, *where, rows=part.rows())

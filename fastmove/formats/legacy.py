@@ -13,13 +13,14 @@ from .._wire.tensors import typed_storage
 from ..errors import CorruptDataError, cut_short, damaged, text_ids
 from ..tensors.table import Table
 from ..transfer.media import Source
+from ..transfer.spans import Spans, read_at
+from ..unpickling.contents import Contents, LoadOptions
+from ..unpickling.scan import Scan, StorageId, scan
+from ..unpickling.symbols import Machine, made_by
+from ..unpickling.trust import PROTOCOL, TRUST
 from . import through_torch
-from .base import Contents, LoadOptions, Reader
 from .keyed import KeyedReader
-from .listing.symbolic import Machine, made_by
-from .refusal import PROTOCOL, TRUST
-from .scan import Scan, StorageId, scan
-from .spans import Spans, read_at
+from .reader import Reader
 
 _COUNT_BYTES = 8
 _MAGIC = 0x1950A86A20F9469CFC6C

@@ -9,14 +9,15 @@ from typing import Any
 
 from ..errors import CorruptDataError, cut_short, damaged
 from ..transfer.media import Source
-from . import others
-from .base import Contents, LoadOptions, Reader, require_trust
-from .opcodes import read_one_pickle
+from ..unpickling.contents import Contents, LoadOptions
+from ..unpickling.opcodes import read_one_pickle
+from ..unpickling.selection import cut_to_selection
+from ..unpickling.substitutes import Substitutes
+from ..unpickling.unpickler import unpickler_for
+from . import not_checkpoints
+from .reader import Reader, require_trust
 from .record.layout import OPENING_BYTES, SIGNATURE, is_record, may_be_record
-from .selection import narrowed
-from .substitutes import Substitutes
 from .torchzip.layout import LOCAL_MAGIC
-from .unpickler import unpickler_for
 
 
 class PickleReader(Reader):
@@ -33,15 +34,15 @@ class PickleReader(Reader):
         require_trust(self, options)
         file, unfollowed = self.source.file, options.select
         if unfollowed:
-            file, unfollowed = narrowed(read_one_pickle(file), unfollowed, self.name, False)
+            file, unfollowed = cut_to_selection(read_one_pickle(file), unfollowed, self.name, False)
         return Contents(lambda *_: self._unpickle(file, options), unfollowed)
 
     def _unpickle(self, file: Any, options: LoadOptions) -> Any:
         substitutes = Substitutes(options.placement, self._data)
 
         def find_class(find: Callable[[str, str], Any], module: str, name: str) -> Any:
-            if f"{module}.{name}" == others.JOBLIB_ARRAY:
-                raise others.not_a_checkpoint(self.name, others.JOBLIB)
+            if f"{module}.{name}" == not_checkpoints.JOBLIB_ARRAY:
+                raise not_checkpoints.not_a_checkpoint(self.name, not_checkpoints.JOBLIB)
             return substitutes.find_class(find, module, name)
 
         unpickler = unpickler_for(file, options, find_class, buffers=options.buffers)
@@ -94,7 +95,7 @@ def _diagnosed(error: Exception, head: bytes, name: str) -> Exception:
     if len(head) >= OPENING_BYTES // 2 and differences <= 4 and not is_record(head):
         return damaged(name, "its first bytes are not quite those of a fastmove record")
     if type(error) is pickle.UnpicklingError:
-        if what := others.by_magic(head):
+        if what := not_checkpoints.by_magic(head):
             return CorruptDataError(f"{name} is not a pickle. It is {what}")
         return CorruptDataError(f"{name} is cut short, damaged or not a pickle: {error}")
     return error

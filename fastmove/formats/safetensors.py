@@ -12,9 +12,10 @@ from ..errors import CorruptDataError, cut_short, damaged
 from ..tensors.table import Allocation, Table
 from ..tensors.views import View, checked_shape
 from ..transfer.media import Source
-from .base import Contents, LoadOptions, Reader
-from .selection import no_key
-from .spans import Spans
+from ..transfer.spans import Spans
+from ..unpickling.contents import Contents, LoadOptions
+from ..unpickling.selection import no_key
+from .reader import Reader
 
 MAX_HEADER_BYTES = 100_000_000
 DTYPES: dict[str, torch.dtype] = {

@@ -15,8 +15,8 @@ from ..tensors.compact import box_of
 from ..tensors.views import CONJUGATE, NEGATIVE, View
 from ..transfer import boxes, buffers, engine
 from ..transfer.media import Sink
+from ..transfer.spans import counting_from
 from .safetensors import DTYPES, MAX_HEADER_BYTES
-from .spans import resumed
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
@@ -118,7 +118,7 @@ class SafetensorsFile:
             if are_ready:
                 pieces = self._ranges(list(run))
                 *pieces.offsets, length = itertools.accumulate(pieces.sizes, initial=0)
-                sink.move(pieces, length, checksum=False, progress=resumed(progress, done))
+                sink.move(pieces, length, checksum=False, progress=counting_from(progress, done))
                 done += length
                 continue
             for step in itertools.chain.from_iterable(map(self._rearranged, run)):

@@ -11,10 +11,10 @@ from typing import Any
 
 from ..errors import CorruptDataError, damaged
 from ..transfer.media import Source
-from . import steps
-from .base import Contents, LoadOptions, Reader
-from .selection import no_key
-from .spans import resumed
+from ..transfer.spans import counting_from
+from ..unpickling.contents import Contents, LoadOptions
+from ..unpickling.selection import no_key
+from .reader import Reader
 
 _MAX_INDEX_BYTES = 100_000_000
 
@@ -91,5 +91,5 @@ class ShardedReader(Reader):
 
 
 def _load_shard(reader: Reader, options: LoadOptions, done: int) -> Any:
-    mmap, progress = options.mmap and reader.can_map, resumed(options.progress, done)
-    return steps.load(reader, dataclasses.replace(options, mmap=mmap, progress=progress))
+    mmap, progress = options.mmap and reader.can_map, counting_from(options.progress, done)
+    return reader.load(dataclasses.replace(options, mmap=mmap, progress=progress))

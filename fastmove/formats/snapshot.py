@@ -9,8 +9,8 @@ import torch
 from ..transfer.buffers import view_of
 from ..transfer.hostcopy import HostCopy
 from ..transfer.media import AddressSource, Source
+from ..transfer.spans import Spans
 from .keyed import KeyedReader
-from .spans import Spans
 
 
 class SnapshotReader(KeyedReader):

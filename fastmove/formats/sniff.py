@@ -8,10 +8,10 @@ from typing import Any
 
 from ..transfer.buffers import as_bytes_view
 from ..transfer.media import MemorySource, Source, name_of, open_source
-from . import others
-from .base import Reader
+from . import not_checkpoints
 from .legacy import LegacyReader, TarReader, is_legacy
 from .pickles import PickleReader, Replay
+from .reader import Reader
 from .record.layout import OPENING_BYTES, is_record, may_be_record
 from .record.reader import RecordReader
 from .safetensors import MAX_HEADER_BYTES, SafetensorsReader
@@ -25,7 +25,7 @@ def reader_for(source: Source) -> Reader:
     head = bytes(source.read(512))
     source.seek(0)
     if not head:
-        raise others.empty(source.name)
+        raise not_checkpoints.empty(source.name)
     if LOCAL_MAGIC.startswith(head[:4]):
         return ZipReader(source)
     if is_record(head):
@@ -38,10 +38,10 @@ def reader_for(source: Source) -> Reader:
         return PickleReader(source, head[:OPENING_BYTES])
     if head[257:262] == b"ustar":
         return TarReader(source)
-    if others.as_text(head).startswith(b"{") and (files := weight_map(source)) is not None:
+    if not_checkpoints.as_text(head).startswith(b"{") and (files := weight_map(source)) is not None:
         return ShardedReader(source, files, reader_for)
-    if what := others.described(source, head):
-        raise others.not_a_checkpoint(source.name, what)
+    if what := not_checkpoints.described(source, head):
+        raise not_checkpoints.not_a_checkpoint(source.name, what)
     return PickleReader(source, head[:OPENING_BYTES])
 
 

@@ -16,11 +16,11 @@ from .. import _torch
 from .._wire.tensors import typed_storage
 from ..tensors.placement import Placement
 from ..transfer.media import Source
-from .base import Contents, LoadOptions
-from .limits import TooLargeError
-from .scan import StorageId
-from .substitutes import DeviceMap, Substitutes
-from .unpickler import hooked, unpickler_for
+from ..unpickling.contents import Contents, LoadOptions
+from ..unpickling.limits import TooLargeError
+from ..unpickling.scan import StorageId
+from ..unpickling.substitutes import DeviceMap, Substitutes
+from ..unpickling.unpickler import unpickler_for, with_find_class_hooks
 
 _torch_load = torch.serialization.load  # `torch.load` itself may have been set to fastmove's
 
@@ -50,7 +50,7 @@ def placed(source: Source, options: LoadOptions, graph: bytes | None = None) -> 
         own = options.pickle_module
         module = types.SimpleNamespace(__name__=__name__, load=getattr(own, "load", None))
         hooks = {"hooks": (substitutes.find_class, None)}
-        module.Unpickler = type("Unpickler", (hooked(own.Unpickler),), hooks)
+        module.Unpickler = type("Unpickler", (with_find_class_hooks(own.Unpickler),), hooks)
         options = dataclasses.replace(options, pickle_module=module)
 
     def place(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from ..formats import steps
-from ..formats.base import LoadOptions, Reader
-from ..formats.deferred import Deferred
-from ..formats.spans import Tally, resumed
+from ..formats.reader import Reader
 from ..transfer.engine import CPU, Progress
+from ..transfer.spans import Tally, counting_from
+from ..unpickling import steps
+from ..unpickling.contents import LoadOptions
+from ..unpickling.deferred import Deferred
 from . import numpy_values
 from .meta import allocated, check_meta
 from .nested import plan_any
@@ -37,7 +38,7 @@ def fill(target: Any, reader: Reader, options: LoadOptions, strict: bool, atomic
     options = dataclasses.replace(options, deferred=Deferred())
     if fill_straight(target, contents := reader.contents(options), options, atomic):
         return Keys([], [])
-    filling = Filling(steps.built(contents, options, reader.name), reader.name, options, atomic)
+    filling = Filling(steps.load(contents, options, reader.name), reader.name, options, atomic)
     is_run = type(filling.saved) is dict and type(filling.saved.get(KEY)) is dict
     if is_run and not (isinstance(target, dict) and KEY in target):
         filling.take_extras()
@@ -107,21 +108,21 @@ class Filling:
     def _read_ahead(self, plan: Plan) -> tuple[list[Write], Progress]:
         """Reads all that overwrites nothing. Returns the writes that remain, and their progress."""
         writes, checksum = choose_writes(plan), self.options.checksum
-        plan.deferred.fill(plan.wishes, self.options)
+        plan.deferred.fill(plan.to_materialize, self.options)
         # Memory that was just allocated has nothing to lose, so it is filled first, in one pass.
         fresh = [write for write in writes if write.tensor in plan.fresh]
         writes = [write for write in writes if write.tensor not in plan.fresh]
         write = functools.partial(write_all, fresh, checksum, progress := self.options.progress)
-        progress = resumed(progress, changing([each.tensor for each in fresh], write))
+        progress = counting_from(progress, changing([each.tensor for each in fresh], write))
         if self.atomic and checksum and (checked := _verify(writes, halved(progress))):
-            progress = resumed(halved(progress), checked)
+            progress = counting_from(halved(progress), checked)
         return writes, progress
 
 
 def _carry_out(plan: Plan, writes: list[Write], checksum: bool, progress: Progress) -> Keys:
     overwriting([write.tensor for write in writes], lambda: write_all(writes, checksum, progress))
-    for turn in sorted(plan.steps):
-        for step in plan.steps[turn]:
+    for stage in sorted(plan.steps):
+        for step in plan.steps[stage]:
             step()
     return plan.keys
 
@@ -130,7 +131,7 @@ def _verify(writes: list[Write], progress: Progress) -> int:
     done = 0
     for spans, own in by_file(writes).items():
         numbers = sorted({write.stored.number for write in own})
-        done += spans.verify(numbers, Tally(), resumed(progress, done))
+        done += spans.verify(numbers, Tally(), counting_from(progress, done))
     return done
 
 

@@ -6,8 +6,8 @@ import collections
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..formats.selection import listed
-from .names import prefixes
+from ..unpickling.selection import listed
+from .renames import prefixes
 from .ties import tied_entries
 
 

@@ -15,10 +15,10 @@ import torch
 from torch.nn import Module
 
 from .. import _torch
-from ..formats.deferred import view_of
-from ..formats.selection import listed
 from ..rules.context import ATOMS
 from ..tensors.placement import Placement
+from ..unpickling.deferred import view_of
+from ..unpickling.selection import listed
 from .plan import Plan
 from .ties import is_plain, memory_of
 

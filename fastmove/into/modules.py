@@ -15,14 +15,14 @@ from torch.nn import Module
 
 from .advice import advice
 from .meta import meta_tensors, not_held
-from .names import bare, grouped, prefixes, renames
-from .plan import Pair, Plan, Slot, Trial, mismatch, nothing_matches
+from .plan import Pair, Plan, Slot, Stage, Trial, mismatch, nothing_matches
+from .renames import bare, grouped, prefixes, renames
 from .ties import memory_of, tied_entries
 
 _COUNTER = "num_batches_tracked"  # which BatchNorm has had since its version 2
 
 
-class _Layout:
+class _Members:
     """A module's tensors and paths, in the order in which torch loads them."""
 
     def __init__(self, root: Module) -> None:
@@ -70,30 +70,30 @@ def _has_own_way(module: Module, prefix: str) -> bool:
 
 def plain_tensors_of(module: Module) -> dict[str, torch.Tensor] | None:
     """Its state dict's tensors, if loading it does nothing but fill them, and leaves none empty."""
-    layout = _Layout(module)
-    if layout.custom or module._load_state_dict_post_hooks:
+    members = _Members(module)
+    if members.custom or module._load_state_dict_post_hooks:
         return None
-    has_meta = any(next(meta_tensors(each), None) for each in layout.modules.values())
-    return None if has_meta else layout.tensors
+    has_meta = any(next(meta_tensors(each), None) for each in members.modules.values())
+    return None if has_meta else members.tensors
 
 
 def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str) -> None:
-    layout = _Layout(module)
-    wanted = layout.tensors | layout.others
-    state = _renamed(given, wanted, layout)
+    members = _Members(module)
+    wanted = members.tensors | members.others
+    state = _renamed(given, wanted, members)
     state.update(tied_entries(wanted, state))
-    custom = {key: value for key, value in state.items() if layout.is_custom(key)}
-    missing = [k for k in layout.tensors if k not in state and not _is_optional(k, state, layout)]
-    extra = (key for key in state if key not in layout.tensors and key not in custom)
-    unexpected = [key for key in extra if layout.vacant.isdisjoint(prefixes(key))]
+    custom = {key: value for key, value in state.items() if members.is_custom(key)}
+    missing = [k for k in members.tensors if k not in state and not _is_optional(k, state, members)]
+    extra = (key for key in state if key not in members.tensors and key not in custom)
+    unexpected = [key for key in extra if members.vacant.isdisjoint(prefixes(key))]
     odd = [key for key in given if not isinstance(key, str)]
     plan.note(path, [], odd)
     plan.refuse_names(path, [], odd)
 
     # Hooks may rename keys and forgive missing ones, so a mismatch that they can see is not final.
-    used = {prefix for key in custom for prefix in prefixes(key)} & layout.custom.keys()
+    used = {prefix for key in custom for prefix in prefixes(key)} & members.custom.keys()
     due = {
-        k: v for k, v in layout.others.items() if plan.strict or not used.isdisjoint(prefixes(k))
+        k: v for k, v in members.others.items() if plan.strict or not used.isdisjoint(prefixes(k))
     }
     is_unsure = custom.keys() != due.keys() or any(
         mismatch(key, tensor, custom[key])
@@ -101,7 +101,7 @@ def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str)
         if isinstance(tensor, torch.Tensor)
     )
     errors_before = len(plan.errors)
-    if any(each._load_state_dict_post_hooks for each in layout.modules.values()):
+    if any(each._load_state_dict_post_hooks for each in members.modules.values()):
         is_unsure |= bool(missing or unexpected)
     elif not (custom or wanted.keys() & state.keys()) and (wanted or given):
         plan.errors.append(nothing_matches(path, given, wanted))
@@ -109,18 +109,18 @@ def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str)
         plan.refuse_names(path, missing, unexpected)
     if len(plan.errors) > errors_before:
         plan.errors += advice(wanted, state, path)
-    for key, tensor in layout.tensors.items():
+    for key, tensor in members.tensors.items():
         if key in state:
             plan.check_tensor(path + key, tensor, state[key])
-    _add_slots(plan, layout, wanted, state, path, is_unsure)
+    _add_slots(plan, members, wanted, state, path, is_unsure)
 
-    plan.wishes.append((custom, None))
-    for each in layout.custom.values():
+    plan.to_materialize.append((custom, None))
+    for each in members.custom.values():
         plan.pairs += map(Pair, (*each.parameters(), *each.buffers()))
-    present = [key for key in layout.tensors if key in state]
+    present = [key for key in members.tensors if key in state]
     if is_unsure:
-        plan.wishes.append(([state[key] for key in present], torch.device("cpu")))
-    plan.pairs += (Pair(layout.tensors[key], None if is_unsure else state, key) for key in present)
+        plan.to_materialize.append(([state[key] for key in present], torch.device("cpu")))
+    plan.pairs += (Pair(members.tensors[key], None if is_unsure else state, key) for key in present)
 
     def load() -> None:
         keywords = {} if plan.strict else {"strict": False}  # an override may not take it
@@ -138,13 +138,13 @@ def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str)
         plan.note(path, left, unused)
 
     if is_unsure:
-        plan.trials.append(Trial(module, list(layout.custom.values()), load))
+        plan.trials.append(Trial(module, list(members.custom.values()), load))
     else:
-        plan.steps[0].append(load)
+        plan.steps[Stage.WEIGHTS].append(load)
 
 
 def _add_slots(
-    plan: Plan, layout: _Layout, wanted: dict[str, Any], state: Any, path: str, is_unsure: bool
+    plan: Plan, members: _Members, wanted: dict[str, Any], state: Any, path: str, is_unsure: bool
 ) -> None:
     # A hook may find a meta tensor's entry under another name. Any entry then tells the device,
     # and `_check_filled` looks afterwards at whether the hook did find one.
@@ -152,11 +152,11 @@ def _add_slots(
     for key, tensor in wanted.items():
         if key in state and isinstance(tensor, torch.Tensor):
             plan.slots.append(Slot(path + key, tensor, state[key]))
-    for prefix, module in layout.modules.items():
+    for prefix, module in members.modules.items():
         plan.modules.append(module)
         for name, tensor in meta_tensors(module):
             if (key := prefix + name) not in state or key not in wanted:
-                entry = stand_in if key in layout.others else None
+                entry = stand_in if key in members.others else None
                 plan.slots.append(Slot(path + key, tensor, entry, is_guess=True))
 
 
@@ -168,23 +168,23 @@ def _check_filled(plan: Plan, wanted: dict[str, Any], loaded: set[str], path: st
             raise RuntimeError(not_held(names))
 
 
-def _is_optional(key: str, state: Any, layout: _Layout) -> bool:
+def _is_optional(key: str, state: Any, members: _Members) -> bool:
     prefix = key.removesuffix(_COUNTER)
-    owner = layout.modules.get(prefix)
+    owner = members.modules.get(prefix)
     is_norm = owner is not None and _differs(owner, "_load_from_state_dict")
     return is_norm and (state._metadata.get(prefix[:-1], {}).get("version") or 0) < 2
 
 
-def _renamed(given: Mapping[Any, Any], wanted: dict[str, Any], layout: _Layout) -> Any:
+def _renamed(given: Mapping[Any, Any], wanted: dict[str, Any], members: _Members) -> Any:
     """A copy of the state, with the target's names for its keys and for its modules' versions."""
     names = renames(given, wanted)
     metadata = dict(getattr(given, "_metadata", None) or {})
-    ours = grouped(layout.modules)
+    ours = grouped(members.modules)
     if names:
         metadata = _moved(metadata, {key: names.get(key, key) for key in given}, wanted, ours)
-    for key in given if layout.custom else ():
+    for key in given if members.custom else ():
         if isinstance(key, str) and key not in names and key not in wanted:
-            names[key] = _for_a_hook(key, ours, layout)
+            names[key] = _for_a_hook(key, ours, members)
     if len({names.get(key, key) for key in given}) < len(given):
         names = {}
     state: Any = collections.OrderedDict(
@@ -221,11 +221,11 @@ def _moved(
     return {new: metadata[old] for new, old in origins.items() if old in metadata}
 
 
-def _for_a_hook(key: str, paths: dict[str, list[str]], layout: _Layout) -> str:
+def _for_a_hook(key: str, paths: dict[str, list[str]], members: _Members) -> str:
     """A key that the target lacks may be an older name, which the hook of its module knows."""
     for prefix in reversed(list(prefixes(key))):
         if (found := paths.get(bare(prefix))) is not None:
             is_chain = all(found[-1].startswith(path) for path in found)
-            is_meant = is_chain and layout.is_custom(found[-1]) and not layout.is_custom(key)
+            is_meant = is_chain and members.is_custom(found[-1]) and not members.is_custom(key)
             return found[-1] + key[len(prefix) :] if is_meant else key
     return key

@@ -17,8 +17,8 @@ import torch
 
 from . import numpy_values
 from .containers import Search
-from .names import renames
-from .plan import Plan, Slot, nothing_matches
+from .plan import Plan, Slot, Stage, nothing_matches
+from .renames import renames
 from .sharing import fill_arrays
 from .targets import is_owner, is_stateful, is_target, plan_object, plan_tensor, target_items
 from .ties import is_plain, memory_of, tied_entries
@@ -63,9 +63,12 @@ class _Walk:
         plan = self._plan
         self._plan_container(root, given, "", refuse, True)
         self._plan_loose_tensors()
-        plan.wishes.append(([entry for entry, _ in self._replaced], None))
-        plan.wishes.append(([entry for _, entry, _ in self._arrays], torch.device("cpu")))
-        plan.steps[3] += self._replace, functools.partial(fill_arrays, self._arrays, plan.slots)
+        plan.to_materialize.append(([entry for entry, _ in self._replaced], None))
+        plan.to_materialize.append(([entry for _, entry, _ in self._arrays], torch.device("cpu")))
+        plan.steps[Stage.ITEMS] += (
+            self._replace,
+            functools.partial(fill_arrays, self._arrays, plan.slots),
+        )
         if isinstance(root, tuple) and not all(map(is_target, root)) and self._replaced:
             plan.errors.append("Plain values cannot be replaced in a tuple. Use a list or a dict.")
 
@@ -84,7 +87,7 @@ class _Walk:
             puts = self._puts[id(own), id(entry)] = [put]
             if self._entries.setdefault(id(own), entry) is not entry and plan.is_exact:
                 own = torch.Generator(own.device)  # two were saved
-                plan.steps[3].append(functools.partial(_put_all, puts, own))
+                plan.steps[Stage.ITEMS].append(functools.partial(_put_all, puts, own))
             return plan_object(plan, own, entry, f"{name}.")
         elif is_firm and id(own) in self._firm:
             return self._plan_container(own, entry, f"{name}.", put, True)
@@ -115,7 +118,9 @@ class _Walk:
                 return False
             self._arrays.append((own, entry, functools.partial(_put_all, puts)))
         elif numpy_values.is_generator(own) and numpy_values.are_alike(own, entry):
-            self._plan.steps[2].append(functools.partial(numpy_values.copy_generator, own, entry))
+            self._plan.steps[Stage.OBJECTS].append(
+                functools.partial(numpy_values.copy_generator, own, entry)
+            )
         else:
             return False
         self._entries[id(own)], self._filled[id(entry)] = entry, own
@@ -136,7 +141,7 @@ class _Walk:
         is_taken = self._entries.setdefault(id(own), entry) is not entry  # two were saved
         if is_taken and (plan.is_exact or not is_firm) and isinstance(own, (dict, list)):
             own = copy.copy(own)
-            plan.steps[3].append(functools.partial(_put_all, puts, own))
+            plan.steps[Stage.ITEMS].append(functools.partial(_put_all, puts, own))
         if not isinstance(own, tuple):
             self._filled[id(entry)] = own
         wanted = _by_key(own)
@@ -145,7 +150,9 @@ class _Walk:
         for key in filter(given.__contains__, list(items)):
             put_item = functools.partial(operator.setitem, items, key)
             self._plan_item(items[key], given[key], f"{path}{key}", put_item, is_firm)
-        return plan.steps[4].append(functools.partial(_update, own, wanted, items, puts))
+        return plan.steps[Stage.CONTAINERS].append(
+            functools.partial(_update, own, wanted, items, puts)
+        )
 
     def _matched(self, wanted: dict[Any, Any], given: dict[Any, Any], path: str) -> dict[Any, Any]:
         """The entries under the target's keys, with what does not match noted in the plan."""

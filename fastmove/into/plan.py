@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import collections
+import enum
 from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from ..formats.deferred import Deferred
-from ..formats.selection import listed
+from ..unpickling.deferred import Deferred
+from ..unpickling.selection import listed
+
+
+class Stage(enum.IntEnum):
+    """The order of the steps that follow the writes."""
+
+    WEIGHTS = enum.auto()  # modules and tensors
+    OPTIMIZERS = enum.auto()  # which look at their parameters
+    OBJECTS = enum.auto()  # all others that are loaded in place
+    ITEMS = enum.auto()  # that are replaced
+    CONTAINERS = enum.auto()  # which take those
 
 
 class Keys(NamedTuple):
@@ -71,11 +82,9 @@ class Plan:
     modules: list[torch.nn.Module] = field(default_factory=list)  # at any depth
     pairs: list[Pair] = field(default_factory=list)  # in the order in which they are written
     # Values that others get to see, and so must be real: on a device, or as `load` gives them.
-    wishes: list[tuple[Any, torch.device | None]] = field(default_factory=list)
+    to_materialize: list[tuple[Any, torch.device | None]] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)  # they go first, and can be rolled back
-    # By turn: modules and tensors, then optimizers, which look at their parameters, then other
-    # objects, then the items that are replaced, and last their containers.
-    steps: dict[int, list[Callable[[], object]]] = field(
+    steps: dict[Stage, list[Callable[[], object]]] = field(
         default_factory=lambda: collections.defaultdict(list)
     )
 

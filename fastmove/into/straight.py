@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from ..formats.base import Contents, LoadOptions
-from ..formats.spans import Tally, resumed
 from ..tensors.views import CONJUGATE, NEGATIVE, View
 from ..transfer import engine
 from ..transfer.engine import Pieces
+from ..transfer.spans import Tally, counting_from
+from ..unpickling.contents import Contents, LoadOptions
 from .modules import plain_tensors_of
 from .writes import halved, overwriting
 
@@ -42,7 +42,7 @@ def fill_straight(target: Any, contents: Contents, options: LoadOptions, atomic:
         and options.checksum
         and (checked := spans.verify(sorted(numbers), Tally(), halved(progress)))
     ):
-        progress = resumed(halved(progress), checked)
+        progress = counting_from(halved(progress), checked)
     pieces = Pieces(addresses, sizes, devices)
     overwriting(own, lambda: spans.read(numbers, pieces, options.checksum, progress))
     return True

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from .containers import Search, without_atoms
 from .modules import plan_module
 from .numpy_values import is_array, is_generator
-from .plan import Pair, Plan, Slot
+from .plan import Pair, Plan, Slot, Stage
 from .training import can_take, loads_in_torchs_way, plan_optimizer
 
 
@@ -71,8 +71,8 @@ def plan_object(plan: Plan, target: Any, given: Any, path: str) -> None:
     elif is_optimizer:
         plan_optimizer(plan, target, given, path)
     elif not is_training or can_take(plan, target, given, path):
-        plan.wishes.append((given, None))
-        plan.steps[2].append(functools.partial(_load_other, plan, target, given, path))
+        plan.to_materialize.append((given, None))
+        plan.steps[Stage.OBJECTS].append(functools.partial(_load_other, plan, target, given, path))
 
 
 def _load_other(plan: Plan, target: Any, given: Any, path: str) -> None:
@@ -90,7 +90,7 @@ def plan_tensor(plan: Plan, slot: Slot) -> None:
     state = {name: given}
     plan.pairs.append(Pair(tensor, state, name))
 
-    plan.steps[0].append(functools.partial(_copy_entry, tensor, state, name))
+    plan.steps[Stage.WEIGHTS].append(functools.partial(_copy_entry, tensor, state, name))
 
 
 def _copy_entry(tensor: torch.Tensor, state: dict[str, Any], name: str) -> None:
@@ -102,5 +102,5 @@ def _copy_entry(tensor: torch.Tensor, state: dict[str, Any], name: str) -> None:
 def _plan_generator(plan: Plan, generator: torch.Generator, given: Any, name: str) -> None:
     state = given.get_state() if isinstance(given, torch.Generator) else given
     plan.check_tensor(name, generator.get_state(), state)
-    plan.wishes.append((state, torch.device("cpu")))
-    plan.steps[2].append(lambda: generator.set_state(state.cpu()))
+    plan.to_materialize.append((state, torch.device("cpu")))
+    plan.steps[Stage.OBJECTS].append(lambda: generator.set_state(state.cpu()))

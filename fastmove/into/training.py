@@ -9,8 +9,8 @@ import torch
 from torch.optim import Optimizer
 
 from ..errors import warn
-from ..formats.deferred import view_of
-from .plan import Pair, Plan, Slot, nothing_matches
+from ..unpickling.deferred import view_of
+from .plan import Pair, Plan, Slot, Stage, nothing_matches
 from .writes import has_layout
 
 # The state of torch's own optimizers that has one element for each of its parameter's.
@@ -45,7 +45,7 @@ def plan_optimizer(plan: Plan, optimizer: Optimizer, given: Mapping[Any, Any], p
             if parameter.is_meta and plan.has_values(value):
                 plan.slots.append(Slot(f"the parameter of {path}state.{number}", parameter))
             if not (stored := plan.deferred.behind(value)):
-                plan.wishes.append((value, parameter.device))
+                plan.to_materialize.append((value, parameter.device))
                 continue
             dtype = parameter.dtype if parameter.is_floating_point() else value.dtype
             device = parameter.device
@@ -63,11 +63,15 @@ def plan_optimizer(plan: Plan, optimizer: Optimizer, given: Mapping[Any, Any], p
             ):
                 plan.pairs.append(Pair(own, state, key, device, is_replaced=True))
             else:
-                plan.wishes.append((value, device))
+                plan.to_materialize.append((value, device))
     numbers = {number for group in groups[0] for number in group["params"]}
     rest = [value for k, value in states.items() if k not in numbers or type(value) is not dict]
-    plan.wishes.append(([rest, *(value for k, value in given.items() if k != "state")], None))
-    plan.steps[1].append(lambda: optimizer.load_state_dict({**given, "state": states}))
+    plan.to_materialize.append(
+        ([rest, *(value for k, value in given.items() if k != "state")], None)
+    )
+    plan.steps[Stage.OPTIMIZERS].append(
+        lambda: optimizer.load_state_dict({**given, "state": states})
+    )
 
 
 def loads_in_torchs_way(optimizer: Optimizer) -> bool:

@@ -10,12 +10,12 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from ..errors import CorruptDataError
-from ..formats.casts import Cast, read_casts
-from ..formats.deferred import Stored, view_of
-from ..formats.spans import Spans, resumed
 from ..tensors.views import CONJUGATE, NEGATIVE, View
-from ..transfer import engine, steady
+from ..transfer import engine, hold_storages
 from ..transfer.engine import CPU, Pieces, Progress
+from ..transfer.spans import Spans, counting_from
+from ..unpickling.casts import Cast, read_casts
+from ..unpickling.deferred import Stored, view_of
 from .plan import Pair, Plan
 from .ties import extent_of, has_memory, overlapping
 
@@ -31,7 +31,7 @@ class Write(NamedTuple):
 
 
 def choose_writes(plan: Plan) -> list[Write]:
-    """Takes the pairs whose bytes can go straight in, and wishes for the entries of the others."""
+    """Takes the pairs whose bytes can go straight in, and has the others materialized."""
     writes = []
     uses = collections.Counter(plan.deferred.behind(_entry(pair)) for pair in plan.pairs)
     for group in _overlapping(plan.pairs):
@@ -49,7 +49,7 @@ def choose_writes(plan: Plan) -> list[Write]:
             if pair.state is not None and is_direct:
                 pair.state[pair.key] = pair.tensor
             elif pair.state is not None:
-                plan.wishes.append((_entry(pair), pair.device))
+                plan.to_materialize.append((_entry(pair), pair.device))
     return writes
 
 
@@ -111,7 +111,7 @@ def write_all(writes: list[Write], checksum: bool, progress: Progress) -> int:
     """Returns the bytes read."""
     done = 0
     for spans, own in by_file(writes).items():
-        _write(spans, own, checksum, resumed(progress, done))
+        _write(spans, own, checksum, counting_from(progress, done))
         done += sum(spans.sizes[number] for number in {write.stored.number for write in own})
     return done
 
@@ -126,7 +126,7 @@ def changing(tensors: list[torch.Tensor], work: Callable[[], T]) -> T:
         torch.autograd.graph.increment_version(tensors)
         return work()
 
-    return steady.holding(storages, change)
+    return hold_storages.holding(storages, change)
 
 
 def overwriting(tensors: list[torch.Tensor], work: Callable[[], object]) -> None:
@@ -163,7 +163,7 @@ def _write(spans: Spans, writes: list[Write], checksum: bool, progress: Progress
             dtypes = [torch.uint8] * 2 if view.dtype == tensor.dtype else [view.dtype, tensor.dtype]
             casts.append(Cast(number, start, end, dtypes[0], dtypes[1], address, device))
     spans.read(numbers, whole, checksum, progress)
-    read_casts(spans, casts, checksum, resumed(progress, sum(whole.sizes)))
+    read_casts(spans, casts, checksum, counting_from(progress, sum(whole.sizes)))
     for own in reordered.values():  # through the host, one storage at a time
         storage = own[0].stored.read(checksum)
         for tensor, _, view in own:

@@ -24,7 +24,7 @@ from ..files.saving import StorageOptions
 from ..overlap import Optimizers
 from . import restoring
 from .folder import Folder, name_for
-from .header import Header
+from .header import RunHeader
 from .preemption import Preemption, checked_signals
 from .ranks import Ranks, is_distributed
 from .rotation import Rotation
@@ -66,7 +66,7 @@ class Checkpoints:
         self._signalled: list[int] = []
         self._handlers: list[Preemption] = []
         self._saved_at = time.monotonic()
-        self._latest: Header | None = None  # what was last saved with success, or restored
+        self._latest: RunHeader | None = None  # what was last saved with success, or restored
         self._connect()
 
     def _connect(self) -> tuple[Ranks, Ranks]:
@@ -127,7 +127,7 @@ class Checkpoints:
         ranks.meet(call)
         return ranks
 
-    def _admit(self, step: int, loss: float | None, ranks: Ranks) -> Header:
+    def _admit(self, step: int, loss: float | None, ranks: Ranks) -> RunHeader:
         steps, losses = zip(*ranks.each(lambda: (step, loss)))
         if len(set(steps)) > 1:
             raise ValueError(f"the ranks are saving different steps: {list(steps)}.")

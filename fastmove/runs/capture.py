@@ -10,7 +10,7 @@ from ..into import KEY, numpy_values
 from ..into.containers import Path, Search, dotted
 from ..into.targets import is_stateful, is_target, target_items
 from . import gradients, optimizers, randomness
-from .state import Parts, State
+from .state import State, StateParts
 
 
 def state_dicts(value: Any) -> Any:
@@ -44,7 +44,9 @@ def captured(state: State, first: dict[str, Any]) -> dict[Any, Any]:
             "be restored. If the weights are offloaded, gather them before saving."
         )
     dicts, origins = numpy_values.encoded(dicts)
-    parts = Parts(state)  # only now, because FSDP2 puts its shards back when asked for its state
+    parts = StateParts(
+        state
+    )  # only now, because FSDP2 puts its shards back when asked for its state
     if parts.clashes:  # gradients and optimizer state find their parameters by name
         raise ValueError(f"two tensors of the state are called {parts.clashes[0]}. Rename one.")
     extras = {

@@ -22,13 +22,12 @@ from ..files.names import shown
 from ..files.places import Place
 from ..files.reading import opened
 from ..files.saving import Target
-from ..formats import steps
-from ..formats.base import LoadOptions
-from ..formats.spans import read_at
 from ..formats.torchzip.reader import ZipReader
 from ..tensors.placement import Placement
 from ..transfer.checksum import crc32
 from ..transfer.media import MemorySource
+from ..transfer.spans import read_at
+from ..unpickling.contents import LoadOptions
 from .folder import METADATA
 
 _PACKAGE = "torch.distributed.checkpoint."
@@ -127,7 +126,7 @@ def read_tensors(place: Place, metadata: Any, tensors: dict[str, torch.Tensor]) 
                 where = metadata.storage_data[item.storage_index]
                 data = read_at(source, where.offset, where.length)
                 reader = ZipReader(MemorySource(data, source.name, io.BytesIO(data)))
-                tensor = steps.load(reader, LoadOptions(Placement("cpu"), weights_only=True))
+                tensor = reader.load(LoadOptions(Placement("cpu"), weights_only=True))
                 spans = zip(item.storage_offsets, item.lengths)
                 part = tensor[tuple(slice(start, start + length) for start, length in spans)]
                 planner.resolve_tensor(item).copy_(part)

@@ -17,7 +17,7 @@ from ..files.places import Place
 from ..files.reading import opened
 from ..formats.torchzip.layout import LOCAL_MAGIC
 from ..into import KEY
-from .header import Header, read_header
+from .header import RunHeader, read_header
 
 MARK = "fastmove.pt"  # holds the header in a sharded checkpoint, which is a folder
 METADATA = ".metadata"
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
     name: str
     step: int
-    header: Header | None
+    header: RunHeader | None
     problem: str = ""  # why it cannot be restored
     is_foreign: bool = False  # it is whole, and someone else's
     is_damaged: bool = False  # too much so to tell whose it is

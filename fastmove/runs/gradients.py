@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from ..into.containers import dotted
-from ..into.names import renames
-from .state import Parts
+from ..into.renames import renames
+from .state import StateParts
 
 
-def captured(parts: Parts) -> dict[str, Any]:
+def captured(parts: StateParts) -> dict[str, Any]:
     _await_fsdp(parts)
     kinds = {
         "gradients": {name: p.grad for name, p in parts.distinct_parameters().items()},
@@ -29,8 +29,8 @@ def captured(parts: Parts) -> dict[str, Any]:
 
 
 def plan(
-    parts: Parts, extras: Mapping[str, Any], stepped: dict[str, torch.Tensor], lost: list[str]
-) -> Callable[[Parts], None]:
+    parts: StateParts, extras: Mapping[str, Any], stepped: dict[str, torch.Tensor], lost: list[str]
+) -> Callable[[StateParts], None]:
     """Returns what puts them back, given the parts after the load, which may replace tensors.
 
     `stepped` has the optimizers' parameters by their saved names, which finds a renamed one.
@@ -45,7 +45,7 @@ def plan(
     unreduced = _matched(extras["unreduced"], records, lost)
     sums = _matched(extras.get("half_reduced", {}), groups, lost)
 
-    def put_back(now: Parts) -> None:
+    def put_back(now: StateParts) -> None:
         _await_fsdp(now)
         owners = stepped | now.find(saved := extras["gradients"])
         gradients = {id(owners[name]): grad for name, grad in saved.items() if name in owners}
@@ -73,7 +73,7 @@ def _matched(
     return found
 
 
-def _fsdp_groups(parts: Parts) -> Iterator[tuple[str, list[Any]]]:
+def _fsdp_groups(parts: StateParts) -> Iterator[tuple[str, list[Any]]]:
     """FSDP2's groups of parameters, by the name of their module."""
     if not (fsdp := sys.modules.get("torch.distributed.fsdp")):
         return
@@ -85,7 +85,7 @@ def _fsdp_groups(parts: Parts) -> Iterator[tuple[str, list[Any]]]:
                 yield name, [group for group in groups if group]
 
 
-def _await_fsdp(parts: Parts) -> None:
+def _await_fsdp(parts: StateParts) -> None:
     """FSDP2 reduces gradients on streams of its own. After `set_is_last_backward(False)`, backward
     returns without having made the current stream wait for those."""
     for group in _half_reduced(parts).values():
@@ -97,7 +97,7 @@ def _await_fsdp(parts: Parts) -> None:
                 record.grad_offload_event.synchronize()
 
 
-def _unreduced(parts: Parts) -> dict[str, Any]:
+def _unreduced(parts: StateParts) -> dict[str, Any]:
     """FSDP2's records of its parameters. Under `set_requires_gradient_sync(False)` the pending
     gradients are there, and not in `grad`."""
     return {
@@ -107,7 +107,7 @@ def _unreduced(parts: Parts) -> dict[str, Any]:
     }
 
 
-def _half_reduced(parts: Parts) -> dict[str, Any]:
+def _half_reduced(parts: StateParts) -> dict[str, Any]:
     """The groups themselves, which hold them under HSDP's `set_requires_all_reduce(False)`."""
     return {
         f"{name}.{number}": group

@@ -21,7 +21,7 @@ _HEAD_BYTES = 4096
 _ZIP_END, _ZIP_END_BYTES = b"PK\5\6", 22
 
 
-class Header(NamedTuple):
+class RunHeader(NamedTuple):
     step: int
     serial: int  # counts the folder's saves, because steps can go back and clocks can too
     loss: float | None = None
@@ -37,14 +37,14 @@ def _crc_of(fields: dict[str, Any]) -> int:
     return crc32(repr(list(fields.values())).encode())
 
 
-def read_header(file: Place) -> Header | None:
+def read_header(file: Place) -> RunHeader | None:
     """None if it is of a later version. For somebody else's file this may raise anything."""
     stored = _first_dict(file) or load(
         file.path, select=(KEY, "header"), storage_options=file.options
     )
     if stored["version"] > _VERSION:
         return None
-    return Header(*(stored[name] for name in Header._fields))
+    return RunHeader(*(stored[name] for name in RunHeader._fields))
 
 
 def _first_dict(file: Place) -> dict[str, Any] | None:

@@ -15,7 +15,7 @@ import torch
 from torch.optim import Optimizer
 
 from ..into.containers import Path, dotted
-from .state import Parts, stepped_by
+from .state import StateParts, stepped_by
 
 # Settings that each belong to some algorithms. In version 1 nothing else shows the kind.
 _TELLING = {"alpha", "betas", "etas", "history_size", "lambd", "lr_decay", "momentum", "rho"}
@@ -54,7 +54,7 @@ def _kind_of(optimizer: Optimizer) -> str:
     return type(optimizer).__name__
 
 
-def captured(parts: Parts) -> dict[str, Any]:
+def captured(parts: StateParts) -> dict[str, Any]:
     described: dict[str, Any] = {}
     uncast: dict[str, dict[Any, torch.Tensor]] = {}
     for path, optimizer in parts.optimizers.items():
@@ -85,7 +85,9 @@ class Match:
     parameters that only one side has.
     """
 
-    def __init__(self, parts: Parts, path: Path, extras: Mapping[str, Any], strict: bool) -> None:
+    def __init__(
+        self, parts: StateParts, path: Path, extras: Mapping[str, Any], strict: bool
+    ) -> None:
         self.path, self.optimizer, self._parts = path, parts.optimizers[path], parts
         self._record = extras.get("optimizers", {}).get(dotted(path))
         self._uncast = extras.get("uncast", {})
@@ -197,5 +199,5 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-def matches(parts: Parts, extras: Mapping[str, Any], strict: bool) -> list[Match]:
+def matches(parts: StateParts, extras: Mapping[str, Any], strict: bool) -> list[Match]:
     return [Match(parts, path, extras, strict) for path in parts.optimizers]

@@ -13,12 +13,12 @@ import torch
 from .. import _torch
 from ..errors import warn
 from ..into.numpy_values import as_lists
-from .state import Parts
+from .state import StateParts
 
 _HOST = ("python", "cpu", "numpy")
 
 
-def captured(parts: Parts) -> dict[str, Any]:
+def captured(parts: StateParts) -> dict[str, Any]:
     """Of the devices with parameters, and of the GPUs that already have a context."""
     residents = _residents(parts)
     devices = set(map(torch.device, residents))
@@ -33,13 +33,13 @@ def captured(parts: Parts) -> dict[str, Any]:
     return {"random": states, "residents": residents}
 
 
-def _residents(parts: Parts) -> dict[str, str]:
+def _residents(parts: StateParts) -> dict[str, str]:
     """For each device that has parameters, the name of one. It shows where the others have gone."""
     first = {parameter.device: name for name, parameter in reversed(parts.parameters.items())}
     return {str(d): name for d, name in first.items() if d.type not in ("cpu", "meta")}
 
 
-def put_back(parts: Parts, extras: Mapping[str, Any]) -> None:
+def put_back(parts: StateParts, extras: Mapping[str, Any]) -> None:
     states = extras["random"]
     if "python" in states:
         random.setstate(states["python"])
@@ -53,7 +53,9 @@ def put_back(parts: Parts, extras: Mapping[str, Any]) -> None:
         _set_device_state(moves.get(name, name), states[name].cpu())
 
 
-def _moves(parts: Parts, saved: list[str], residents: Mapping[str, str] | None) -> dict[str, str]:
+def _moves(
+    parts: StateParts, saved: list[str], residents: Mapping[str, str] | None
+) -> dict[str, str]:
     """For each saved device, the one of its kind on which its parameters now are."""
     if residents is None:  # version 1, in which only a single device leaves no doubt
         now = list(_residents(parts))

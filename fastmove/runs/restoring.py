@@ -11,22 +11,22 @@ import torch
 from ..errors import CorruptDataError, warn
 from ..files.names import shown
 from ..files.places import Place
-from ..formats.base import LoadOptions
-from ..formats.selection import listed
 from ..into import Filling, Keys
 from ..into.containers import Search
 from ..loading import filling_from
 from ..tensors.placement import placement_for
+from ..unpickling.contents import LoadOptions
+from ..unpickling.selection import listed
 from . import gradients, optimizers, randomness
 from .folder import Entry
 from .ranks import Ranks
-from .state import Parts, State
+from .state import State, StateParts
 
 _UNCHANGED = "restore() has changed nothing."
 _CHANGED = "restore() has overwritten part of the state: restore again before you use it."
 
 
-class _DamagedError(Exception):
+class _PassedOverError(Exception):
     """Damage that was found before anything changed, so that an older checkpoint may be tried."""
 
 
@@ -49,10 +49,10 @@ def restore(
         with stack:
             with _remarking(_UNCHANGED):
                 if problem := max(ranks.each(prepare)):
-                    raise _DamagedError(problem)
+                    raise _PassedOverError(problem)
             with _remarking(_CHANGED):
                 ranks.each(steps.pop())
-    except _DamagedError as error:
+    except _PassedOverError as error:
         return str(error)
     return ""
 
@@ -79,7 +79,7 @@ def _prepared(
     state: State, filling: Filling, entry: Entry, strict: bool, stack: contextlib.ExitStack
 ) -> Callable[[], None]:
     """Checks that the checkpoint fits and is whole. Returns what carries the restore out."""
-    extras, parts = filling.take_extras(), Parts(state)
+    extras, parts = filling.take_extras(), StateParts(state)
     matches = optimizers.matches(parts, extras, strict)
     unmatched = [name for match in matches for name in match.unmatched]
     by_path = {match.path: match for match in matches}
@@ -98,7 +98,7 @@ def _prepared(
         keys = write()
         for match in matches:
             match.undo_casts()
-        put_back_gradients(now := Parts(state))
+        put_back_gradients(now := StateParts(state))
         for part in now.all.values():
             # torchdata's loader takes its state only when it is next used, and draws a seed then.
             if isinstance(part, torch.utils.data.DataLoader):
@@ -132,7 +132,7 @@ def _warn_of_passed_over(keys: Keys, unmatched: list[str]) -> None:
         warn(" ".join(["restore() has passed over what only one side has.", *lines]))
 
 
-def _warn_of_changed_flags(parts: Parts, flags: Mapping[str, bool]) -> None:
+def _warn_of_changed_flags(parts: StateParts, flags: Mapping[str, bool]) -> None:
     found = parts.find(flags).items()
     trained = (pair for pair in found if isinstance(pair[1], torch.nn.Parameter))
     if changed := [name for name, parameter in trained if parameter.requires_grad != flags[name]]:
@@ -151,7 +151,7 @@ def _remarking(remark: str) -> Iterator[None]:
         error.strerror = f"{error.strerror or error}. {remark}"
         error.args = (error.errno, error.strerror) if error.errno else (error.strerror,)
         raise
-    except (_DamagedError, Warning):  # the latter is an error only by the user's filter
+    except (_PassedOverError, Warning):  # the latter is an error only by the user's filter
         raise
     except Exception as error:
         text: Any = error.args[0] if error.args else ""

@@ -13,7 +13,7 @@ from ..errors import warn
 from ..files.names import shown
 from .claims import Claim
 from .folder import Entry, Folder, Identity, name_for
-from .header import Header
+from .header import RunHeader
 
 
 class Rotation:
@@ -36,14 +36,14 @@ class Rotation:
         self._has_restored |= is_restored
         self._count_on_from(entries)
 
-    def admit(self, step: int, loss: float | None) -> Header:
+    def admit(self, step: int, loss: float | None) -> RunHeader:
         """The header for a new checkpoint, unless that would push out another run's later ones."""
         if not self._claim:
             self._take_over(step)
         elif step < self._highest_step and not self._has_restored:
             self._refuse_if_behind(step, self._folder.entries())
         self._serial += 1
-        return Header(step, self._serial, loss)
+        return RunHeader(step, self._serial, loss)
 
     def _take_over(self, step: int) -> None:
         entries = self._folder.entries()
@@ -80,7 +80,7 @@ class Rotation:
             self._claim.release()
         self._claim = None
 
-    def begin(self, header: Header, is_sharded: bool) -> Entry:
+    def begin(self, header: RunHeader, is_sharded: bool) -> Entry:
         """Chooses the name. A file takes that of its step's last one, which stays until it is
         replaced. What cannot be replaced, or is not this run's, makes the name longer."""
         name, number = name_for(header.step, is_sharded), header.serial
@@ -88,7 +88,7 @@ class Rotation:
             name, number = name_for(header.step, is_sharded, number), number + 1
         return Entry(name, header.step, header)
 
-    def _make_way(self, taken: Entry, new: Header) -> bool:
+    def _make_way(self, taken: Entry, new: RunHeader) -> bool:
         if taken.header is None:
             return taken.is_damaged and not (taken.is_sharded or taken.is_link)
         if not self._owns(taken) or (_is_finite(taken.loss) and _is_diverged(new.loss)):

@@ -28,7 +28,7 @@ from ..files.names import shown
 from ..files.places import Place
 from ..into import KEY
 from ..into.containers import Path, Search, dotted
-from ..into.names import bare
+from ..into.renames import bare
 from ..loading import load
 from ..snapshots import Snapshot
 from ..tensors.placement import Placement
@@ -37,7 +37,7 @@ from . import optimizers
 from .capture import state_dicts
 from .dcp_files import Files, read_metadata, read_tensors
 from .ranks import Ranks
-from .state import Parts, State, stepped_by
+from .state import State, StateParts, stepped_by
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _OUTLINE, _COPIES = f"{KEY}.outline.", f"{KEY}.copies."  # each followed by a rank
@@ -246,11 +246,11 @@ def _likes(state: State, extras: Mapping[str, Any]) -> Callable[[Path], torch.Te
     """Returns what finds, by the path of a saved tensor, the live one whose layout it gets."""
     found: dict[Path, torch.Tensor] = {}
     # First, because this makes FSDP2 put back the shards, which an evaluation leaves gathered.
-    for path, part in Parts(state).all.items():
+    for path, part in StateParts(state).all.items():
         # A loader would start its workers, and an optimizer's positions may have changed.
         if not isinstance(part, (torch.utils.data.DataLoader, torch.optim.Optimizer)):
             found |= {(*path, *inner): tensor for inner, tensor in _tensors_in(state_dicts(part))}
-    parts = Parts(state)
+    parts = StateParts(state)
     found |= {(KEY, "gradients", name): p for name, p in parts.parameters.items()}
     for match in optimizers.matches(parts, extras, strict=True):
         parameters = stepped_by(match.optimizer)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ..into import KEY
 from ..into.containers import Path, Search, dotted
-from ..into.names import renames
+from ..into.renames import renames
 from ..into.targets import is_stateful, target_items
 
 State = MutableMapping[Any, Any]
@@ -29,7 +29,7 @@ def checked(state: Any) -> State:
     return state
 
 
-class Parts:
+class StateParts:
     """The tensors of a state, and its objects that have a state dict."""
 
     def __init__(self, state: State) -> None:

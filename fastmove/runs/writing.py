@@ -14,13 +14,13 @@ from collections.abc import Callable
 import torch
 
 from ..errors import warn
-from ..formats.refusal import check_globals
-from ..formats.scan import scan
 from ..overlap import Optimizers
 from ..snapshots import Snapshot
+from ..unpickling.scan import scan
+from ..unpickling.trust import check_globals
 from .capture import captured
 from .folder import Entry, Folder
-from .header import Header
+from .header import RunHeader
 from .ranks import Ranks
 from .rotation import Rotation
 from .state import State
@@ -35,7 +35,9 @@ class Writing:
         self._folder, self._rotation = folder, rotation
         self._announced: set[str] = set()
 
-    def capture_file(self, state: State, header: Header, overlap: Optimizers) -> Callable[[], None]:
+    def capture_file(
+        self, state: State, header: RunHeader, overlap: Optimizers
+    ) -> Callable[[], None]:
         snapshot = Snapshot(captured(state, {"header": header.stored()}), overlap=overlap)
         self._warn_if_it_needs_trust(snapshot._skeleton())
 
@@ -49,7 +51,7 @@ class Writing:
         return functools.partial(contextvars.copy_context().run, write)  # with torch's settings
 
     def capture_sharded(
-        self, state: State, header: Header, overlap: Optimizers, ranks: Ranks, writers: Ranks
+        self, state: State, header: RunHeader, overlap: Optimizers, ranks: Ranks, writers: Ranks
     ) -> Callable[[], None]:
         from . import sharded  # importing DCP takes a second
 

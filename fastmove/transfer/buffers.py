@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import engine, settings, steady
+from . import engine, hold_storages, settings
 from .checksum import crc32
 from .engine import HOST, Pieces
 from .extension import core
@@ -86,7 +86,7 @@ def copies_of(
         crcs = engine.copy(pieces, [address for _, address in fresh], outward=True, checksum=True)
         return [(data, crc) for (data, _), crc in zip(fresh, crcs)]
 
-    return steady.holding(storages, copy)
+    return hold_storages.holding(storages, copy)
 
 
 def crc_of(buffer: bytes | memoryview) -> int:

@@ -11,7 +11,7 @@ import torch
 from .. import _torch
 from . import settings
 from .extension import core
-from .steady import Origins
+from .hold_storages import Origins
 
 HOST = -1
 CPU = torch.device("cpu")

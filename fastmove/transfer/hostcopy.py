@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 
 import torch
 
-from . import engine, settings, steady
+from . import engine, hold_storages, settings
 from .boxes import Box, outgoing
 from .engine import HOST, Pieces
 from .extension import core
@@ -48,7 +48,7 @@ class HostCopy:
 
         With `boxes` there is a copy of each of those instead. Any with gaps is gathered at once.
         """
-        steady.holding(storages, lambda: self._start(storages, deferred, boxes))
+        hold_storages.holding(storages, lambda: self._start(storages, deferred, boxes))
 
     def _start(
         self,

@@ -19,8 +19,8 @@ from torch.nn.utils import parametrizations
 
 import fastmove
 from fastmove.cli import main
-from fastmove.formats.limits import MEMORY
 from fastmove.transfer import boxes
+from fastmove.unpickling.limits import MEMORY
 
 from ..rules.test_tensors import Wrapper
 from ..support import PLAIN_DTYPES, SAMPLES, assert_same, quiet, shares

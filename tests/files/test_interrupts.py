@@ -16,8 +16,8 @@ from torch import nn
 
 import fastmove
 
-from ..formats.inline.test_mixin import PICKLERS
 from ..interrupting import Interrupting, raising
+from ..mixin.test_mixin import PICKLERS
 from ..support import ROUTES, Box, python
 
 

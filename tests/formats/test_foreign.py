@@ -21,8 +21,8 @@ from torch.nn.parallel import DistributedDataParallel
 import fastmove
 from fastmove import CorruptDataError, DeviceFallbackWarning, _torch
 from fastmove.cli import main
-from fastmove.formats import substitutes
 from fastmove.rules.context import Call
+from fastmove.unpickling import substitutes
 
 from ..files_of import flipped
 from ..support import LEGACY_NEEDS_TRUST, assert_same, python, quiet

@@ -7,8 +7,8 @@ import pickletools
 
 import pytest
 
-from fastmove.formats.opcodes import decode, read_one_pickle
-from fastmove.formats.outline import Outline
+from fastmove.unpickling.opcodes import decode, read_one_pickle
+from fastmove.unpickling.outline import Outline
 
 VALUE = [-1, 300, 2**40, 2**3000, 1.5, "é\n.", "x" * 5000, b"." * 5000, {1}, collections.deque([2])]
 PICKLES = [pickle.dumps(VALUE, protocol) for protocol in range(6)]

@@ -17,13 +17,12 @@ from zlib import crc32
 import torch
 
 import fastmove
-from fastmove.formats import steps
-from fastmove.formats.base import LoadOptions
-from fastmove.formats.limits import TooLargeError
 from fastmove.formats.record.layout import BODY_START, SIGNATURE
 from fastmove.formats.record.reader import RecordReader
 from fastmove.tensors.placement import Placement
 from fastmove.transfer.media import MemorySource
+from fastmove.unpickling.contents import LoadOptions
+from fastmove.unpickling.limits import TooLargeError
 
 
 def objects():
@@ -149,7 +148,7 @@ def check_record(data):
         # Whether a view that fits its storage can exist is for torch to say.
         with contextlib.suppress(RuntimeError, TypeError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            steps.load(reader, LoadOptions(Placement("cpu")))
+            reader.load(LoadOptions(Placement("cpu")))
             return True
     return False
 

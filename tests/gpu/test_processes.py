@@ -7,7 +7,7 @@ import torch
 
 import fastmove
 
-from ..formats.inline.test_mixin import PICKLERS
+from ..mixin.test_mixin import PICKLERS
 from ..support import Net, python
 from ..training import SCHEDULERS, Trainer
 
@@ -42,7 +42,7 @@ def test_a_trainer_loads_and_trains_with_no_gpu(tmp_path):
     (tmp_path / "f").write_bytes(pickle.dumps((saved, record, pickle.dumps(trainer), expected)))
     code = """
         import pathlib, pytest
-        from tests.formats.inline.test_mixin import PICKLERS
+        from tests.mixin.test_mixin import PICKLERS
         saved, record, odd, expected = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
         cases = [(PICKLERS[name][1], data) for name, data in saved.items()]
         for loads, data in [*cases, (pickle.loads, record), (fastmove.pickle.loads, record)]:

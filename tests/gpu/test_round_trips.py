@@ -9,8 +9,8 @@ from hypothesis import given, settings
 import fastmove
 from fastmove import pickle as fast
 
-from ..formats.inline.test_mixin import every_pickler
 from ..graphs import assert_isomorphic, graphs
+from ..mixin.test_mixin import every_pickler
 from ..rules.test_tensors import Wrapper
 from ..support import PLAIN_DTYPES, Box, Net, assert_same, every_route, mixed, quiet, shares
 

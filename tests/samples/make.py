@@ -64,7 +64,7 @@ def steps():
     model = Net()
     model.register_forward_hook(print)
     model.state, model.traced = state(DEVICE), torch.fx.GraphModule(nn.Module(), graph)
-    with mock.patch("fastmove.formats.inline.context.SMALL_BYTES", 0):
+    with mock.patch("fastmove.mixin.context.SMALL_BYTES", 0):
         return pickle.dumps([model, Box(model.state["weight"][2])], 4)
 
 

@@ -17,9 +17,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastmove
-from fastmove.formats import pure_scan
 from fastmove.transfer import pure
 from fastmove.transfer.extension import core
+from fastmove.unpickling import pure_scan
 
 from ..fuzz import properties
 from ..support import ROOT, SAMPLES, Box, assert_same, mixed, python

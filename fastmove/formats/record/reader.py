@@ -18,25 +18,25 @@ from ...tensors.table import Allocation, Table
 from ...transfer import buffers
 from ...transfer.engine import Pieces
 from ...transfer.media import MemorySource, Source
-from .. import steps
-from ..base import Contents, LoadOptions, Reader, require_trust
-from ..foreign import Foreign, is_plainly_native
-from ..outline import Outline
-from ..selection import narrowed
-from ..spans import Spans
-from ..unpickler import unpickler_for
+from ...transfer.spans import Spans
+from ...unpickling.contents import Contents, LoadOptions
+from ...unpickling.foreign import Foreign, is_plainly_native
+from ...unpickling.outline import Outline
+from ...unpickling.selection import cut_to_selection
+from ...unpickling.unpickler import unpickler_for
+from ..reader import Reader, require_trust
 from .layout import BODY_START, SIGNATURE, Header, Index, lay_out
 
 
 def loads(data: bytes, options: LoadOptions) -> Any:
-    return steps.load(RecordReader(MemorySource(data, "the pickle")), options)
+    return RecordReader(MemorySource(data, "the pickle")).load(options)
 
 
 def unpack(header: bytes, body: bytes, out_of_band: Sequence[Any], options: LoadOptions) -> Any:
     """Opens the parts of a record that another unpickler has read."""
     source = MemorySource(body, "the pickle")
     reader = RecordReader(source, Header.parse(header, source.name))
-    return steps.load(reader, dataclasses.replace(options, buffers=out_of_band))
+    return reader.load(dataclasses.replace(options, buffers=out_of_band))
 
 
 def _parse(table: bytes, header: Header, name: str) -> tuple[Index, list[int], list[int]]:
@@ -126,7 +126,7 @@ class RecordReader(Reader):
             self.source.seek(start + self.header.data_bytes)
             self.read_trailer(options.checksum)  # or damage might look like a missing key
             self.source.seek(start)
-            graph, unfollowed = narrowed(bytes(graph), unfollowed, self.name, False)
+            graph, unfollowed = cut_to_selection(bytes(graph), unfollowed, self.name, False)
             table = _needed_by(graph, table)
 
         def build(allocation: Allocation, _: object) -> Any:

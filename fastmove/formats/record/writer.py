@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from ...pickling.pickler import unpickling_module
 from ...pickling.split import Splitter
-from ...transfer import buffers, steady
+from ...transfer import buffers, hold_storages
 from ...transfer.checksum import combined, crc32
 from ...transfer.engine import Pieces
 from ...transfer.media import BytesSink, Sink
@@ -47,7 +47,7 @@ class _Record:
             self._lay_out()
             return how(self)
 
-        return steady.holding(self._splitter.storages, work)
+        return hold_storages.holding(self._splitter.storages, work)
 
     def _lay_out(self) -> None:
         splitter, frames, checksum = self._splitter, self._graph, self._checksum

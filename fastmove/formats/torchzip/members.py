@@ -9,11 +9,11 @@ from operator import itemgetter
 
 from ...errors import CorruptDataError, cut_short, damaged
 from ...transfer.media import Source
-from ..limits import UNPACKED_BYTES
-from ..spans import read_at
+from ...transfer.spans import read_at
+from ...unpickling.limits import UNPACKED_BYTES
 from . import layout
 from .layout import CENTRAL, CENTRAL_MAGIC, END, END_64, LOCAL, LOCATOR, MAX_32
-from .spans import MemberSpans
+from .member_data import MemberSpans
 
 MAX_DIRECTORY_BYTES = 1 << 30
 

@@ -11,11 +11,11 @@ from ...errors import CorruptDataError, damaged
 from ...tensors.placement import META
 from ...tensors.table import Allocation
 from ...transfer.media import Source
+from ...transfer.spans import Tally
+from ...unpickling.contents import Contents, LoadOptions, OldDtypes
+from ...unpickling.limits import check_opcodes
 from .. import through_torch
-from ..base import Contents, LoadOptions, OldDtypes
 from ..keyed import KeyedReader
-from ..limits import check_opcodes
-from ..spans import Tally
 from .members import Members
 
 _NEWEST_VERSION = 10  # of torch's own container

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .. import steady
+from .. import hold_storages
 
 _WRITABLE, _CONTIGUOUS = 0x200, 0x98  # PyBUF_WRITE and PyBUF_ANY_CONTIGUOUS
 _Buffer = ctypes.c_size_t * 16  # room for a Py_buffer, whose first field is the address
@@ -63,11 +63,11 @@ def copy_to(address: int, data: bytes) -> None:
 
 def copy_out(storage: torch.UntypedStorage, fresh: bytes) -> None:
     def copy() -> None:
-        origins = steady.Origins([storage], [storage.data_ptr()], [len(fresh)])
+        origins = hold_storages.Origins([storage], [storage.data_ptr()], [len(fresh)])
         if fresh and not origins.addresses[0]:
             raise ValueError("a storage has a size but no memory")
         origins.check()
         ctypes.memmove(address_of(fresh), origins.addresses[0], len(fresh))
         origins.check()
 
-    steady.holding([storage], copy)
+    hold_storages.holding([storage], copy)

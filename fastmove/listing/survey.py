@@ -1,0 +1,87 @@
+"""Listing and verifying a whole file, for the command line. Nothing that it names is run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import CorruptDataError, damaged
+from ..files.names import is_url, path_of
+from ..files.reading import opened
+from ..formats.not_checkpoints import is_promising
+from ..formats.pickles import PickleReader
+from ..formats.reader import Reader
+from ..formats.record.reader import RecordReader
+from ..formats.safetensors import SafetensorsReader
+from ..formats.sniff import next_pickle, reader_for
+from ..transfer.media import Source
+from ..transfer.spans import Tally
+from . import folders
+from .formats import listing_of
+
+
+class Survey:
+    """The objects in a file, with the structure checked and the data unread."""
+
+    def __init__(self, source: Source) -> None:
+        self.size = source.measure()
+        self.readers: list[Reader] = [reader_for(source)]
+        self.listings = [listing_of(self.readers[0])]
+        self.format = self.readers[0].format
+        may_go_on = isinstance(self.readers[0], (PickleReader, RecordReader))
+        while may_go_on and source.file.tell() < self.size:
+            self.readers.append(next_pickle(source.file))
+            self.listings.append(listing_of(self.readers[-1]))
+        roots = [listing.root for listing in self.listings]
+        self.root: Any = roots[0] if len(roots) == 1 else roots
+
+    def globals(self) -> list[str]:
+        """The classes and functions that its pickles name."""
+        return sorted({name for listing in self.listings for name in listing.globals})
+
+    def metadata(self) -> dict[str, str]:
+        """That of a safetensors file."""
+        reader = self.readers[0]
+        return reader.metadata if isinstance(reader, SafetensorsReader) else {}
+
+    def verify(self) -> Tally:
+        tally = Tally()
+        for listing in self.listings:
+            listing.verify(tally)
+        return tally
+
+
+@contextlib.contextmanager
+def surveying(path: str) -> Iterator[Survey]:
+    """Inside the block, a ValueError means that the file is damaged."""
+    path = path_of(path) or path
+    if not is_url(path):
+        mode = os.stat(path).st_mode  # before opening, which blocks on a named pipe
+        if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+            raise OSError("it is not a regular file")
+    with opened(path) as source:
+        try:
+            yield Survey(source)
+        except EOFError:
+            raise CorruptDataError(
+                f"{source.name} is cut short or damaged: a pickle in it ends early. "
+                "Check that it was written and copied completely."
+            ) from None
+        except ValueError as error:
+            raise damaged(source.name, str(error)) from None
+
+
+def files_below(path: str) -> Iterator[tuple[str, bool]] | None:
+    """Each file in a folder, and whether it may be a checkpoint. None if the path is no folder."""
+    if not is_url(path := path_of(path) or path):
+        files = ((file, folders.is_checkpoint(file)) for file in folders.files_in(path))
+        return files if os.path.isdir(path) else None
+    from ..files.remote import Remote  # importing fsspec takes a while
+
+    with contextlib.suppress(OSError, ImportError):  # reading it will say why
+        if (remote := Remote(path, None)).is_folder():  # a look into each would take a request
+            return ((file, is_promising(file.partition("?")[0])) for file in remote.files())
+    return None

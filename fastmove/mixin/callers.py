@@ -1,0 +1,145 @@
+"""Working out, from the call stack, who is asking for a reduce value.
+
+`__reduce_ex__` is told nothing but a protocol, and `copy`, `torch.save` and multiprocessing call it
+just as a pickler does. The C pickler has no frame of its own, so whoever is not recognised is taken
+to be one. These are guesses: they decide how an object is written, never what its values are.
+"""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+import pickle
+import sys
+import threading
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from .. import _torch
+
+
+class Kind(enum.Enum):
+    PICKLER = "someone else's pickler, under which the mixin applies the rules"
+    PROCESS = "multiprocessing, which shares tensors instead of copying them"
+    OTHER = "fastmove's own picklers, torch.save, copy, or code that calls __reduce_ex__ itself"
+
+
+class Caller(NamedTuple):
+    kind: Kind
+    pickle_module: Any = pickle
+
+
+_PICKLER, _OTHER = Caller(Kind.PICKLER), Caller(Kind.OTHER)
+_OTHER_HOSTS = ("copy", _torch.SERIALIZATION, _torch.PACKAGE_EXPORTER)
+_PROCESS_HOSTS = (
+    "multiprocessing.reduction",
+    "multiprocess.reduction",
+    _torch.QUEUE,
+    "loky.backend.reduction",
+)
+_OWN_PICKLERS = ("fastmove.pickle", "fastmove.pickling.", "fastmove.rules.", "fastmove.formats.")
+_FORWARDERS = ("__reduce_ex__", "__reduce__", "reducer_override")
+_PYTHON_SAVE = pickle._Pickler.save.__code__  # type: ignore[attr-defined]
+_PYTHON_DUMP = pickle._Pickler.dump.__code__
+_MOST_WRAPPERS = 24
+
+# One running call of a pickler's `dump`: its thread, and the id and instruction of its frame. The
+# next turn of a loop has the same anchor, so an anchor alone never identifies a dump.
+Anchor = tuple[int, int, int]
+
+
+def anchor_of(frame: FrameType | None) -> Anchor:
+    """From the frame that called a reduce method. A thread that C code started has none."""
+    if frame is not None and frame.f_code is _PYTHON_SAVE:
+        frame = _dump_frame(frame)
+    thread = threading.get_ident()
+    return (thread, id(frame), frame.f_lasti) if frame else (thread, 0, 0)
+
+
+def _dump_frame(frame: FrameType) -> FrameType:
+    """From inside the pickler that is written in Python."""
+    while frame.f_back is not None and frame.f_code is not _PYTHON_DUMP:
+        frame = frame.f_back
+    return frame
+
+
+def identify(frame: FrameType | None) -> Caller:
+    """Classifies the frame that called a reduce method."""
+    if frame is None:
+        return _PICKLER
+    return _known_host(frame) or (_OTHER if _asks_for_itself(frame) else _PICKLER)
+
+
+def identify_beyond_wrappers(obj: object, frame: FrameType | None) -> tuple[Caller, Anchor]:
+    """`identify` and `anchor_of`, where the class has a `__reduce_ex__` around the mixin's.
+
+    Decorators and helpers can have any name, but they all have the object as an argument. Reading
+    a frame's arguments keeps its locals alive, so it is done only below a frame that would decide.
+    """
+    outermost = getattr(type(obj).__reduce_ex__, "__code__", None)
+    verdict, between = _PICKLER, list[FrameType]()
+    for _ in range(_MOST_WRAPPERS):
+        if frame is None:
+            break
+        if host := _known_host(frame):
+            if all(_has_argument(f, obj) for f in between):
+                return host, anchor_of(frame)
+            break
+        code = frame.f_code
+        if (code is outermost or code.co_name == "__reduce_ex__") and _has_argument(frame, obj):
+            verdict, between = _PICKLER, []  # all below was part of the object's own method
+        else:
+            if _asks_for_itself(frame) and all(_has_argument(f, obj) for f in between):
+                verdict = _OTHER
+            between.append(frame)
+        frame = frame.f_back
+    return verdict, anchor_of(between[0] if between else None)
+
+
+def _has_argument(frame: FrameType, obj: object) -> bool:
+    code, values = frame.f_code, frame.f_locals
+    given = [values.get(name) for name in code.co_varnames[: code.co_argcount + 1]]
+    given += [item for value in given if type(value) is tuple for item in value[:2]]  # *args
+    return any(value is obj for value in given)
+
+
+def _known_host(frame: FrameType) -> Caller | None:
+    """Looks through the layers of a pickler for the library, if any, that started it."""
+    found = _PICKLER if frame.f_code is _PYTHON_SAVE else None
+    layer: FrameType | None = _dump_frame(frame) if found else frame
+    while layer is not None:
+        name = str(layer.f_globals.get("__name__"))
+        pickle_module = found.pickle_module if found else pickle
+        if name.endswith(_PROCESS_HOSTS):
+            return Caller(Kind.PROCESS, pickle_module)
+        if name in _OTHER_HOSTS or name.startswith(_OWN_PICKLERS):
+            return Caller(Kind.OTHER, pickle_module)
+        if name.endswith(("cloudpickle", "cloudpickle_fast")) and "Pickler" in layer.f_globals:
+            found = Caller(Kind.PICKLER, sys.modules[name])
+        elif name == "dill._dill":
+            found = Caller(Kind.PICKLER, sys.modules["dill"])
+        elif name != "pickle" and layer.f_code.co_name != "dump":
+            break
+        layer = layer.f_back
+    return found
+
+
+def _asks_for_itself(frame: FrameType) -> bool:
+    """Whether this frame wants the reduce value for its own use, as PyYAML's representer does."""
+    code = frame.f_code
+    mentions = "__reduce_ex__" in code.co_names or "__reduce_ex__" in code.co_consts
+    return mentions and code.co_name not in _FORWARDERS and _calls_reduce(code, frame.f_lineno)
+
+
+@functools.lru_cache(maxsize=256)
+def _calls_reduce(code: CodeType, line: int | None) -> bool:
+    """The line names the method, or the code gets it by a string and the line does not dump."""
+    spans = [range(start, end) for start, end, number in code.co_lines() if number == line]
+    names = [
+        instruction.argval
+        for instruction in dis.get_instructions(code)
+        if type(instruction.argval) is str and any(instruction.offset in span for span in spans)
+    ]
+    by_string = "__reduce_ex__" in code.co_consts and not any("dump" in name for name in names)
+    return "__reduce_ex__" in names or by_string

@@ -1,0 +1,103 @@
+"""Storages that a load leaves in the file, until it is known where their bytes should go.
+
+Meanwhile their tensors are *placeholders* on the meta device, so that no code can read a value that
+is not there. A storage is deferred only if nothing but torch's own builders gets to see it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from ..tensors.placement import Placement
+from ..tensors.table import Allocation, Table
+from ..tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View
+from ..transfer.engine import CPU, HOST, Pieces
+from ..transfer.spans import Spans
+from .dtypes import objects_in
+from .outline import Outline
+from .scan import scan
+
+if TYPE_CHECKING:
+    from .contents import LoadOptions
+
+_BUILDERS = {
+    ("torch._utils", "_rebuild_tensor"),
+    ("torch._utils", "_rebuild_tensor_v2"),
+    ("torch._utils", "_rebuild_tensor_v3"),
+    ("torch._utils", "_rebuild_parameter"),
+    ("collections", "OrderedDict"),
+}
+
+
+class Stored(NamedTuple):
+    spans: Spans
+    number: int
+    location: str
+
+    def read(self, checksum: bool) -> torch.UntypedStorage:
+        """A copy on the host."""
+        storage = torch.UntypedStorage(self.spans.sizes[self.number], device=CPU)
+        pieces = Pieces([storage.data_ptr()], [storage.nbytes()], [HOST])
+        self.spans.read([self.number], pieces, checksum)
+        return storage
+
+
+def exposed_keys(graph: bytes) -> set[str] | None:
+    """Those of the storages that the graph lets other functions reach. None if it may be any."""
+    outline = Outline.of(graph)
+    if outline is None:
+        return None
+    others = [call for call in outline.calls if outline.callee(call) not in _BUILDERS]
+    found = scan(outline.cut(others))
+    return set(found.keys) if found.end else None
+
+
+def view_of(tensor: torch.Tensor) -> View:
+    flags = REQUIRES_GRAD * tensor.requires_grad | PARAMETER * (type(tensor) is not torch.Tensor)
+    flags |= CONJUGATE * tensor.is_conj() | NEGATIVE * tensor.is_neg()
+    shape = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+    return View(tensor.dtype, *shape, flags)
+
+
+class Deferred(dict[torch.UntypedStorage, Stored]):
+    """By the meta storage that stands for each."""
+
+    def behind(self, value: Any) -> Stored | None:
+        """Where a placeholder's bytes are. None for anything else."""
+        is_bare = type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_meta
+        return (
+            self.get(value.untyped_storage()) if is_bare and value.layout is torch.strided else None
+        )
+
+    def fill(
+        self, to_materialize: Iterable[tuple[Any, torch.device | None]], options: LoadOptions
+    ) -> None:
+        """Turns the placeholders in each value into real tensors, on the given device or else
+        where `load` would put them. A shared storage goes to the first device that is asked for."""
+        holders: list[tuple[Any, torch.UntypedStorage]] = []
+        batches: dict[Spans, dict[torch.UntypedStorage, str]] = {}
+        for value, device in to_materialize:
+            for obj in [value] if type(value) is torch.Tensor else objects_in(value, {}):
+                storage = obj._untyped_storage if type(obj) is torch.TypedStorage else None
+                storage = obj.untyped_storage() if self.behind(obj) else storage
+                if storage is not None and storage in self:
+                    spans, _, location = self[storage]
+                    if storage not in batches.setdefault(spans, {}):
+                        batches[spans][storage] = str(device or options.placement.device(location))
+                    holders.append((obj, storage))
+        real, own = {}, Placement(None)
+        for spans, locations in batches.items():
+            numbers = [self[storage].number for storage in locations]
+            sizes = [spans.sizes[number] for number in numbers]
+            allocation = Allocation(Table(sizes, list(locations.values())), own)
+            spans.read(numbers, allocation.destinations, options.checksum)
+            allocation.finish()
+            real.update({storage: allocation.storage(i) for i, storage in enumerate(locations)})
+        for obj, storage in holders:
+            if type(obj) is torch.TypedStorage:
+                obj._untyped_storage = real[storage]
+            elif obj.is_meta:  # it may have been asked for twice
+                torch.utils.swap_tensors(obj, view_of(obj).over(real[storage]))

@@ -1,0 +1,154 @@
+"""Following `select`: through the pickle as far as it shows, and then through what was built."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import pkgutil
+import reprlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .outline import UNKNOWN, Outline, Value
+
+Path = tuple[Any, ...]
+
+_LISTED_KEYS = 50
+# What fastmove's own pickles wrap a value in, and which argument that value is.
+_WRAPPERS: dict[tuple[str, ...], int] = {
+    ("fastmove._wire.objects", "same"): 0,
+    ("fastmove._wire.session", "finish"): 1,
+}
+# Through these a dict's subclass can hold other items than its pickle lists.
+_ITEM_METHODS = {"__new__", "__init__", "__setstate__", "__setitem__", "__getitem__", "__missing__"}
+_PLAIN_BASES = (dict, collections.OrderedDict, object)
+_brief = reprlib.Repr()
+_brief.maxstring = 200
+
+
+def path_for(select: Any) -> Path:
+    if isinstance(select, (list, set, dict)):
+        raise TypeError(
+            f"select is a {type(select).__name__}. Pass one key, or a tuple of keys and indices "
+            "that leads to one part."
+        )
+    return () if select is None else select if type(select) is tuple else (select,)
+
+
+def cut_to_selection(
+    graph: bytes, path: Path, name: str, is_restricted: bool
+) -> tuple[bytes, Path]:
+    """A pickle of the part that some of the first keys lead to, and the keys that are left."""
+    if (outline := Outline.of(graph)) is None:
+        return graph, path
+    part, depth = outline.root, 0
+    while depth < len(path) and (value := _unwrapped(outline, part)) is not None:
+        if _has_a_say(outline.callee(value), is_restricted):
+            break
+        if (member := _member(outline, value, path, depth, name)) is None:
+            break
+        part, depth = member, depth + 1
+    try:
+        return (outline.cut([part]) if depth else graph), path[depth:]
+    except KeyError:  # it is not in the memo, where a pickler would have put it
+        return graph, path
+
+
+def _unwrapped(outline: Outline, value: Value) -> Value | None:
+    while (position := _WRAPPERS.get(outline.callee(value))) is not None:
+        arguments = outline.parts[value][1]
+        if "TUPLE" not in outline.kind(arguments):
+            return None
+        if len(outline.parts.get(arguments, ())) <= position:
+            return None
+        value = outline.parts[arguments][position]  # an earlier one, so this ends
+    return value
+
+
+def _has_a_say(callee: tuple[str, ...], is_restricted: bool) -> bool:
+    """Whether a value is made by code that may change what its keys lead to. Not if that code is
+    missing here or not allowed, because then the stored items are all that can be had."""
+    if len(callee) != 2 or callee == ("collections", "OrderedDict"):
+        return False
+    if is_restricted:
+        allowed = torch.serialization.get_safe_globals()
+        named = (each if isinstance(each, tuple) else (each, _name_of(each)) for each in allowed)
+        made_by = next((each for each, name in named if name == ".".join(callee)), None)
+    else:
+        try:
+            made_by = pkgutil.resolve_name(":".join(callee))
+        except (ImportError, AttributeError, ValueError):
+            return False
+    own = getattr(made_by, "__mro__", None)
+    if own is None:
+        return made_by is not None
+    return any(_ITEM_METHODS & vars(cls).keys() for cls in own if cls not in _PLAIN_BASES)
+
+
+def _name_of(allowed: Any) -> str:
+    return f"{allowed.__module__}.{allowed.__qualname__}"
+
+
+def _member(outline: Outline, value: Value, path: Path, depth: int, name: str) -> Value | None:
+    """None if only the object itself can say."""
+    key = path[depth]
+    kind, parts, added = outline.kind(value), outline.parts.get(value, ()), outline.pairs.get(value)
+    if ("TUPLE" in kind or "LIST" in kind) and not added:
+        items = [*parts, *outline.items.get(value, ())]
+        if isinstance(key, int) and -len(items) <= key < len(items):
+            return items[key]
+        if isinstance(key, (int, str)):
+            raise no_index(name, path, depth, items)
+        return None
+    if not (added or "DICT" in kind):
+        return None
+    pairs = [*(parts if "DICT" in kind else ()), *(added or ())]
+    keys = [outline.literal(each) for each in pairs[:-1:2]]
+    if key in keys:
+        return pairs[2 * (len(keys) - keys[::-1].index(key)) - 1]  # the last one wins
+    if UNKNOWN in keys:  # such as an enum's member, which may equal a text
+        return None
+    raise no_key(name, path, depth, keys)
+
+
+def indexed(value: Any, path: Path, start: int, name: str) -> Any:
+    """Follows the keys from `start` on."""
+    for depth in range(start, len(path)):
+        if (
+            isinstance(value, Mapping)
+            and path[depth] not in value
+            and not hasattr(value, "__missing__")
+        ):
+            raise no_key(name, path, depth, value)
+        try:
+            value = value[path[depth]]
+        except (LookupError, TypeError):
+            if isinstance(value, (list, tuple)):
+                raise no_index(name, path, depth, value) from None
+            if hasattr(value, "keys"):
+                raise no_key(name, path, depth, list(value.keys())) from None
+            raise _missing(name, path, depth, f"is a {type(value).__name__}") from None
+    return value
+
+
+def listed(keys: Collection[Any]) -> str:
+    shown = ", ".join(map(_brief.repr, itertools.islice(keys, _LISTED_KEYS)))
+    return shown + (f" and {len(keys) - _LISTED_KEYS:,} more" if len(keys) > _LISTED_KEYS else "")
+
+
+def no_key(name: str, path: Path, depth: int, keys: Collection[Any]) -> KeyError:
+    return _missing(name, path, depth, f"has the keys {listed(keys)}" if keys else "is empty")
+
+
+def no_index(name: str, path: Path, depth: int, items: Sequence[Any]) -> KeyError:
+    there = f"has the indices 0 to {len(items) - 1}" if items else "is empty"
+    return _missing(name, path, depth, there)
+
+
+def _missing(name: str, path: Path, depth: int, there: str) -> KeyError:
+    where = name + "".join(f"[{key!r}]" for key in path[:depth])
+    dotted = isinstance(path[depth], str) and "." in path[depth] and len(path) == 1
+    cure = " To go through several keys, pass them as a tuple." if dotted else ""
+    return KeyError(f"{path[depth]!r} is not in {where}, which {there}.{cure}")

@@ -1,0 +1,162 @@
+"""Running a graph that the scan has found simple, on the fast standard unpickler."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from .. import _torch
+from ..tensors.placement import Placement
+from ..tensors.table import Allocation, Table
+from ..tensors.views import PARAMETER, REQUIRES_GRAD
+from .contents import LoadOptions
+from .scan import Scan
+from .selection import Path, indexed
+from .unpickler import unpickler_for
+
+
+def _allowed(module: str, name: str) -> Any:
+    module = "builtins" if module == "__builtin__" else module  # as protocol 2 spells it
+    return _torch.allowed_globals().get(f"{module}.{name}")
+
+
+def can_run(found: Scan, options: LoadOptions) -> bool:
+    """Whether the graph is simple, and torch itself allows all of its globals."""
+    is_simple = found.simple and options.pickle_module is pickle
+    return is_simple and all(_allowed(*name.split("\n")) is not None for name in found.globals)
+
+
+def _run(
+    graph: bytes,
+    tensors: Iterable[Any],
+    parameter: Callable[[Any, bool, Any], Any],
+    device: Callable[[str], Any],
+) -> Any:
+    """Each call that would rebuild a tensor gets the next of those that are given."""
+    take = iter(tensors).__next__
+    own: dict[str, Any] = {
+        "_rebuild_parameter": parameter,
+        "_rebuild_tensor_v2": lambda *_: take(),
+        "_rebuild_tensor_v3": lambda *_: take(),
+        "device": lambda *parts: device(":".join(map(str, parts))),
+    }
+
+    def find_class(module: str, name: str) -> Any:
+        return own.get(name) or _allowed(module, name)
+
+    options = LoadOptions(Placement(None), find_class=find_class)
+    return unpickler_for(graph, options, persistent_load=len).load()
+
+
+def builder(graph: bytes, placement: Placement) -> Callable[[Allocation, object], Any]:
+    def parameter(data: torch.Tensor, requires_grad: bool, _: object) -> torch.Tensor:
+        return torch.nn.Parameter(data, requires_grad)
+
+    def device(name: str) -> torch.device:
+        return placement.follow(name, always=False)
+
+    return lambda allocation, _: _run(graph, allocation.tensors(), parameter, device)
+
+
+class _Hole:
+    """In place of a row of the table, or of the name of a device, until that is needed."""
+
+    __slots__ = ("content",)
+
+    def __init__(self, content: int | str) -> None:
+        self.content = content
+
+
+class Selection:
+    """What `select` leads to in a simple graph. No code of the file's can run, so nothing has to
+    be cut out: all of it is unpickled with holes for its tensors, and then indexed.
+
+    `table` has only what the part reaches, and `storages` their numbers in the whole table.
+    """
+
+    def __init__(
+        self, graph: bytes, table: Table, options: LoadOptions, keys: Path, name: str
+    ) -> None:
+        """`keys` are those of `select` that are still to be followed."""
+        self._graph, self._options, self._name = graph, options, name
+        self._count, flags = len(table.tensor_storages), dict[Any, int]()
+
+        def parameter(hole: _Hole, requires_grad: bool, _: object) -> _Hole:
+            flags[hole.content] = PARAMETER | REQUIRES_GRAD * requires_grad
+            return hole
+
+        whole = _run(graph, map(_Hole, range(self._count)), parameter, _Hole)
+        self._start = self._depth = len(options.select) - len(keys)
+        while self._depth < len(options.select) and type(whole) is not _Hole:
+            self._depth += 1
+            whole = indexed(whole, options.select[: self._depth], self._depth - 1, name)
+        self._top, self.unfollowed = [whole], options.select[self._depth :]
+        self._containers, holes = _contents_of(self._top)
+        self._rows = sorted(hole for hole in holes if isinstance(hole, int))
+        self._devices = [hole for hole in holes if isinstance(hole, str)]
+        self.storages = list(dict.fromkeys(table.tensor_storages[row] for row in self._rows))
+        self.table = _rows_of(table, self._rows, self.storages, flags)
+
+    def rows(self) -> dict[Any, int] | None:
+        """If the part is a flat dict of tensors, their rows in `table`."""
+        (part,), places = self._top, {row: place for place, row in enumerate(self._rows)}
+        if (
+            not isinstance(part, dict)
+            or self._devices
+            or {*map(type, dict.values(part))} != {_Hole}
+        ):
+            return None
+        return {key: places[hole.content] for key, hole in dict.items(part)}
+
+    def build(self, allocation: Allocation, _: object) -> Any:
+        placement = self._options.placement
+        values: dict[Any, Any] = dict(zip(self._rows, allocation.tensors()))
+        values |= {name: placement.follow(name, always=False) for name in self._devices}
+        if any(_Hole in map(type, each) for each in self._containers if type(each) is not list):
+            # A hole in a tuple, a set or a key cannot be filled, so the graph runs again.
+            tensors = map(values.get, range(self._count))
+            whole = _run(self._graph, tensors, lambda data, *_: data, values.get)
+            return indexed(whole, self._options.select[: self._depth], self._start, self._name)
+        for container in self._containers:
+            items = dict.items(container) if isinstance(container, dict) else enumerate(container)
+            for key, item in items:
+                if type(item) is _Hole:
+                    container[key] = values[item.content]
+        return self._top[0]
+
+
+def _contents_of(top: list[Any]) -> tuple[list[Any], set[int | str]]:
+    """The containers below a list, and what its holes stand for."""
+    containers: list[Any] = [top]
+    seen, holes = {id(top)}, set()
+    for container in containers:  # which grows meanwhile
+        is_dict = isinstance(container, dict)
+        attributes = getattr(container, "__dict__", None)  # such as a state dict's versions
+        for item in (*container, *dict.values(container), attributes) if is_dict else container:
+            if type(item) is _Hole:
+                holes.add(item.content)
+            elif isinstance(item, (dict, list, tuple, set)) and id(item) not in seen:
+                seen.add(id(item))
+                containers.append(item)
+    return containers, holes
+
+
+def _rows_of(table: Table, rows: list[int], storages: list[int], flags: dict[Any, int]) -> Table:
+    """A table of only these tensors and their storages. `flags` replace a tensor's own."""
+    is_whole = len(rows) == len(table.tensor_storages) and storages == [*range(len(table.sizes))]
+    if is_whole and not flags:
+        return table
+    places = {storage: place for place, storage in enumerate(storages)}
+    views: dict[tuple[int, int | None], int] = {}
+    kinds = ((table.tensor_views[row], flags.get(row)) for row in rows)
+    tensor_views = [views.setdefault(kind, len(views)) for kind in kinds]
+    return Table(
+        [table.sizes[storage] for storage in storages],
+        [table.locations[storage] for storage in storages],
+        [table.views[v] if own is None else table.views[v]._replace(flags=own) for v, own in views],
+        [places[table.tensor_storages[row]] for row in rows],
+        tensor_views,
+    )

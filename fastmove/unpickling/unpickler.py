@@ -1,0 +1,87 @@
+"""Making an unpickler from a load's options."""
+
+from __future__ import annotations
+
+import functools
+import io
+from collections.abc import Callable
+from typing import Any
+
+from .. import _torch
+from ..transfer.media import Source
+from .contents import LoadOptions
+from .limits import Limited
+
+FindClass = Callable[[str, str], Any]
+
+
+def unpickler_for(
+    file: Any,
+    options: LoadOptions,
+    around: Callable[[FindClass, str, str], Any] | None = None,
+    persistent_load: Callable[[Any], Any] | None = None,
+    source: Source | None = None,
+    **defaults: Any,
+) -> Any:
+    """An unpickler for a file or for bytes. `defaults` are keywords that the options may override.
+
+    `around(find, module, name)` answers for each global, and may ask `find`. Under `weights_only`
+    the unpickler is torch's restricted one instead, with limits set by the size of the `source`.
+    """
+    if isinstance(file, bytes):
+        # The C unpickler is fast if it can peek.
+        file = io.BufferedReader(io.BytesIO(file), 1 << 16)
+    elif isinstance(file, memoryview):
+        file = io.BufferedReader(_ViewFile(file), 1 << 16)
+    keywords = {**defaults, **options.keywords}
+    if options.weights_only:
+        assert source is not None
+        unpickler = _torch.RestrictedUnpickler(file, **keywords)
+        unpickler.persistent_load = persistent_load
+        return Limited(unpickler, source.measure(), source.name)
+    unpickler = with_find_class_hooks(options.pickle_module.Unpickler)(file, **keywords)
+    unpickler.hooks = around, options.find_class
+    if persistent_load:
+        unpickler.persistent_load = persistent_load
+    return unpickler
+
+
+class _ViewFile(io.RawIOBase):
+    """BytesIO would first copy the whole of a view."""
+
+    def __init__(self, view: memoryview) -> None:
+        self._rest = view
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        part, self._rest = self._rest[: len(buffer)], self._rest[len(buffer) :]
+        buffer[: len(part)] = part
+        return len(part)
+
+
+@functools.lru_cache(maxsize=16)
+def with_find_class_hooks(base: Any) -> Any:
+    """A subclass of an unpickler that obeys its `hooks`: `around`, and a `find` or else None."""
+
+    def find_class(self: Any, module: str, name: str) -> Any:
+        around, find = self.hooks
+        find = find or functools.partial(base.find_class, self)
+        return around(find, module, name) if around else find(module, name)
+
+    return type("Unpickler", (base,), {"find_class": find_class})
+
+
+def check_keywords(options: LoadOptions) -> None:
+    """Not every file reaches an unpickler, and a misspelt argument must not go unnoticed."""
+    if not options.keywords:
+        return
+    cls = _torch.RestrictedUnpickler if options.weights_only else options.pickle_module.Unpickler
+    try:
+        cls(io.BytesIO(), **options.keywords)
+    except TypeError as error:
+        raise TypeError(
+            f"load() passes {', '.join(options.keywords)} on to the unpickler, which says: "
+            f"{error}. Check the spelling."
+        ) from None
