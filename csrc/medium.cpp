@@ -13,6 +13,21 @@
 #include <system_error>
 
 namespace fastmove {
+namespace {
+
+// Whether this byte of the file is in the page cache. In doubt, it is.
+bool is_resident(int descriptor, uint64_t offset) {
+  auto page = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+  auto start = static_cast<off_t>(offset - offset % page);
+  void* mapping = mmap(nullptr, page, PROT_READ, MAP_SHARED, descriptor, start);
+  if (mapping == MAP_FAILED) return true;
+  unsigned char resident = 1;
+  mincore(mapping, 1, &resident);
+  munmap(mapping, page);
+  return resident & 1;
+}
+
+}  // namespace
 
 void Memory::write(uint64_t offset, const char* data, size_t size) {
   std::memcpy(reinterpret_cast<char*>(offset), data, size);
@@ -32,24 +47,15 @@ bool File::is_on_disk() const {
 
 bool File::is_cached(const std::vector<Piece>& pieces) const {
   constexpr uint64_t kSamples = 32;
-  uint64_t total = 0, end = 0;
-  for (const Piece& piece : pieces) {
-    total += piece.size;
-    end = std::max(end, piece.offset + piece.size);
-  }
-  void* mapping = mmap(nullptr, end, PROT_READ, MAP_SHARED, descriptor_, 0);
-  if (mapping == MAP_FAILED) return true;
-  auto page = static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
+  uint64_t total = 0;
+  for (const Piece& piece : pieces) total += piece.size;
   uint64_t step = total / kSamples + 1, next = step / 2, missing = 0;
   for (const Piece& piece : pieces) {
     for (; next < piece.size; next += step) {
-      unsigned char resident = 1;
-      mincore(static_cast<char*>(mapping) + (piece.offset + next) / page * page, 1, &resident);
-      missing += !(resident & 1);
+      missing += !is_resident(descriptor_, piece.offset + next);
     }
     next -= piece.size;
   }
-  munmap(mapping, end);
   return missing <= kSamples / 2;
 }
 
@@ -62,12 +68,42 @@ bool File::set_direct(bool wanted) noexcept {
   return true;
 }
 
+void File::stop_direct() noexcept {
+  set_direct(false);
+  direct_ = false;
+}
+
+// Only the first reader of a cold file bypasses the cache. It leaves one page there as a mark, by
+// which the next, in any process, knows that the file is in demand and reads it into the cache. The
+// mark lies in the middle of the largest piece, far from the headers that every reader touches, and
+// the kernel forgets it as it would have forgotten the file.
+void File::consider_other_readers(const std::vector<Piece>& pieces) {
+  if (!direct_ || pieces.empty()) return;
+  auto by_size = [](const Piece& a, const Piece& b) { return a.size < b.size; };
+  const Piece& largest = *std::max_element(pieces.begin(), pieces.end(), by_size);
+  uint64_t mark = largest.offset + largest.size / 2;
+  if (is_resident(descriptor_, mark)) return stop_direct();
+  posix_fadvise(descriptor_, static_cast<off_t>(mark), 1, POSIX_FADV_WILLNEED);
+  began_ = std::chrono::steady_clock::now();
+}
+
+// Direct reads save the processor's time, which is no gain while it waits for a slow disk. There,
+// a second pass over the disk would cost the next reader more than any copy.
+void File::stop_direct_if_slow(size_t more_bytes) {
+  constexpr double kTrialSeconds = 0.25, kLeastBytesPerSecond = 500e6;
+  if (!began_ || !direct_) return;
+  auto bytes = static_cast<double>(read_bytes_ += more_bytes);
+  std::chrono::duration<double> passed = std::chrono::steady_clock::now() - *began_;
+  if (passed.count() > kTrialSeconds && bytes < kLeastBytesPerSecond * passed.count()) {
+    stop_direct();
+  }
+}
+
 // After a failed call. Some file systems take the flag and then refuse the alignment or the memory.
 bool File::may_retry(bool was_direct) {
   if (errno == EINTR) return true;
   if (!was_direct || (errno != EINVAL && errno != EFAULT && errno != EOPNOTSUPP)) return false;
-  set_direct(false);
-  direct_ = false;
+  stop_direct();
   return true;
 }
 
@@ -113,6 +149,7 @@ void File::read(uint64_t offset, char* data, size_t size) {
 const char* File::read_sectors(uint64_t offset, char* buffer, size_t size) {
   size_t skipped = offset % kSectorBytes, least = skipped + size;
   read_at_least(offset - skipped, buffer, least, least + -least % kSectorBytes);
+  stop_direct_if_slow(size);
   return buffer + skipped;
 }
 

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <vector>
 
@@ -32,6 +34,9 @@ class Medium {
   // It bypasses the page cache, and so wants long runs of whole sectors.
   virtual bool is_direct() const { return false; }
 
+  // A direct read leaves nothing in the cache, so the next reader waits for the disk again. Before
+  // the pieces are read, this lets the medium go back to the cache where that would be a loss.
+  virtual void consider_other_readers(const std::vector<Piece>&) {}
   // A hint that this range is about to be written.
   virtual void reserve(uint64_t, uint64_t) {}
   // After a failure: gives back what was reserved and not written.
@@ -66,6 +71,7 @@ class File final : public Medium {
   void try_direct() { direct_ = set_direct(true); }
 
   bool is_direct() const override { return direct_; }
+  void consider_other_readers(const std::vector<Piece>& pieces) override;
   void reserve(uint64_t offset, uint64_t size) override;
   void unreserve() noexcept override;
   void write(uint64_t offset, const char* data, size_t size) override;
@@ -74,6 +80,8 @@ class File final : public Medium {
 
  private:
   bool set_direct(bool wanted) noexcept;
+  void stop_direct() noexcept;
+  void stop_direct_if_slow(size_t more_bytes);
   bool may_retry(bool was_direct);
   void read_at_least(uint64_t offset, char* data, size_t least, size_t most);
 
@@ -81,6 +89,9 @@ class File final : public Medium {
   bool reserved_ = false;
   std::atomic<bool> direct_{false};
   std::atomic<bool> flagged_{false};  // whether the descriptor has O_DIRECT just now
+  // Set if direct reads are to stop on a slow disk: when they began, and what they have brought.
+  std::optional<std::chrono::steady_clock::time_point> began_;
+  std::atomic<uint64_t> read_bytes_{0};
 };
 
 }  // namespace fastmove

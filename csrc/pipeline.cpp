@@ -382,6 +382,7 @@ std::vector<uint32_t> write_pieces(const Job& job, Medium& sink) {
 
 std::vector<uint32_t> read_pieces(const Job& job, Medium& source) {
   if (job.options.huge_pages) advise_huge_pages(job.pieces);
+  if (!job.options.direct_io.has_value()) source.consider_other_readers(job.pieces);
   return std::make_unique<Reader>(job, source)->run();
 }
 

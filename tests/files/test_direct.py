@@ -56,6 +56,18 @@ def test_a_cold_file_and_a_durable_save(path, tune, setting, is_cached):
     assert_same(torch.load(path), LARGE)
 
 
+@pytest.mark.parametrize(("setting", "is_cached"), [(None, True), (True, False)])
+@pytest.mark.compiled
+def test_the_second_reader_of_a_cold_file_caches_it(path, tune, setting, is_cached):
+    tune(direct_io=setting)
+    for _ in range(2):
+        evict(path)  # which also forgets that it was ever read
+        fastmove.load(path)
+        assert cached_share(path) < 0.5
+        assert_same(fastmove.load(path), LARGE)
+        assert (cached_share(path) > 0.5) == is_cached
+
+
 def test_a_cached_file_is_read_from_the_cache(path):
     def read_from_disk():
         return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
