@@ -44,7 +44,10 @@ if(FASTMOVE_EXTENSION)
   string(SHA256 source_hash "${digests}")
 
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-  Python_add_library(_core MODULE WITH_SOABI csrc/bindings.cpp)
+  Python_add_library(_core MODULE WITH_SOABI
+    csrc/bare/allocate.cpp
+    csrc/bare/reduce.cpp
+    csrc/bindings.cpp)
   target_include_directories(_core SYSTEM PRIVATE ${PYBIND11_INCLUDE_DIR})
   target_compile_definitions(_core PRIVATE FASTMOVE_SOURCE_HASH="${source_hash}")
   target_link_libraries(_core PRIVATE engine)

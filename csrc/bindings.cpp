@@ -8,6 +8,7 @@
 #include <memory>
 #include <system_error>
 
+#include "bare/bare.h"
 #include "capture.h"
 #include "cuda/copies.h"
 #include "pages.h"
@@ -335,6 +336,10 @@ PYBIND11_MODULE(_core, module) {
                            as_address(from), size);
            })
       .def("finish", &Uploader::finish, py::call_guard<WithoutGil>());
+
+  py::module_ tensors = module.def_submodule("bare");
+  bare::bind_reducing(tensors);
+  bare::bind_allocating(tensors);
 
   module.def("move", &move);
   module.def("scan", &scan);

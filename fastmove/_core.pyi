@@ -56,6 +56,47 @@ class Uploader:
     def push(self, device: int, stream: int, to: int, source: int, size: int, /) -> None: ...
     def finish(self) -> None: ...
 
+_Unary = Callable[[Any], Any]
+
+class _Bare:
+    """The native path for bare tensors. csrc/bare has the contracts."""
+
+    def describer(self, plain: type, dtypes: frozenset[Any], has_names: bool, /) -> _Unary: ...
+    def row_adder(
+        self,
+        views: dict[Any, Any],
+        numbers: dict[Any, int],
+        tensor_views: list[int],
+        tensor_storages: list[int],
+        tensor_number: object,
+        /,
+    ) -> _Unary: ...
+    def key_adder(
+        self,
+        precedents: dict[Any, Any],
+        numbers: dict[Any, int],
+        sizes: list[int],
+        ids: dict[Any, Any],
+        rebuild_tensor: object,
+        rebuild_parameter: object,
+        call_class: type,
+        /,
+    ) -> _Unary: ...
+    def reducer(
+        self,
+        in_python: _Unary,
+        rules: dict[type, Any],
+        bare_rules: tuple[Any, ...],
+        describe: _Unary,
+        context: object,
+        shortcut: _Unary | None,
+        /,
+    ) -> _Unary: ...
+    def identifier(self, in_python: _Unary, cls: type, ids: dict[Any, Any], /) -> _Unary: ...
+    def allocator(self, library: bytes, /) -> Callable[..., tuple[list[Any], list[int]]] | None: ...
+
+bare: _Bare | None  # None on the pure engine
+
 def move(
     writing: bool,
     addresses: Sequence[int],

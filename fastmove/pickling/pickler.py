@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from ..rules import Rule, rule_for
-from ..rules.context import ATOMS, Context, Description, Reduced
-from ..rules.tensors import check_reach
+from ..rules import Rule, rule_for, tensors
+from ..rules.context import ATOMS, Context, Described, Description, Reduced
+from ..rules.tensors import BARE_RULES, check_reach
+from ..transfer import engine
 
 Override = Callable[[Any], Any]
 
@@ -41,7 +42,10 @@ def override_for(context: RuleContext, fallback: Override | None, table: Any = N
             return rule(obj, context)
         return fallback(obj) if fallback else NotImplemented
 
-    return reducer_override
+    if not engine.bare:
+        return reducer_override
+    how = BARE_RULES, tensors.describe, context, context.shortcut
+    return engine.bare.reducer(reducer_override, rules, *how)
 
 
 def chosen_module(pickle_module: Any) -> Any:
@@ -124,6 +128,8 @@ class RuleContext(Context):
     """The base of the real contexts: it knows the rules, and can try a value out."""
 
     persistent_id: Callable[[Any], Any] | None = None
+    # The usual case of `tensor`, in the extension. It returns None for any other.
+    shortcut: Callable[[Described], Reduced | None] | None = None
 
     def rule_for(self, cls: type) -> Rule | None:
         return rule_for(cls)

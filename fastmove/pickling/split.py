@@ -14,7 +14,7 @@ from ..rules.tensors import check_reach
 from ..tensors.compact import compacted
 from ..tensors.table import Table
 from ..tensors.views import View
-from ..transfer import boxes
+from ..transfer import boxes, engine
 from ..transfer.engine import Pieces, outgoing
 from .explain import raise_explained
 from .graph import Graph
@@ -38,6 +38,11 @@ class Splitter(RuleContext):
         self._numbers: dict[torch.UntypedStorage, int] = {}
         self._devices: list[torch.device] = []
         self._views: dict[Description, tuple[int, int]] = {}  # number and reach
+        if engine.bare:
+            columns = self.table.tensor_views, self.table.tensor_storages
+            self.shortcut = engine.bare.row_adder(
+                self._views, self._numbers, *columns, tensor_number
+            )
 
     @property
     def storages(self) -> list[torch.UntypedStorage]:

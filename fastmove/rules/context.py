@@ -18,6 +18,7 @@ ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, bytearray)
 Reduced = tuple[Any, ...]
 # The fields of a View as an unnamed tuple, which is much cheaper to make.
 Description = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int, int]
+Described = tuple[torch.UntypedStorage, Description]
 
 
 class Parts(NamedTuple):

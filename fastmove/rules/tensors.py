@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-def
 from .. import _torch
 from .._wire import tensors as wire
 from ..tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View
-from .context import SESSION, Context, Description, Reduced
+from ..transfer import engine
+from .context import SESSION, Context, Described, Description, Reduced
 from .objects import amend, overrides, state_of
 from .transients import slots_of, without_marked
 
@@ -50,11 +52,11 @@ def check_reach(storage: torch.UntypedStorage, description: Description) -> None
         )
 
 
-def reduce_bare(tensor: Any, context: Context, otherwise: Any = None) -> Any:
-    """The hot path, for a bare tensor: an exact Tensor or Parameter, dense, with no attributes.
+def describe_in_python(tensor: Any) -> Described | None:
+    """The storage and view of an exact Tensor or Parameter, if it is bare: dense, with no
+    attributes. csrc/bare/reduce.cpp has the same function.
 
     Each question put to torch costs as much as copying a kilobyte, so it asks as few as it can.
-    `otherwise` replaces the rule for the tensors that are not bare.
     """
     dtype = tensor.dtype
     if (
@@ -66,14 +68,33 @@ def reduce_bare(tensor: Any, context: Context, otherwise: Any = None) -> Any:
         or tensor.is_neg()
         or (_HAS_NAMES and tensor.has_names())
     ):
-        return (otherwise or reduce_any)(tensor, context)
+        return None
     flags = tensor.requires_grad * REQUIRES_GRAD | (type(tensor) is not Tensor) * PARAMETER
     try:
         storage = tensor.untyped_storage()  # sparse tensors have none
-        description = dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), flags
+        return storage, (dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), flags)
     except RuntimeError:  # and nested ones have no shape
-        return (otherwise or reduce_any)(tensor, context)
-    return context.tensor(storage, description)
+        return None
+
+
+describe: Callable[[Any], Described | None] = (
+    engine.bare.describer(Tensor, _REAL_DTYPES, _HAS_NAMES) if engine.bare else describe_in_python
+)
+
+
+def reduce_bare(tensor: Tensor, context: Context) -> Any:
+    """The rule for an exact Tensor or Parameter, most of which are bare."""
+    described = describe(tensor)
+    return context.tensor(*described) if described else reduce_any(tensor, context)
+
+
+def reduce_only_bare(tensor: Tensor, context: Context) -> Any:
+    """The same, but it leaves the others to torch."""
+    described = describe(tensor)
+    return context.tensor(*described) if described else NotImplemented
+
+
+BARE_RULES = reduce_bare, reduce_only_bare
 
 
 def reduce_any(tensor: Tensor, context: Context) -> Any:

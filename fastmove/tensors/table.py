@@ -10,9 +10,14 @@ import torch
 from ..transfer import engine
 from ..transfer.engine import HOST, Pieces
 from .placement import META, Placement
-from .views import View
+from .views import PARAMETER, View
 
 _MANY = 256
+_FEW = 16  # storages, for which the extension would cost more than it saves
+# Beyond it the copy hides the cost of Python, which unlike the extension lets other threads run.
+_NATIVE_BYTES = 1 << 20
+
+_Allocated = tuple[list[torch.Tensor], list[int]]  # the owner and the address of each storage
 
 
 @dataclass
@@ -71,17 +76,19 @@ class Allocation:
                 self._owner_views[index] = None
         is_many = len(sizes) >= _MANY and set(devices.values()) == {engine.CPU}
         warming = engine.warm_heap(sizes) if is_many else None
-        self._owners = self._allocate(sizes, devices)
+        allocate = self._allocate_natively if len(sizes) > _FEW else self._allocate
+        self._owners, addresses = allocate(sizes, devices)
         del warming
         for index, storage_bytes in borrowed.items():
-            self._owners[index].set_(storage_bytes)
+            addresses[index] = self._owners[index].set_(storage_bytes).data_ptr()
 
         ordinals = {name: engine.ordinal(device) for name, device in devices.items()}
         numbers = {name: HOST if number is None else number for name, number in ordinals.items()}
         if META in devices.values():
             sizes = [0 if owner.is_meta else size for owner, size in zip(self._owners, sizes)]
-        addresses = [owner.data_ptr() for owner in self._owners]
-        self.destinations = Pieces(addresses, sizes, [numbers[name] for name in table.locations])
+        self.destinations = Pieces(
+            addresses, sizes, list(map(numbers.__getitem__, table.locations))
+        )
         self._routes = routes
         self._moved: dict[int, torch.UntypedStorage] = {}
 
@@ -93,7 +100,7 @@ class Allocation:
                     self._moved[index] = finish(self._owners[index].untyped_storage())
                     self._owners[index], self._owner_views[index] = _GONE, None
 
-    def _allocate(self, sizes: list[int], devices: dict[str, torch.device]) -> list[torch.Tensor]:
+    def _allocate(self, sizes: list[int], devices: dict[str, torch.device]) -> _Allocated:
         """One ordinary tensor per storage. Most are the very tensor that the object wants."""
         owners = []
         models: dict[tuple[int | None, str], torch.Tensor] = {}
@@ -103,15 +110,38 @@ class Allocation:
                 owners.append(empty_like(models[key]))
                 continue
             shape, device = key[0], devices[key[1]]
-            if shape is None:
-                owners.append(torch.empty(size, dtype=torch.uint8, device=device))
-                continue
-            view = self._table.views[shape]
-            owner = torch.empty_strided(view.size, view.stride, dtype=view.dtype, device=device)
-            if size and owner.is_contiguous() and device != META:  # there it runs in Python
+            owners.append(owner := self._new_owner(shape, size, device))
+            # On the meta device, empty_like runs in Python.
+            if shape is not None and size and owner.is_contiguous() and device != META:
                 models[key] = owner
-            owners.append(owner)
-        return owners
+        return owners, [owner.data_ptr() for owner in owners]
+
+    def _allocate_natively(self, sizes: list[int], devices: dict[str, torch.device]) -> _Allocated:
+        """The same, but only the first tensor of each kind is made in Python. The extension makes
+        the others, and gives a Parameter its class at once."""
+        # Its calls would pass by a torch function mode, such as the one behind a default device.
+        if not engine.allocate_tensors or torch.overrides.has_torch_function((_GONE,)):
+            return self._allocate(sizes, devices)
+        shapes, views, locations = self._owner_views, self._table.views, self._table.locations
+
+        def make(index: int) -> tuple[torch.Tensor, type | None]:
+            shape, size, device = shapes[index], sizes[index], devices[locations[index]]
+            owner = self._new_owner(shape, size, device)
+            if type(owner) is not torch.Tensor or device == META or not 0 < size <= _NATIVE_BYTES:
+                return owner, None
+            if shape is None:
+                return owner, torch.Tensor
+            if not views[shape].has_usual_strides():
+                return owner, None
+            return owner, torch.nn.Parameter if views[shape].flags & PARAMETER else torch.Tensor
+
+        return engine.allocate_tensors(shapes, sizes, locations, make)
+
+    def _new_owner(self, shape: int | None, size: int, device: torch.device) -> torch.Tensor:
+        if shape is None:
+            return torch.empty(size, dtype=torch.uint8, device=device)
+        view = self._table.views[shape]
+        return torch.empty_strided(view.size, view.stride, dtype=view.dtype, device=device)
 
     def storage(self, index: int) -> torch.UntypedStorage:
         moved = self._moved.get(index)

@@ -50,6 +50,15 @@ class View(NamedTuple):
         steps = itertools.accumulate((max(n, 1) for n in size[:0:-1]), operator.mul, initial=1)
         return View(dtype, size, tuple(steps)[::-1] if size else (), 0, 0)
 
+    def has_usual_strides(self) -> bool:
+        """Those that `torch.empty` gives. A contiguous tensor may have others, on axes of one."""
+        step = 1
+        for n, own in zip(self.size[::-1], self.stride[::-1]):
+            if own != step:
+                return False
+            step *= n
+        return True
+
     def over(self, storage: torch.UntypedStorage) -> torch.Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         return self.with_flags(tensor.set_(storage, self.offset, self.size, self.stride))
@@ -61,9 +70,11 @@ class View(NamedTuple):
             _torch.set_conj(tensor, True)
         if flags & NEGATIVE:
             _torch.set_neg(tensor, True)
-        if flags & PARAMETER:
+        if flags & PARAMETER and type(tensor) is not torch.nn.Parameter:
             return _torch.make_subclass(torch.nn.Parameter, tensor, bool(flags & REQUIRES_GRAD))
-        return tensor.requires_grad_() if flags & REQUIRES_GRAD else tensor
+        if flags & REQUIRES_GRAD:
+            tensor.requires_grad = True
+        return tensor
 
 
 def dtype_named(name: str) -> torch.dtype:

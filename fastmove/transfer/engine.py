@@ -16,6 +16,7 @@ from .hold_storages import Origins
 HOST = -1
 CPU = torch.device("cpu")
 _FAULTED_BY_MALLOC_BYTES = 16 << 10  # its headers lie on many of the pages of such blocks
+_TORCH_LIBRARY = b"libtorch_cpu.so"  # the name under which it is loaded, wherever it lies
 
 Medium = int | Callable[[int, int, int], int] | None
 Progress = Callable[[int], object] | None
@@ -24,6 +25,9 @@ NAME, MAX_THREADS = core.NAME, core.MAX_THREADS
 # None on the pure engine. formats/scan.py gives its result a shape.
 scan_pickle: Callable[[bytes, bool], tuple[Any, ...]] | None = core.scan
 only_for = core.only_for
+bare = core.bare  # the native path for bare tensors, or None on the pure engine
+# None there too, and on a torch that lacks the C calls for it.
+allocate_tensors = bare.allocator(_TORCH_LIBRARY) if bare else None
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import pickle
 from typing import Any, NoReturn
 
@@ -15,9 +14,9 @@ from ...pickling.graph import LARGE_BYTES, Graph
 from ...pickling.split import Splitter
 from ...rules import Rule
 from ...rules.context import SESSION, Call, Description, Reduced
-from ...rules.tensors import reduce_bare
+from ...rules.tensors import reduce_only_bare
 from ...tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD
-from ...transfer.engine import only_for
+from ...transfer import engine
 from ...unpickling.scan import STORAGE_CLASSES
 
 CLASSES = {dtype: getattr(torch, name) for dtype, name in STORAGE_CLASSES.items()}
@@ -46,6 +45,10 @@ class TorchSplitter(Splitter):
         self._shapes: list[tuple[int, tuple[int, ...], tuple[int, ...]]] = []
         # For a usual tensor: its storage's size, device and id, and its other arguments.
         self._precedents: dict[Description, tuple[int, torch.device, Id, tuple[Any, ...]]] = {}
+        if engine.bare:
+            known = self._precedents, self._numbers, self._sizes, self._ids
+            functions = _torch.rebuild_tensor_v2, _torch.rebuild_parameter, Call
+            self.shortcut = engine.bare.key_adder(*known, *functions)
 
     def graph(self, obj: object) -> Graph:
         ids, untyped, typed = self._ids, torch.UntypedStorage, torch.TypedStorage
@@ -61,7 +64,9 @@ class TorchSplitter(Splitter):
                 return declared if declared and declared[1] is CLASSES.get(value.dtype) else None
             return self._large.persistent_id(value) if len(value) >= LARGE_BYTES else None
 
-        self.persistent_id = only_for((untyped, typed, bytes, bytearray), persistent_id)
+        bare = engine.bare
+        hook = bare.identifier(persistent_id, untyped, ready) if bare else persistent_id
+        self.persistent_id = engine.only_for((untyped, typed, bytes, bytearray), hook)
         try:
             graph = self.split(obj)
         finally:
@@ -222,10 +227,7 @@ def _leave_to_torch(*_: object) -> NoReturn:
 
 
 _RULES: dict[type, Rule] = {
-    **dict.fromkeys(
-        (torch.Tensor, torch.nn.Parameter),
-        functools.partial(reduce_bare, otherwise=lambda *_: NotImplemented),
-    ),
+    **dict.fromkeys((torch.Tensor, torch.nn.Parameter), reduce_only_bare),
     # Only those get here for which there is no persistent id, such as one on the meta device.
     **dict.fromkeys((torch.TypedStorage, torch.UntypedStorage), _leave_to_torch),
 }

@@ -16,6 +16,7 @@ from .pipeline import move
 __all__ = ["Lease", "Span", "address_of", "copy_out", "copy_to", "move", "new_bytes"]
 
 NAME, MAX_THREADS = "pure", 1
+bare = None  # the Python path for bare tensors does all the work
 scan = None  # formats/pure_scan.py takes its place
 
 
