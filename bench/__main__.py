@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import json
 import math
+import os
 import sys
 from pathlib import Path
+from timeit import default_timer
 from typing import Any
 
 from . import chart, report
-from .plans import JOBS, PLANS, SIMULATED, Selection
+from .plans import FULL, PLANS, Part
 
+CHECKOUT = Path(__file__).parents[1]
+PUBLISHED = CHECKOUT / "bench" / "results"
+PAGES = CHECKOUT / "README.md", CHECKOUT / "docs" / "benchmarks.md"
+PART_LIMIT_S = 300  # a part that hangs must leave time for the others
 MODES = {
-    "quick": "the main workloads against stock, within two minutes (the default)",
-    "full": "every workload and peer, and host memory; needs 16 GB of memory and 6 GB of disk",
+    "quick": "the headline against stock (the default)",
+    "full": "every workload and peer, and first calls; needs 12 GB of memory and 6 GB of disk",
     "smoke": "tiny workloads, to check that the suite works",
 }
-GPU = (
-    "the GPU half. only: without the CPU half; simulated: counts instead of times; "
-    "rehearsal: like only, in a process that runs on simulated devices"
+DEVICES = (
+    "default: cuda if there is a GPU, then cpu. pure is the CPU without the extension, and "
+    "simulated counts calls and waits on simulated devices"
 )
-WORKLOADS = tuple(dict.fromkeys((*PLANS["full"].cpu, *PLANS["full"].gpu, *SIMULATED, "sweep")))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,61 +34,125 @@ def _parser() -> argparse.ArgumentParser:
     modes, add = parser.add_mutually_exclusive_group(), parser.add_argument
     for mode, text in MODES.items():
         modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=text)
-    modes.add_argument("--report", type=Path, metavar="JSON", help="redo the table and the chart")
-    add("--workload", action="append", default=[], choices=WORKLOADS, help="may be repeated")
-    add("--job", action="append", default=[], choices=JOBS, help="may be repeated")
-    add("--contender", action="append", default=[], metavar="TEXT", help="only names with TEXT")
-    add(
-        "--gpu", choices=("auto", "only", "simulated", "rehearsal", "off"), default="auto", help=GPU
-    )
-    add("--seconds", type=float, default=math.inf, help="the most time for the GPU half")
+    text = "measure nothing; rewrite the report, the chart and the manual from bench/results"
+    modes.add_argument("--publish", action="store_true", help=text)
+    for field in ("workload", "heat"):
+        choices = dict.fromkeys(getattr(part, field) for part in FULL)
+        add(f"--{field}", nargs="+", action="extend", choices=choices, metavar="NAME")
+        parser.epilog = f"{parser.epilog or ''} {field.title()}s: {', '.join(choices)}."
+    add("--device", choices=("cpu", "cuda", "pure", "simulated"), help=DEVICES)
+    add("--seconds", type=float, default=math.inf, help="stop then, and keep the finished parts")
+    earlier = parser.add_mutually_exclusive_group().add_argument
+    earlier("--merge", action="store_true", help="keep the output's other parts")
+    earlier("--resume", action="store_true", help="keep all its parts, and run only the missing")
     add("--dir", type=Path, help="for files (default: the temporary directory; GPU: /dev/shm)")
-    add("--output", type=Path, metavar="DIR", help="default: build/bench, or beside --report")
-    add("--docs", type=Path, action="append", default=[], metavar="PAGE", help="rewrite its block")
+    add("--output", type=Path, default=Path("build/bench"), metavar="DIR")
     return parser
 
 
-def _write(results: dict[str, Any], source: Path) -> None:
+def _enter_environment(device: str | None) -> None:
+    """Starts again, if the device needs variables that are read when the process starts."""
+    if device not in ("pure", "simulated") or os.environ.get("BENCH_DEVICE") == device:
+        return
+    if device == "simulated":
+        from tests import cudasim
+
+        environment = cudasim.environment(CUDASIM_EAGER="0")
+    else:
+        environment = {**os.environ, "FASTMOVE_PURE": "1"}
+    command = [sys.executable, "-m", "bench", *sys.argv[1:]]
+    os.execve(sys.executable, command, {**environment, "BENCH_DEVICE": device})
+
+
+def _write(results: dict[str, Any], output: Path) -> None:
     """Through a temporary file, so that a run which is killed leaves the last results whole."""
-    partial = source.with_suffix(".partial")
-    partial.write_text(json.dumps(results, indent=1) + "\n")
-    partial.replace(source)
-    source.with_suffix(".md").write_text(report.full(results), encoding="utf-8")
+    output.mkdir(parents=True, exist_ok=True)
+    (partial := output / "results.partial").write_text(json.dumps(results, indent=1) + "\n")
+    partial.replace(output / "results.json")
+    (output / "results.md").write_text(report.full(results), encoding="utf-8")
 
 
-def main(arguments: list[str] | None = None) -> None:
+def _draw(results: dict[str, Any], output: Path) -> None:
+    (picture := output / "results.png").unlink(missing_ok=True)
+    if reason := chart.draw(results, picture):
+        print(f"No chart: {reason}.", file=sys.stderr)
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    path = folder / "results.json"
+    if not path.is_file() or "parts" not in (results := json.loads(path.read_text())):
+        sys.exit(f"{path} holds no results of this suite. Run it with --output {folder} first.")
+    return results
+
+
+def publish(folder: Path, pages: tuple[Path, ...]) -> None:
+    results = _read(folder)
+    if results["setting"]["mode"] != "full":
+        sys.exit(f"Only the results of --full are published, and {folder} has others.")
+    results["parts"] = {key: p for key in map(str, FULL) if (p := results["parts"].get(key))}
+    _write(results, folder)
+    _draw(results, folder)
+    for page in pages:
+        report.update_page(page, results)
+    print(report.console(results))
+
+
+def measure(options: argparse.Namespace) -> None:
+    deadline = default_timer() + options.seconds
+    from . import machine, runner  # these import torch, which a report does not need
+
+    if options.device == "cuda" and not machine.has_gpu():
+        sys.exit("There is no GPU. For counts from simulated devices, pass --device simulated.")
+    devices = [options.device] if options.device else ["cuda"] * machine.has_real_gpu() + ["cpu"]
+    plan = PLANS[options.mode or "quick"]
+    parts: list[Part] = [
+        part
+        for part in plan.parts
+        if part.device in devices
+        and part.workload in (options.workload or [part.workload])
+        and part.heat in (options.heat or [part.heat])
+    ]
+    if not parts:
+        sys.exit(f"--{plan.mode} has no such part. bench/plans.py lists those of --full.")
+
+    setting = {"mode": plan.mode, **machine.hardware(), "versions": machine.versions()}
+    results: dict[str, Any] = {"setting": setting, "parts": {}}
+    if options.merge or options.resume:
+        results = _read(options.output)
+        if differing := [key for key in setting if setting[key] != results["setting"][key]]:
+            sys.exit(f"The earlier results differ in {', '.join(differing)}. Use another --output.")
+    if options.resume:
+        parts = [part for part in parts if "entries" not in results["parts"].get(str(part), ())]
+
+    for part in parts:
+        start = default_timer()
+        folder = options.dir or (Path("/dev/shm") if part.device == "cuda" else None)
+        try:
+            if start >= deadline:
+                raise runner.UnfinishedError("ran out of time")
+            found = runner.run(part, plan, folder, min(deadline, start + PART_LIMIT_S))
+        except runner.UnfinishedError as error:
+            found = {**part._asdict(), "unfinished": str(error)}
+        results["parts"][str(part)] = found | machine.circumstances(folder)
+        outcome = found.get("unfinished", f"{default_timer() - start:.0f} s")
+        print(f"{part}: {outcome}", file=sys.stderr, flush=True)
+        _write(results, options.output)
+    _draw(results, options.output)
+    print(f"The whole report is in {options.output / 'results.md'}.\n\n{report.console(results)}")
+    if any("failed" in results["parts"][str(part)].get("unfinished", "") for part in parts):
+        sys.exit("Some of it failed: see above.")
+
+
+def main() -> None:
     parser = _parser()
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
     if options.dir and not options.dir.is_dir():
         parser.error(f"{options.dir} is not a directory")
-    for path in filter(None, (options.report, *options.docs)):
-        if not path.is_file():
-            parser.error(f"{path} is not a file")
-    output = options.output or (options.report.parent if options.report else Path("build/bench"))
-    output.mkdir(parents=True, exist_ok=True)
-
-    source = options.report or output / "results.json"
-    if not options.report:
-        from .results import collect  # imports torch, which a report does not need
-
-        plan = PLANS[options.mode or "quick"]
-        planned = {*plan.cpu, *plan.gpu, *plan.simulated, "sweep", *plan.jobs}
-        if absent := {*options.workload, *options.job} - planned:
-            parser.error(f"{', '.join(sorted(absent))} needs --full")
-        selection = Selection(tuple(options.workload), tuple(options.job), tuple(options.contender))
-        keep = functools.partial(_write, source=source)
-        collect(plan, selection, options.dir, options.gpu, options.seconds, keep)
-
-    results = json.loads(source.read_text())
-    table = (output / source.name).with_suffix(".md")
-    table.write_text(report.full(results), encoding="utf-8")
-    if reason := chart.draw(results, table):
-        print(f"No chart: {reason}.", file=sys.stderr)
-    for page in options.docs:
-        report.update_page(page, results)
-    print(f"{report.console(results)}\n\nThe whole report is in {table}.")
-    if any("failed" in heat["reason"] for heat in results.get("unfinished", ())):
-        sys.exit("Some of it failed: see above.")
+    if options.publish:
+        publish(PUBLISHED, PAGES)
+    else:
+        _enter_environment(options.device)
+        measure(options)
 
 
 if __name__ == "__main__":

@@ -1,22 +1,8 @@
-"""Times the checkpoints of Hugging Face's Trainer and Accelerate, with and without `patch_torch`.
-
-    ./dev run python -m bench.libraries
-
-It downloads distilgpt2. tests/integrations/test_hugging_face.py resumes the same runs.
-"""
+"""Short training runs with Hugging Face's Trainer and Accelerate, which the tests resume too."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import os
-import random
-import shutil
-import statistics
-import tempfile
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from timeit import default_timer
 from typing import Any
 
 import accelerate
@@ -24,10 +10,7 @@ import peft
 import torch
 import transformers
 
-import fastmove
-
 MODEL = "distilbert/distilgpt2"
-ROUNDS = 7
 
 
 def model(lora: bool = False) -> Any:
@@ -66,35 +49,3 @@ class Accelerated:
         self.optimizer.step()
         self.scheduler.step()
         self.optimizer.zero_grad()
-
-
-def _cases(folder: Path) -> Iterator[tuple[str, Callable[[], object]]]:
-    for lora in (False, True):
-        (run := trainer(folder, lora, 1, 100)).train()
-        save = functools.partial(run._save_checkpoint, run.model, None)
-        yield "Trainer, LoRA" if lora else "Trainer, full", save
-    (other := Accelerated()).step()
-    yield "Accelerate", functools.partial(other.accelerator.save_state, str(folder))
-
-
-def main() -> None:
-    order, rows = random.Random(0), []
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, "run")
-        for name, save in _cases(folder):
-            seconds: dict[bool, list[float]] = {False: [], True: []}
-            for patched in (p for _ in range(1 + ROUNDS) for p in order.sample([False, True], 2)):
-                shutil.rmtree(folder, ignore_errors=True)
-                os.sync()
-                with fastmove.patch_torch() if patched else contextlib.nullcontext():
-                    start = default_timer()
-                    save()
-                    seconds[patched].append(default_timer() - start)
-            stock, ours = (1000 * statistics.median(times[1:]) for times in seconds.values())
-            size = sum(path.stat().st_size for path in folder.rglob("*")) / 1e6
-            rows.append(f"| {name} | {size:,.0f} MB | {stock:,.0f} ms | {ours:,.0f} ms |")
-    print("| Checkpoint | Size | torch | `patch_torch()` |", "| --- " * 4 + "|", *rows, sep="\n")
-
-
-if __name__ == "__main__":
-    main()

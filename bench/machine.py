@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import dataclasses
+import datetime
 import fcntl
 import functools
 import importlib.metadata
@@ -23,6 +24,9 @@ from fastmove.transfer import engine, settings
 
 PACKAGES = ("torch", "numpy", "safetensors", "tensorizer", "fastsafetensors", "zlib-ng")
 THREADS = min(len(os.sched_getaffinity(0)), 16)
+
+
+has_gpu = torch.cuda.is_available
 
 
 @functools.cache
@@ -65,12 +69,11 @@ def _huge_pages() -> str | None:
 
 
 def level_memory(nbytes: int) -> None:
-    """Gives the next call the same memory whoever ran before it.
+    """Touches free memory, and leaves the heap's pages as they are.
 
-    Otherwise it may inherit a heap that is already faulted in, or pages that a virtual machine has
-    handed back to its host, and either changes its time several times over.
+    A virtual machine hands free pages back to its host within seconds. Whoever meets those first
+    takes several times as long, for a reason that has nothing to do with its own code.
     """
-    _trim_heap()
     _forget_huge_page_advice()
     size = min(3 * nbytes, nbytes + (1 << 30))
     with mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as pages:
@@ -128,5 +131,10 @@ def versions() -> dict[str, str | None]:
     return {**found, "cuda": torch.version.cuda}
 
 
-def tuning() -> dict[str, Any]:
-    return {**dataclasses.asdict(settings.current), "engine": engine.NAME}
+def circumstances(directory: Path | None) -> dict[str, Any]:
+    """What may differ between the parts of one report."""
+    return {
+        "date": datetime.date.today().isoformat(),
+        "file_system": file_system(directory or Path(tempfile.gettempdir())),
+        "tuning": {**dataclasses.asdict(settings.current), "engine": engine.NAME},
+    }

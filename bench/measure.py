@@ -1,4 +1,4 @@
-"""Runs contenders side by side and turns their calls into rows."""
+"""The one way to time a case. The suite and pytest-benchmark both call `cycle` with a Stopwatch."""
 
 from __future__ import annotations
 
@@ -21,18 +21,20 @@ from fastmove.transfer.engine import CopyCounts, pool_usage
 from . import machine
 from .contenders.base import Contender, Step
 from .equality import WrongResultError
-from .plans import STEP_JOBS, Plan
+from .plans import Plan
+from .workloads import Workload
 
-TINY_BYTES = 1 << 20
+COUNTERS = ("host_waits", "copy_calls", "pageable_bytes", "pinned_allocs")
 
 Entry = dict[str, Any]
 Probe = Callable[[Step], contextlib.AbstractContextManager[object]]
 
 
 def cycle(contender: Contender, probe: Probe) -> None:
-    """One write and its reads. Checking and freeing happen outside the probe."""
+    """One write and its reads. Preparing, checking and freeing happen outside the probe."""
     written = None
     try:
+        contender.prepare()
         with probe(contender.write):
             written = contender.write.call()
         contender.settle(written)
@@ -49,7 +51,7 @@ def cycle(contender: Contender, probe: Probe) -> None:
 
 
 def attempt(contender: Contender, probe: Probe) -> str | None:
-    """Runs a cycle, and returns why a peer failed. Any other failure ends the run."""
+    """Runs a cycle, and returns why a peer failed. Any other failure is raised."""
     if contender.role != "peer":
         return cycle(contender, probe)
     try:
@@ -61,21 +63,20 @@ def attempt(contender: Contender, probe: Probe) -> str | None:
     return None
 
 
-def rows(
-    contenders: list[Contender], failures: dict[int, str | None], describe: Callable[[Step], Entry]
-) -> dict[str, list[Entry]]:
-    """Entries by job. `failures` is indexed like `contenders`."""
-    found = defaultdict(list)
-    for index, contender in enumerate(contenders):
-        for step in contender.steps:
-            if step.job:
-                figures = {"not_run": failures[index]} if failures[index] else describe(step)
-                found[step.job].append({"name": step.name, "role": contender.role, **figures})
-    return found
+@contextlib.contextmanager
+def arena(contenders: list[Contender]) -> Iterator[None]:
+    """Starts the servers and processes that the contenders share."""
+    with contextlib.ExitStack() as stack:
+        for around in {contender.around for contender in contenders if not contender.not_run}:
+            stack.enter_context(around())
+        gc.collect()
+        gc.freeze()  # or every collection walks the workload and all of torch
+        stack.callback(gc.unfreeze)
+        yield
 
 
-def path_since(before: CopyCounts) -> str:
-    """How the engine's copies were really made."""
+def _copy_path(before: CopyCounts) -> str:
+    """How the engine's device copies were really made."""
     counts = CopyCounts.since(before)
     if counts.refused:
         return f"{'batch' if counts.batches else 'loop'}, {counts.refused:,} batches refused"
@@ -85,58 +86,99 @@ def path_since(before: CopyCounts) -> str:
 
 
 class Stopwatch:
-    def __init__(self, on_gpu: bool, nbytes: int) -> None:
-        self.nbytes = nbytes
-        self.synchronize = torch.cuda.synchronize if on_gpu else lambda: None
+    """A probe that times each call. A step's first call starts from a trimmed heap and gives its
+    peak memory. Later ones find the heap as the calls before left it, as they would in a loop."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.nbytes = workload.nbytes
+        self.synchronize = torch.cuda.synchronize if workload.on_gpu else lambda: None
         self.seconds: dict[Step, list[float]] = defaultdict(list)
-        self.peaks: dict[Step, Entry] = {}
+        self.firsts: dict[Step, Entry] = {}
 
     @contextlib.contextmanager
     def __call__(self, step: Step) -> Iterator[None]:
+        if not step.job:
+            yield
+            return
         self.synchronize()
         gc.collect()
-        if first := step not in self.peaks:
-            fastmove.empty_cache()
-        if step.job and self.nbytes >= TINY_BYTES:
+        if self.nbytes >= 1 << 20:
             machine.level_memory(self.nbytes)
-        if first:
-            resident = machine.reset_peak()
-        copies = CopyCounts.since()
+        if is_first := step not in self.firsts:
+            fastmove.empty_cache()
+            resident, read, copies = machine.reset_peak(), machine.read_bytes(), CopyCounts.since()
         start = default_timer()
         yield
-        if step.job not in ("stall", *STEP_JOBS):  # these wait for what they mean to
+        if step.job not in ("stall", "step", "step-host"):  # these wait for what they mean to
             self.synchronize()
         self.seconds[step].append(default_timer() - start)
-        if first:
-            host = resident and max(machine.resident_bytes("VmHWM") - resident, 0)
-            self.peaks[step] = {"host_peak_bytes": host, "pool_pinned_peak_bytes": pool_usage()[1]}
-            self.peaks[step]["copy_path"] = path_since(copies)
+        if is_first:
+            self.firsts[step] = {
+                "peak_bytes": resident and max(machine.resident_bytes("VmHWM") - resident, 0),
+                "read_bytes": read and machine.read_bytes() - read,
+                "pinned_bytes": pool_usage()[1],
+                "copy_path": _copy_path(copies),
+            }
 
     def describe(self, step: Step) -> Entry:
-        first, *warm = self.seconds[step]
-        spread = {"median_s": statistics.median(warm), "min_s": min(warm), "max_s": max(warm)}
-        return {"first_s": first, **spread, "calls": len(warm), **self.peaks[step]}
+        first, *later = self.seconds[step]
+        if not later:
+            return {"first_s": first, **self.firsts[step]}
+        spread = {"median_s": statistics.median(later), "min_s": min(later), "max_s": max(later)}
+        return {**spread, "calls": len(later), **self.firsts[step]}
 
 
-def race(
-    contenders: list[Contender], plan: Plan, on_gpu: bool, nbytes: int = 0
-) -> dict[str, list[Entry]]:
-    """Times each contender once a round, in a new order each round. Round 0 is the first call."""
-    tiny = nbytes < TINY_BYTES
-    stopwatch, order = Stopwatch(on_gpu, nbytes), random.Random(0)
-    failures = {index: contender.not_run for index, contender in enumerate(contenders)}
-    spent_s = dict.fromkeys(failures, 0.0)
-    with contextlib.ExitStack() as stack:
-        for around in {contender.around for contender in contenders if not contender.not_run}:
-            stack.enter_context(around())
-        gc.collect()
-        gc.freeze()  # or every collection walks the workload and all of torch
-        stack.callback(gc.unfreeze)
-        for number in range(1 + plan.rounds * (20 if tiny and plan.shrink == 1 else 1)):
-            for index in order.sample(range(len(contenders)), len(contenders)):
-                enough = plan.is_enough(number - 1, spent_s[index], contenders[index].role)
-                if not failures[index] and not enough:
+class Counter:
+    """A probe for simulated devices, whose times mean nothing. It counts a step's last call."""
+
+    def __init__(self) -> None:
+        self.counts: dict[Step, Entry] = {}
+
+    @contextlib.contextmanager
+    def __call__(self, step: Step) -> Iterator[None]:
+        from tests import cudasim
+
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        allocated = torch.cuda.memory_allocated()
+        with cudasim.counting() as grown:
+            yield
+        # The pool's peak is the first call's. Later a write would be charged for a read's memory.
+        counts = self.counts.setdefault(step, {"pinned_bytes": pool_usage()[1]})
+        counts |= {name: grown[name] for name in COUNTERS}
+        counts["device_bytes"] = torch.cuda.max_memory_allocated() - allocated
+
+    def describe(self, step: Step) -> Entry:
+        return self.counts[step]
+
+
+def entries(contender: Contender, failure: str | None, probe: Stopwatch | Counter) -> list[Entry]:
+    return [
+        {"job": step.job, "name": step.name, "role": contender.role}
+        | ({"not_run": failure} if failure else probe.describe(step))
+        for step in contender.steps
+        if step.job
+    ]
+
+
+def race(contenders: list[Contender], workload: Workload, plan: Plan) -> list[list[Entry]]:
+    """Each contender's entries. All take turns, in a new order each round, after one to warm up."""
+    stopwatch, order = Stopwatch(workload), random.Random(0)
+    failures = [contender.not_run for contender in contenders]
+    spent_s = [0.0] * len(contenders)
+    with arena(contenders):
+        for number in range(1 + plan.rounds):
+            for index, contender in order.sample(list(enumerate(contenders)), len(contenders)):
+                is_done = plan.is_enough(number - 1, spent_s[index], contender.is_central)
+                if not failures[index] and not is_done:
                     start = default_timer()
-                    failures[index] = attempt(contenders[index], stopwatch)
+                    failures[index] = attempt(contender, stopwatch)
                     spent_s[index] += default_timer() - start
-    return rows(contenders, failures, stopwatch.describe)
+    return [entries(*pair, stopwatch) for pair in zip(contenders, failures)]
+
+
+def count(contender: Contender) -> list[Entry]:
+    fastmove.empty_cache()
+    counter = Counter()
+    failure = contender.not_run or attempt(contender, counter) or attempt(contender, counter)
+    return entries(contender, failure, counter)

@@ -1,121 +1,104 @@
-"""What each mode runs, and how often."""
+"""What each mode runs, in which order, and how often."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import product
-
-DROP_IN_JOBS = ("plain-dumps", "plain-dump", "plain-loads")
-STEP_JOBS = ("step", "step-host")
-TUNING_JOBS = ("tune-dumps", "tune-loads")
-QUICK_JOBS = ("dumps", "loads", "save", "load", "snapshot", "restore", "stall", "copy", "memory")
-QUICK_JOBS += DROP_IN_JOBS + STEP_JOBS + TUNING_JOBS
-SELECT, DTYPE, INTO = LOAD_JOBS = ("load-select", "load-dtype", "load-into")
-BUFFER_JOBS = ("buffer-stall", "buffer-save", "buffer-dump")
-COLD, FSYNC, FROM_S3 = STORAGE_JOBS = ("load-cold", "save-fsync", "load-s3")
-JOBS = QUICK_JOBS + LOAD_JOBS + BUFFER_JOBS + STORAGE_JOBS
+from typing import NamedTuple
 
 MAIN = ("gpt2", "mixed", "small")
-WITH_TENSORS = (*MAIN, "resnet50", "trainer", "one")
-DROP_IN = (*MAIN, "roots")
-HEADLINE = (*WITH_TENSORS, "extras")
-HEADLINE_JOBS = ("dumps", "loads", "save", "load", "plain-dumps", "plain-loads")
-COMMON = (*HEADLINE, "plain", "plain-bytes", "roots", "buffers")
-LOADING = ("gpt2", "small")
-ON_DISK = ("gpt2", "5gb")
-ON_S3 = ("gpt2", "mixed")
-GROWTH = ("5gb", "100k")
-TENTH = ", a tenth"  # ends the name of a contender that gets a tenth of a growth workload
-NOT_ATOMIC = "fastmove, atomic off"
-BUFFER_KINDS = ("tensor", "NumPy array", "bytes")
-SIMULATED = ("mixed", "small", "module-1k", "1gib")
-VERY_SLOW_S = 10
+HEADLINE = (*MAIN, "resnet50", "trainer", "one", "extras")
+STOCK = ("pickle", "pickle 4", "pickle 5", "torch")  # the peers that a user would otherwise call
+
+
+class Part(NamedTuple):
+    """One heat on one workload: the unit that is run, skipped, or replaced in the results."""
+
+    device: str
+    workload: str
+    heat: str
+
+    def __str__(self) -> str:
+        return " ".join(self)
+
+
+def _parts(device: str, *groups: tuple[str, str]) -> tuple[Part, ...]:
+    return tuple(
+        Part(device, workload, heat)
+        for workloads, heats in groups
+        for workload in workloads.split()
+        for heat in heats.split()
+    )
+
+
+# Time may run out, so what matters most goes first. "pure" is the CPU without the extension, and
+# "simulated" gives counts of calls and waits instead of times.
+FULL = (
+    *_parts(
+        "cuda",
+        ("sweep", "batching"),
+        ("gpt2 mixed small", "bytes module"),
+        ("gpt2 small", "tuning"),
+        ("gpt2", "step"),
+        ("gpt2 mixed small", "files snapshot"),
+        ("gpt2 small", "select dtype into"),
+        ("resnet50 trainer one", "bytes files"),
+        ("7b", "bytes files snapshot step"),
+    ),
+    *_parts(
+        "cpu",
+        ("gpt2 mixed small", "bytes files module"),
+        ("resnet50 trainer one extras", "bytes files"),
+        ("gpt2", "disk readers overwrite"),
+        ("small", "read-side kept"),
+        ("5gb", "growth disk"),
+        ("smollm2 whisper", "pretrained"),
+        ("gpt2", "into select dtype"),
+        ("distilgpt2", "libraries"),
+        ("plain plain-bytes", "bytes"),
+        ("roots", "module"),
+        ("buffers", "buffers"),
+        ("100k", "growth"),
+        ("gpt2 small", "snapshot"),
+        ("gpt2 mixed", "s3"),
+    ),
+    *_parts("pure", ("gpt2", "bytes files module")),
+    *_parts(
+        "simulated",
+        ("sweep", "batching"),
+        ("small", "bytes into"),
+        ("module-1k", "module"),
+        ("mixed", "snapshot"),
+        ("1gib", "bytes"),
+    ),
+)
+DOWNLOADING = ("pretrained", "libraries")
 
 
 @dataclass(frozen=True)
 class Plan:
     mode: str
-    cpu: tuple[str, ...]
-    gpu: tuple[str, ...]
-    rounds: int
+    parts: tuple[Part, ...]
+    rounds: int  # after the one that warms up
     least_rounds: int
-    budget_s: float
-    sweep_counts: tuple[int, ...]
-    sweep_bytes: tuple[int, ...]
-    simulated: tuple[str, ...] = SIMULATED
-    jobs: tuple[str, ...] = JOBS
-    footprint: bool = False
-    processes: int = 1  # in which the headline rows are measured
+    budget_s: float  # for each contender, once it has had its least rounds
     shrink: int = 1
-    omit: tuple[tuple[str, str], ...] = ()  # workloads and contenders that take too long
+    is_thorough: bool = True  # with every peer on the CPU, and with first calls
 
-    def is_enough(self, warm_calls: int, spent_s: float, role: str) -> bool:
-        """Whether a contender that has used `spent_s` on a workload stops before `rounds`."""
-        if spent_s > VERY_SLOW_S and warm_calls >= 2:
-            return True
-        # A peer is in one ratio. fastmove and the limits are in many, so they get longer.
-        budget_s = self.budget_s * (1 if role == "peer" else 3)
-        return spent_s > budget_s and warm_calls >= self.least_rounds
+    def is_enough(self, rounds: int, spent_s: float, is_central: bool) -> bool:
+        """Whether a contender stops. One that is not in the headline or a goal needs only one."""
+        if spent_s > 8 * self.budget_s or not is_central:
+            return rounds >= 1 and (spent_s > self.budget_s or rounds >= self.rounds)
+        if spent_s > self.budget_s:
+            return rounds >= self.least_rounds
+        return rounds >= self.rounds
 
 
+QUICK = (
+    *(part for part in FULL if part.device == "cuda" and part.workload != "7b"),
+    *_parts("cpu", ("gpt2 mixed small", "bytes files module")),
+)
 PLANS = {
-    "quick": Plan(
-        "quick",
-        cpu=(*MAIN, "one"),
-        gpu=(*MAIN, "one"),
-        rounds=5,
-        least_rounds=1,
-        budget_s=0.5,
-        sweep_counts=(1, 10, 100, 1000),
-        sweep_bytes=(4 << 10, 64 << 10, 1 << 20),
-        simulated=("small", "module-1k"),
-        jobs=QUICK_JOBS,
-        omit=tuple(product(("gpt2", "small"), ("tensorizer", "pickle 4", "torch, CRC off"))),
-    ),
-    "full": Plan(
-        "full",
-        cpu=COMMON + GROWTH,
-        gpu=(*WITH_TENSORS, "7b"),
-        rounds=9,
-        least_rounds=3,
-        budget_s=1.0,
-        sweep_counts=(1, 10, 100, 1000, 10_000),
-        sweep_bytes=(256, 4 << 10, 64 << 10, 1 << 20, 16 << 20),
-        footprint=True,
-        processes=3,
-    ),
-    "smoke": Plan(
-        "smoke",
-        cpu=COMMON + GROWTH,
-        gpu=(*WITH_TENSORS, "7b"),
-        rounds=1,
-        least_rounds=1,
-        budget_s=0,
-        sweep_counts=(1, 10),
-        sweep_bytes=(4 << 10,),
-        footprint=True,
-        processes=2,
-        shrink=1000,
-    ),
+    "quick": Plan("quick", QUICK, 25, 1, 0.5, is_thorough=False),
+    "full": Plan("full", FULL, 50, 3, 1.0),
+    "smoke": Plan("smoke", tuple(p for p in FULL if p.heat not in DOWNLOADING), 1, 1, 0, 1000),
 }
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Filters from the command line. An empty one passes everything."""
-
-    workloads: tuple[str, ...] = ()
-    jobs: tuple[str, ...] = ()
-    contenders: tuple[str, ...] = ()
-
-    def has_workload(self, name: str) -> bool:
-        return not self.workloads or name in self.workloads
-
-    def has_job(self, job: str | None) -> bool:
-        return job is not None and (not self.jobs or job in self.jobs)
-
-    def has_heat(self, jobs: tuple[str, ...], plan: Plan) -> bool:
-        return any(job in plan.jobs and self.has_job(job) for job in jobs)
-
-    def has_contender(self, name: str) -> bool:
-        return not self.contenders or any(part in name for part in self.contenders)

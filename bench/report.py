@@ -1,42 +1,41 @@
-"""Markdown from the results: the whole report, and a summary for the manual."""
+"""Markdown from the results: the whole report, the console's summary and the manual's blocks."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from statistics import median
 
-from .headline import CALLS, Figure, figures, short
-from .plans import (
-    BUFFER_JOBS,
-    DROP_IN_JOBS,
-    LOAD_JOBS,
-    MAIN,
-    STEP_JOBS,
-    STORAGE_JOBS,
-    TENTH,
-    TUNING_JOBS,
-)
-from .targets import RIVALS, Results, Target, judge, lost_s
+from .plans import HEADLINE, MAIN
+from .targets import Entry, Results, Target, find, judge, least, lost_s, speedup
 
-START, END = "<!-- results:start -->", "<!-- results:end -->"
-HEADLINE_START, HEADLINE_END = "<!-- headline:start -->", "<!-- headline:end -->"
-SIGNS = {">=": "≥", ">": ">", "<=": "≤"}
-COUNTS_NOTE = "These are counts from simulated devices. They say nothing about speed."
-STOCK = {"dumps": "pickle", "loads": "pickle", "save": "torch", "load": "torch"}
-PICKLES = RIVALS["stock pickle"]
-HEADLINED = ("fastmove", "fastmove, mmap", "save_async", "Module")
+# A column's title, and its job, our contender and the rival.
+CALLS = {job: (job, "fastmove", "stock") for job in ("dumps", "loads")}
+CALLS |= {job: (job, "fastmove", "torch") for job in ("save", "load")}
+MODULE = {
+    f"{call}, protocol {protocol}": (f"{call}-{protocol}", "Module", "stock")
+    for protocol in (4, 5)
+    for call in ("dumps", "loads", "dump", "load")
+}
+HEADLINE_CALLS = CALLS | {f"`Module` {k}": v for k, v in MODULE.items() if "s," in k}
+BLOCK = re.compile(r"(<!-- ([\w-]+):start -->).*?(<!-- \2:end -->)", re.DOTALL)
 
 
-def duration(seconds: float) -> str:
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
     value = seconds * scale
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
 
 
-def _megabytes(nbytes: int | None) -> str:
-    return "-" if nbytes is None else f"{nbytes / 1e6:,.1f}"
+def times(ratio: float | None) -> str:
+    return f"{ratio:.{0 if ratio >= 20 else 1 if ratio >= 1.1 else 2}f}x" if ratio else "-"
+
+
+def _megabytes(nbytes: float | None) -> str:
+    return "-" if nbytes is None else f"{nbytes / 1e6:,.0f} MB"
 
 
 def _table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
@@ -45,355 +44,222 @@ def _table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in escaped) if cells[2:] else ""
 
 
-def _section(title: str, *parts: str) -> str:
-    """Nothing, if the last part (the table) is empty."""
-    return "\n\n".join((title, *parts)) if parts[-1] else ""
+def _sections(results: Results, sections: dict[str, Callable[[Results], str]]) -> str:
+    texts = {title: section(results) for title, section in sections.items()}
+    return "\n\n".join(f"## {title}\n\n{text}" for title, text in texts.items() if text)
 
 
-def ran(row: dict, role: str | None = None) -> list[dict]:
-    return [e for e in row["entries"] if "not_run" not in e and role in (None, e["role"])]
+def _label(part: dict) -> str:
+    return part["title"] + {"cuda": " (GPU)", "pure": " (pure engine)"}.get(part["device"], "")
 
 
-def _fastest(entries: Iterable[dict]) -> dict | None:
-    return min(entries, key=lambda entry: entry["median_s"], default=None)
+def _entries(results: Results, having: str) -> Iterator[tuple[dict, Entry]]:
+    for part in results["parts"].values():
+        yield from ((part, entry) for entry in part.get("entries", ()) if having in entry)
 
 
-def label(row: dict) -> str:
-    return row["title"] + (" (GPU)" if row["device"] == "cuda" else "")
+def setting(results: Results) -> str:
+    about, parts = results["setting"], results["parts"].values()
 
+    def each(field: str) -> str:
+        return " and ".join(sorted({part[field] for part in parts}))
 
-def _filters(results: Results) -> str:
-    selection = results["selection"]
-    left_out = [name for name in results["plan"]["cpu"] if name not in selection["workloads"]]
-    if selection["jobs"] or selection["contenders"] or not left_out:
-        return "The run was filtered."
-    return f"Workloads left out: {', '.join(f'`{name}`' for name in left_out)}."
-
-
-def _setting(results: Results) -> str:
-    hardware, mode = results["hardware"], results["plan"]["mode"]
-    versions = ", ".join(f"{name} {v}" for name, v in results["versions"].items() if v)
-    files = " and ".join(f"{kind} ({half})" for half, kind in results["file_system"].items())
-    gpu = hardware["gpu"] if results["gpu"] == "real" else f"speed unmeasured ({results['gpu']})"
-    memory_gib = hardware["memory_bytes"] / 2**30
+    versions = ", ".join(f"{name} {v}" for name, v in about["versions"].items() if v)
     text = (
-        f"`python -m bench --{mode}`, {results['date']}, {results['elapsed_s']} s. "
-        f"{hardware['cpu']}, {hardware['cores']} cores, {memory_gib:.0f} GiB, "
-        f"Linux {hardware['kernel']}, huge pages: {hardware['huge_pages']}. Files on "
-        f"{files}. {versions}. GPU: {gpu}."
+        f"`python -m bench --{about['mode']}`, {each('date')}. {about['cpu']}, {about['cores']} "
+        f"cores, {about['memory_bytes'] / 2**30:.0f} GiB, Linux {about['kernel']}, huge pages: "
+        f"{about['huge_pages']}. Files on {each('file_system')}. {versions}."
     )
-    if results["tuning"].get("engine") == "pure":
-        text += " fastmove ran on its pure engine."
-    if any(results["selection"].values()):
-        text += f" {_filters(results)}"
-    if results["gpu"] == "rehearsal":
-        text += " **This was a rehearsal on simulated devices, whose times mean nothing.**"
-    if results["plan"]["shrink"] > 1:
+    if any(part["device"] == "cuda" for part in parts):
+        text += f" GPU: {about['gpu'] or '**simulated, so its times mean nothing**'}."
+    if about["mode"] == "smoke":
         text += " **The workloads were shrunk, so the figures and verdicts mean nothing.**"
     return text
 
 
-def _headline(rows: Iterable[Figure], cell: Callable[[Figure], str]) -> str:
-    cells = {(row.title, row.job): cell(row) for row in rows}
-    titles = dict.fromkeys(title for title, _ in cells)
-    lines = ((title, *(cells.get((title, job), "-") for job in CALLS)) for title in titles)
-    return _table(("Workload", *CALLS.values()), lines)
+def speedups(
+    results: Results,
+    columns: dict[str, tuple[str, str, str]],
+    workloads: Sequence[str],
+    devices: Sequence[str] = ("cuda", "cpu"),
+    field: str = "median_s",
+) -> dict[str, list[float | None]]:
+    """For each workload that has any, how many times faster we are in each column."""
+    found = {}
+    for part in results["parts"].values():
+        if "entries" in part and part["device"] in devices and part["workload"] in workloads:
+            where = results, part["device"], part["workload"]
+            found[_label(part)] = [
+                speedup(find(*where, job, ours), find(*where, job, rival), field)
+                for job, ours, rival in columns.values()
+            ]
+    return {label: ratios for label, ratios in found.items() if any(ratios)}
 
 
-def _speedup(row: Figure) -> str:
-    spread = f" ({short(min(row.speedups))}-{short(max(row.speedups))})"
-    return f"**{short(row.speedup)}x**" + spread * (len(row.speedups) > 1)
-
-
-def _distance(row: Figure) -> str:
-    distance = f" ({short(median(row.distances))}x)" if row.distances else ""
-    return duration(median(row.seconds)) + distance
-
-
-def _headlines(results: Results, level: str) -> str:
-    rows = list(figures(results))
-    count = max((len(row.speedups) for row in rows), default=0)
-    spread = f"The median and range of {count} separate processes. " * (count > 1)
-    note = f"{spread}The last two columns are a `fastmove.Module` under plain pickle."
-    limits = "fastmove's time, and how many times longer that is than the limit's."
-    parts = (
-        _section(f"{level} Times faster than stock", note, _headline(rows, _speedup)),
-        _section(f"{level} How far from the limit", limits, _headline(rows, _distance)),
-    )
-    return "\n\n".join(filter(None, parts))
-
-
-def _overview(rows: list[dict], jobs: Sequence[str]) -> str:
-    def against(ours: dict, other: dict | None, named: bool = False) -> str:
-        if other is None:
-            return "-"
-        ratio = other["median_s"] / ours["median_s"]
-        text = f"**{ratio:.2f}x, slower**" if ratio < 1 else f"{ratio:.2f}x"
-        return f"{text} ({other['name']})" if named else text
-
+def _ratios(results: Results, columns: dict, *where: Sequence[str], first: bool = False) -> str:
+    firsts = speedups(results, columns, *where, field="first_s") if first else {}
     lines = []
-    for row in (row for job in jobs for row in rows if row["job"] == job):
-        for ours in (e for e in ran(row, "ours") if e["name"] in HEADLINED):
-            mapped = "mmap" in ours["name"]
-            peers = [e for e in ran(row, "peer") if ("mmap" in e["name"]) == mapped]
-            limits = (e for e in ran(row, "limit") if not e["name"].endswith(TENTH))
-            limit = None if mapped else _fastest(limits)
-            by_torch = STOCK.get(row["job"]) == "torch" or row["job"] in STORAGE_JOBS
-            names = ("torch", "torch, mmap") if by_torch else PICKLES
-            stock = _fastest(e for e in peers if e["name"] in names)
-            figures = duration(ours["median_s"]), against(ours, stock)
-            rest = against(ours, _fastest(peers), True), limit and duration(limit["median_s"])
-            job = row["job"] + ", mmap" * mapped
-            lines.append((job, label(row), *figures, *(cell or "-" for cell in rest)))
-    return _table(("Job", "Workload", "fastmove", "vs stock", "vs fastest peer", "Limit"), lines)
+    for label, ratios in speedups(results, columns, *where).items():
+        pairs = zip(ratios, firsts.get(label, [None] * len(ratios)))
+        lines.append((label, *(times(a) + f" ({times(b)})" * bool(b) for a, b in pairs)))
+    return _table(("Workload", *columns), lines)
 
 
-OVERVIEW_NOTE = (
-    "Warm medians. A ratio is the other's time over fastmove's. Stock is the faster of pickle's "
-    "protocols 4 and 5, or default `torch.save` and `torch.load`. Mapped loads, which check "
-    "no data and own no memory, are compared with each other. `stall` is how long `save_async` "
-    "holds the caller. The `plain-` jobs are plain pickle at its default protocol, of a "
-    "`fastmove.Module` against an `nn.Module`; their limit is the same data held as `bytes`."
-)
+def headline(results: Results) -> str:
+    return _ratios(results, HEADLINE_CALLS, MAIN)
 
 
-def _measured(target: Target) -> str:
-    if target.measured is None:
-        return "-"
-    return f"{target.measured:,.{2 if target.unit == 'x' else 0}f}{target.unit}"
+def _side_by_side(results: Results, jobs: Sequence[str], peaks: bool = False) -> str:
+    """A line for each job and workload, and a column for each contender."""
+    rows: dict[tuple[str, str], dict[str, str]] = collections.defaultdict(dict)
+    for part, e in _entries(results, "median_s"):
+        if (e["job"] in jobs or part["heat"] in jobs) and part["device"] != "pure":
+            peak = f", {_megabytes(e['peak_bytes'])}" * peaks
+            rows[f"`{e['job']}`", _label(part)][e["name"]] = duration(e["median_s"]) + peak
+    names = dict.fromkeys(name for cells in rows.values() for name in cells)
+    lines = ((*key, *(cells.get(name, "-") for name in names)) for key, cells in rows.items())
+    return _table(("Job", "Workload", *names), lines)
+
+
+def _module_memory(results: Results) -> str:
+    def extra(device: str, job: str, name: str) -> str:
+        found = find(results, device, "gpt2", job, name)
+        if (peak := least(found, "peak_bytes")) and job.startswith("load") and device == "cpu":
+            peak = max(peak - found[0]["bytes"], 0)
+        return _megabytes(peak)
+
+    columns = {title: job for title, (job, *_) in MODULE.items() if "s," not in title}
+    lines = (
+        (f"`{kind}` on {device}", *(extra(device, job, name) for job in columns.values()))
+        for device in ("cuda", "cpu")
+        for name, kind in (("Module", "fastmove.Module"), ("pickle", "nn.Module"))
+        if find(results, device, "gpt2", "dump-5", name)
+    )
+    return _table(("GPT-2 small", *columns), lines)
 
 
 def _targets(targets: Iterable[Target]) -> str:
+    def shown(value: float | None, unit: str) -> str:
+        return "-" if value is None else f"{value:,.{2 if unit == 'x' else 0}f}{unit}"
+
     lines = (
-        (t.group, t.case, f"{SIGNS[t.relation]} {t.bound:g}{t.unit}", _measured(t), t.verdict)
+        (*t[:2], f"{t.relation} {shown(t.bound, t.unit)}", shown(t.measured, t.unit), t.verdict)
         for t in targets
     )
     return _table(("Target", "Case", "Goal", "Measured", "Verdict"), lines)
 
 
-def tally(targets: list[Target]) -> str:
-    counts = collections.Counter(target.verdict for target in targets)
-    return ", ".join(f"{counts[v]} {v}" for v in ("met", "missed", "not measured")) + "."
+def tally(results: Results) -> str:
+    counts = collections.Counter(target.verdict for target in judge(results))
+    text = f"{counts['met']} met, {counts['missed']} missed"
+    text += f", {counts['not measured']} not measured" * ("not measured" in counts)
+    unfinished = sum("unfinished" in part for part in results["parts"].values())
+    return f"{text}." + f" Parts of the run that did not finish: {unfinished}." * (unfinished > 0)
 
 
-def _timings(rows: list[dict]) -> str:
+def _timings(results: Results) -> str:
     lines = (
         (
-            *(label(row), row["job"], e["name"], duration(e["first_s"]), duration(e["median_s"])),
-            f"{duration(e['min_s'])} to {duration(e['max_s'])}",
-            *(e["calls"], _megabytes(e["host_peak_bytes"])),
-            _megabytes(e["pool_pinned_peak_bytes"] if e["role"] == "ours" else None),
-            e.get("copy_path", "-"),
+            *(_label(part), e["job"], e["name"], duration(e["median_s"])),
+            *(f"{duration(e['min_s'])} to {duration(e['max_s'])}", e["calls"]),
+            *(duration(e.get("first_s")), _megabytes(e["peak_bytes"])),
+            *(_megabytes(e["pinned_bytes"] if e["role"] == "ours" else None), e["copy_path"]),
         )
-        for row in rows
-        for e in sorted(ran(row), key=lambda entry: entry["median_s"])
+        for part, e in _entries(results, "median_s")
     )
-    header = "Workload", "Job", "Contender", "First", "Median", "Range", "Calls"
-    return _table((*header, "Peak host MB", "Peak pinned MB", "Copy path"), lines)
+    header = "Workload", "Job", "Contender", "Median", "Range", "Calls", "First in a new process"
+    return _table((*header, "Peak host memory", "Peak pinned memory", "Copy path"), lines)
 
 
-def _counts(rows: list[dict]) -> str:
+def _counts(results: Results) -> str:
+    fields = "host_waits", "copy_calls", "pageable_bytes", "pinned_allocs", "device_bytes"
     lines = (
-        (
-            *(row["title"], row["job"], e["name"], f"{e['host_waits']:,}", f"{e['copy_calls']:,}"),
-            *(_megabytes(e["pageable_bytes"]), f"{e['pinned_allocs']:,}"),
-            _megabytes(e.get("device_peak_bytes")),
-        )
-        for row in rows
-        for e in ran(row)
-        if row["job"] != "copy"
+        (part["title"], e["job"], e["name"], *(f"{e[field]:,}" for field in fields))
+        for part, e in _entries(results, "host_waits")
     )
-    header = "Workload", "Job", "Contender", "Host waits", "Copy calls", "Pageable MB"
-    return _table((*header, "Pinned allocations", "New device MB"), lines)
+    return _table(("Workload", "Job", "Contender", *(f.replace("_", " ") for f in fields)), lines)
 
 
-def _batching(results: Results, level: str) -> str:
-    def cell(entry: dict) -> str:
-        if "not_run" in entry:
-            return "not run"
-        if "median_s" in entry:
-            return duration(entry["median_s"])
-        return f"{entry['copy_calls']:,} / {entry['host_waits']:,}"
-
-    rows = [row for row in results["timings"] + results["counts"] if row["job"] == "copy"]
-    header = ["Tensors", *(entry["name"] for row in rows[:1] for entry in row["entries"])]
-    note = f"Copy calls / waits. {COUNTS_NOTE}" if results["counts"] else "Warm medians."
-    lines = ((row["title"], *map(cell, row["entries"])) for row in rows)
-    return _section(f"{level} The case for batching", note, _table(header, lines))
-
-
-def _steps(results: Results, level: str) -> str:
-    rows = [row for row in results["timings"] if row["job"] in STEP_JOBS]
+def _steps(results: Results) -> str:
     lines = (
-        (row["title"], "stream" if row["job"] == "step" else "host", name, duration(lost))
-        for row in rows
+        (workload, place, name, duration(lost))
+        for workload in ("gpt2", "7b")
+        for job, place in (("step", "stream"), ("step-host", "host"))
         for name in ("snapshot", "snapshot, overlap")
-        if (lost := lost_s(row, name)) is not None
+        if (lost := lost_s(results, workload, job, name)) is not None
     )
-    table = _table(("Workload", "On the", "Before the step", "Time lost"), lines)
-    return _section(f"{level} What a training step loses", table)
+    return _table(("Workload", "On the", "Before the step", "Time lost"), lines)
 
 
-def _best_settings(results: Results, level: str) -> str:
-    totals: dict[tuple[str, str], collections.Counter] = collections.defaultdict(
-        collections.Counter
-    )
-    for row in (row for row in results["timings"] if row["job"] in TUNING_JOBS):
-        for entry in ran(row):
-            totals[row["title"], entry["name"].partition("=")[0]][entry["name"]] += entry[
-                "median_s"
-            ]
+def _best_settings(results: Results) -> str:
+    totals: dict = collections.defaultdict(collections.Counter)
+    for part, e in _entries(results, "median_s"):
+        if part["heat"] == "tuning":
+            totals[part["title"], e["name"].partition("=")[0]][e["name"]] += e["median_s"]
     lines = (
-        (
-            title,
-            f"`{min(times, key=times.get)}`",
-            *map(duration, (min(times.values()), max(times.values()))),
-        )
-        for (title, _), times in totals.items()
+        (title, f"`{min(s, key=s.get)}`", duration(min(s.values())), duration(max(s.values())))
+        for (title, _), s in totals.items()
     )
-    table = _table(("Workload", "Best", "`dumps` and `loads`", "With the worst"), lines)
-    return _section(
-        f"{level} Best settings", "Each was varied with the others at their defaults.", table
-    )
-
-
-def _unfinished(results: Results) -> str:
-    heats = results.get("unfinished", ())
-    lines = ((heat["workload"], ", ".join(heat["jobs"]), heat["reason"]) for heat in heats)
-    return _section("## Unfinished", _table(("Workload", "Jobs", "Why"), lines))
-
-
-def _footprint(results: Results, level: str) -> str:
-    lines = (
-        (f"`{e['call']}`", _megabytes(e["object_bytes"]), _megabytes(e["beyond_object_bytes"]))
-        for e in results["footprint"]
-    )
-    table = _table(("Call", "Object MB", "Peak beyond the object MB"), lines)
-    return _section(f"{level} Host memory", table)
-
-
-def _time_and_peak(results: Results, jobs: Sequence[str]) -> str:
-    """A line for each row, and a column for each contender."""
-
-    def cell(row: dict, name: str) -> str:
-        for entry in (
-            e for e in ran(row) if name == ("Limit" if e["role"] == "limit" else e["name"])
-        ):
-            peak = entry.get("fresh_peak_bytes")
-            return duration(entry["median_s"]) + (
-                "" if peak is None else f" / {peak / 1e6:,.0f} MB"
-            )
-        return "-"
-
-    rows = [row for job in jobs for row in results["timings"] if row["job"] == job]
-    entries = [e for role in ("ours", "peer", "limit") for row in rows for e in ran(row, role)]
-    names = dict.fromkeys("Limit" if e["role"] == "limit" else e["name"] for e in entries)
-    lines = ((row["job"], label(row), *(cell(row, name) for name in names)) for row in rows)
-    return _table(("Job", "Workload", *names), lines)
-
-
-PEAK_NOTE = "Warm median / peak host memory that the call adds in a new process."
-LOADING_NOTE = (
-    f"{PEAK_NOTE} The peak includes the result and mapped pages. `load-select` takes the weights "
-    "from a file that also has two optimizer moments, `load-dtype` turns float32 into bfloat16, "
-    "and `load-into` fills a model, with a raw read into existing memory as its limit (on a GPU, "
-    "one pinned copy)."
-)
-BUFFERS_NOTE = (
-    f"{PEAK_NOTE} The jobs are `save_async` (the time until it returns, the peak until the file "
-    "is written), `save` and `fastmove.pickle.dump`."
-)
-STORAGE_NOTE = (
-    "Warm medians, against torch. `load-cold` reads a file that is not cached, and `save-fsync` "
-    "waits for the disk; their limit is raw O_DIRECT. `load-s3` reads from moto on loopback, with "
-    "30 ms added to each request; its limit is one GET."
-)
-
-
-def _storage(results: Results, level: str) -> str:
-    table = _overview(results["timings"], STORAGE_JOBS)
-    return _section(f"{level} Disk and S3", STORAGE_NOTE, table)
-
-
-def _loading(results: Results, level: str) -> str:
-    return _section(f"{level} Loading", LOADING_NOTE, _time_and_peak(results, LOAD_JOBS))
-
-
-def _buffers(results: Results, level: str) -> str:
-    return _section(f"{level} Arrays and bytes", BUFFERS_NOTE, _time_and_peak(results, BUFFER_JOBS))
+    return _table(("Workload", "Best", "`dumps` and `loads`", "With the worst"), lines)
 
 
 def _not_run(results: Results) -> str:
-    places = collections.defaultdict(dict)
-    for row in results["timings"] + results["counts"]:
-        for entry in (entry for entry in row["entries"] if "not_run" in entry):
-            places[entry["name"], entry["not_run"]][f"{row['workload']} ({row['device']})"] = None
-    lines = ((*key, ", ".join(where)) for key, where in places.items())
-    return _table(("Contender", "Reason", "Workloads"), lines)
+    lines = {(key, p["unfinished"]) for key, p in results["parts"].items() if "unfinished" in p}
+    lines |= {(e["name"], e["not_run"]) for _, e in _entries(results, "not_run")}
+    return _table(("What", "Why"), sorted(lines))
+
+
+DISK = ("load-cold", "load-cold-again", "load-cold-together", "save-fsync", "save-over", "load-s3")
+BLOCKS: dict[str, Callable[[Results], str]] = {
+    "setting": setting,
+    "headline": headline,
+    "calls": lambda results: _ratios(results, CALLS, (*HEADLINE, "7b"), first=True),
+    "module": lambda results: _ratios(results, MODULE, MAIN, first=True),
+    "module-memory": _module_memory,
+    "loading": lambda results: _side_by_side(results, ("select", "dtype", "into"), peaks=True),
+    "disk": lambda results: _side_by_side(results, DISK),
+    "growth": lambda results: _side_by_side(results, ("growth",), peaks=True),
+    "pretrained": lambda results: _side_by_side(results, ("pretrained",), peaks=True),
+    "libraries": lambda results: _side_by_side(results, ("libraries",)),
+    "pure": lambda results: _ratios(results, HEADLINE_CALLS, MAIN, ("pure",)),
+    "tally": tally,
+}
+ON_A_GPU = {"What a training step loses": _steps, "Best settings": _best_settings}
 
 
 def full(results: Results) -> str:
-    targets = judge(results)
-    overview = _overview(
-        results["timings"], (*STOCK, *DROP_IN_JOBS, "snapshot", "restore", "stall")
-    )
-    parts = (
-        _section("# Benchmark results", _setting(results), results["method"]),
-        _headlines(results, "##"),
-        _section("## Overview", OVERVIEW_NOTE, overview),
-        _loading(results, "##"),
-        _buffers(results, "##"),
-        _storage(results, "##"),
-        _section("## Targets", tally(targets), _targets(targets)),
-        _section("## All timings", _timings(results["timings"])),
-        _footprint(results, "##"),
-        _section("## Counts", COUNTS_NOTE, _counts(results["counts"])),
-        _batching(results, "##"),
-        _steps(results, "##"),
-        _best_settings(results, "##"),
-        _unfinished(results),
-        _section("## Not run", _not_run(results)),
-    )
-    return "\n\n".join(filter(None, parts)) + "\n"
+    sections = {
+        "Times faster than stock, on a used heap (and in a new process)": BLOCKS["calls"],
+        "The same for a `Module` under plain pickle": BLOCKS["module"],
+        "Extra host memory under plain pickle": _module_memory,
+        "Targets": lambda results: f"{tally(results)}\n\n{_targets(judge(results))}",
+        "The case for batching": lambda results: _side_by_side(results, ("batching",)),
+        **ON_A_GPU,
+        "All timings": _timings,
+        "Counts from simulated devices, which say nothing about speed": _counts,
+        "Not run": _not_run,
+    }
+    note = "[The manual](../../docs/benchmarks.md) explains the jobs and the method."
+    return f"# Benchmark results\n\n{setting(results)} {note}\n\n{_sections(results, sections)}\n"
 
 
 def console(results: Results) -> str:
-    """The headline tables come last, where they stay on the screen."""
-    targets = judge(results)
-    is_long = not any(results["selection"].values()) and results["gpu"] != "real"
-    shown = ("missed",) if is_long else ("met", "missed")
-    parts = (
-        "" if is_long else _timings(results["timings"]),
-        _targets(target for target in targets if target.verdict in shown),
-        tally(targets),
-        _steps(results, "##"),
-        _best_settings(results, "##"),
-        _headlines(results, "##"),
-        _unfinished(results),
-    )
-    return "\n\n".join(filter(None, parts))
-
-
-def summary(results: Results) -> str:
-    targets = judge(results)
-    parts = (
-        _setting(results),
-        _headlines(results, "###"),
-        _loading(results, "###"),
-        _storage(results, "###"),
-        _steps(results, "###"),
-        _section("### Targets", tally(targets)),
-    )
-    return "\n\n".join(filter(None, parts))
+    """The headline comes last, where it stays on the screen."""
+    sections = {
+        "Timings": lambda results: "" if headline(results) else _timings(results),
+        "Not run": _not_run,
+        "Missed": lambda results: _targets(t for t in judge(results) if t.verdict == "missed"),
+        "Targets": tally,
+        **ON_A_GPU,
+        "Times faster than stock, on a used heap": headline,
+    }
+    return _sections(results, sections)
 
 
 def update_page(page: Path, results: Results) -> None:
-    """Rewrites the page's block, which is either the summary or the README's table."""
-    table = _headline((row for row in figures(results) if row.workload in MAIN), _speedup)
-    for start, end, text in ((START, END, summary(results)), (HEADLINE_START, HEADLINE_END, table)):
-        before, _, rest = page.read_text(encoding="utf-8").partition(start)
-        if end in rest:
-            after = rest.partition(end)[2]
-            page.write_text(f"{before}{start}\n\n{text}\n\n{end}{after}", encoding="utf-8")
-            return
-    raise ValueError(f"{page} has no block to rewrite. Add {START} and {END} to it.")
+    """Rewrites all of the page's blocks, so that no figure outlives the results that gave it."""
+
+    def rewritten(block: re.Match) -> str:
+        return f"{block[1]}\n\n{BLOCKS[block[2]](results) or 'Not measured.'}\n\n{block[3]}"
+
+    page.write_text(BLOCK.sub(rewritten, page.read_text(encoding="utf-8")), encoding="utf-8")

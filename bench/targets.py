@@ -3,36 +3,120 @@
 from __future__ import annotations
 
 import operator
-import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
-from .plans import (
-    BUFFER_JOBS,
-    BUFFER_KINDS,
-    COLD,
-    DROP_IN_JOBS,
-    DTYPE,
-    FROM_S3,
-    FSYNC,
-    INTO,
-    MAIN,
-    NOT_ATOMIC,
-    ON_DISK,
-    ON_S3,
-    SELECT,
-    TENTH,
-)
+from .plans import MAIN
 
 Results = dict[str, Any]
+Entry = dict[str, Any]
 
-RELATIONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le}
+RELATIONS = {"≥": operator.ge, "≤": operator.le}
+MB, MIB = 1e6, 1 << 20
+
+# A rival's time is that of its fastest variant. Any other rival is a contender's name.
+RIVALS = {
+    "stock": ("pickle", "pickle 4", "pickle 5"),
+    "torch at its best": ("torch", "torch, CRC off", "torch, weights_only off"),
+    "the raw write": ("raw file", "raw file, threaded"),
+    "safetensors at its best": ("safetensors", "safetensors, mmap", "safetensors, prefetch"),
+}
+BYTES, FILES, LARGE = ("dumps", "loads"), ("save", "load"), MAIN[:2]
+MODULE_4, MODULE_5 = ([f"{call}-{p}" for call in (*BYTES, "dump", "load")] for p in (4, 5))
+BUFFER_JOBS = ("buffer-stall", "buffer-save", "buffer-dump")
+NOT_ATOMIC = "fastmove, atomic off"
+
+# Jobs, workloads, our contender, the rival, and the least speed against the rival's.
+SPEEDS: dict[str, list[tuple]] = {
+    "cpu": [
+        (BYTES, LARGE, "fastmove", "stock", 6),
+        (BYTES, ["small"], "fastmove", "stock", 10),
+        (BYTES, MAIN, "fastmove", "torch at its best", 1),
+        (BYTES + FILES, MAIN, "fastmove", "safetensors", 1),
+        (BYTES, ["gpt2"], "fastmove", "threaded copy", 1 / 1.4),
+        (BYTES, ["one"], "fastmove", "stock", 1),
+        (BYTES, ["plain", "plain-bytes"], "fastmove", "stock", 1 / 1.5),
+        (FILES, LARGE, "fastmove", "torch", 1.5),
+        (FILES, ["small"], "fastmove", "torch", 3),
+        (FILES, ["one"], "fastmove", "torch", 1),
+        (["load"], ["resnet50", "trainer"], "fastmove", "torch", 3),
+        (["load"], ["extras"], "fastmove", "torch", 1),
+        (["save"], ["gpt2"], "fastmove", "the raw write", 1 / 1.25),
+        (["dumps-5", "dump-5"], ["gpt2"], "Module", "stock", 1.6),
+        (["loads-5", "load-5"], LARGE, "Module", "stock", 4),
+        (MODULE_4, ["gpt2"], "Module", "stock", 1.2),
+        (MODULE_4, ["mixed", "small"], "Module", "stock", 1),
+        (["dumps-4", "loads-4"], ["roots"], "Module", "stock", 1),
+        (["dumps-4", "dumps-5"], ["small"], "Module", "stock", 4),
+        (["load-into"], ["gpt2"], "fastmove", "torch", 1.7),
+        (["load-into"], ["gpt2"], NOT_ATOMIC, "torch", 3),
+        (["load-cold"], ["gpt2"], "fastmove", "torch", 2),
+        (["load-cold-again", "load-cold-together"], ["gpt2"], "fastmove", "torch", 1),
+        (["save-fsync"], ["gpt2"], "fastmove", "torch", 2.6),
+        (["load-cold", "save-fsync"], ["gpt2", "5gb"], "fastmove", "raw O_DIRECT", 1 / 1.3),
+        (["save-over"], ["gpt2"], "fastmove", "torch", 1),
+        (["save-over"], ["gpt2"], "fastmove", "fastmove, fsync off", 1 / 1.25),
+        (["load-s3"], LARGE, "fastmove", "torch", 3),
+        (["select-third"], ["small"], "fastmove", "the whole", 1.3),
+        (["into-or-load"], ["small"], "fastmove", "load", 0.5),
+        (["load-legacy"], ["small"], "fastmove", "torch", 0.9),
+        (["restore-kept"], ["small"], "30 kept", "1 kept", 0.8),
+        (["pretrained-cold"], ["smollm2", "whisper"], "load_into", "from_pretrained", 1),
+        (["buffer-stall"], ["buffers"], "NumPy array", "tensor", 0.5),
+        (["buffer-stall"], ["buffers"], "bytes", "tensor", 0.5),
+        (BYTES + FILES, ["5gb", "100k"], "fastmove", "a tenth", 1 / 12),
+    ],
+    "cuda": [
+        (["snapshot"], ["gpt2", "7b"], "fastmove", "one pinned copy", 0.9),
+        (["snapshot"], ["gpt2", "7b"], "fastmove", "DCP stager", 1),
+        (BYTES, ["gpt2", "7b"], "fastmove", "stock", 10),
+        (["save"], ["gpt2", "7b"], "fastmove", "torch", 3),
+        (["load"], ["gpt2", "7b"], "fastmove", "one pinned copy", 0.8),
+        (["load"], ["gpt2", "7b"], "fastmove", "safetensors at its best", 1),
+    ],
+    "pure": [
+        (BYTES, ["gpt2"], "fastmove", "stock", 1 / 1.2),
+        (MODULE_4, ["gpt2"], "Module", "stock", 1 / 1.2),
+        (FILES, ["gpt2"], "fastmove", "torch", 1 / 1.2),
+    ],
+}
+
+# Jobs, workload, our contender, a field, and its most beyond a share of the workload's bytes.
+AMOUNTS: dict[str, list[tuple]] = {
+    "cpu": [
+        (["dump-5"], "gpt2", "Module", "peak_bytes", 64 * MB, 0),
+        (["load-5"], "gpt2", "Module", "peak_bytes", 64 * MB, 1),
+        (["pickle.dump", "save"], "5gb", "fastmove", "peak_bytes", 300 * MB, 0),
+        (["pickle.load", "load"], "5gb", "fastmove", "peak_bytes", 300 * MB, 1),
+        (["load-select"], "gpt2", "fastmove", "peak_bytes", 64 * MIB, 1.1),
+        (["load-select"], "gpt2", "fastmove", "read_bytes", 5 * MB, 1),
+        (["load-dtype"], "gpt2", "fastmove", "peak_bytes", 64 * MIB, 1.1 / 2),
+        (["load-into"], "gpt2", "fastmove", "peak_bytes", 64 * MIB, 0),
+        (["load-into"], "gpt2", NOT_ATOMIC, "peak_bytes", 64 * MIB, 0),
+        (BUFFER_JOBS[:1], "buffers", "NumPy array", "peak_bytes", 64 * MIB, 1),
+        (BUFFER_JOBS[:1], "buffers", "bytes", "peak_bytes", 64 * MIB, 1),
+        (BUFFER_JOBS[1:], "buffers", "NumPy array", "peak_bytes", 64 * MIB, 0),
+        (BUFFER_JOBS[1:], "buffers", "bytes", "peak_bytes", 64 * MIB, 0),
+    ],
+    "cuda": [(["dump-5", "load-5"], "gpt2", "Module", "peak_bytes", 256 * MIB, 0)],  # the window
+    "simulated": [
+        ((*BYTES, "load-into"), "small", "fastmove", "host_waits", 50, 0),
+        ((*BYTES, "load-into"), "small", "fastmove", "pageable_bytes", 0, 0),
+        (BYTES, "small", "fastmove", "copy_calls", 200, 0),
+        (BYTES, "small", "fastmove", "pinned_allocs", 0, 0),
+        (["load-into"], "small", "fastmove", "device_bytes", 0, 0),
+        (MODULE_4[:2] + MODULE_5[:2], "module-1k", "Module", "host_waits", 10, 0),
+        (["stall"], "mixed", "snapshot", "host_waits", 0, 0),
+        (["stall"], "mixed", "snapshot", "pinned_allocs", 0, 0),
+        (["stall"], "mixed", "snapshot", "pinned_bytes", 4 * MIB, 1.05),
+        (BYTES, "1gib", "fastmove", "pinned_bytes", 256 * MIB, 0),
+    ],
+}
 
 
-@dataclass(frozen=True)
-class Target:
-    group: str
+class Target(NamedTuple):
+    what: str
     case: str
     measured: float | None
     relation: str
@@ -46,197 +130,57 @@ class Target:
         return "met" if RELATIONS[self.relation](self.measured, self.bound) else "missed"
 
 
-def find_row(rows: list[dict], device: str, workload: str, job: str) -> dict | None:
-    key = device, workload, job
-    return next((r for r in rows if (r["device"], r["workload"], r["job"]) == key), None)
+def find(results: Results, device: str, workload: str, job: str, name: str) -> list[Entry]:
+    """The entries of a contender or a rival, each with its workload's bytes."""
+    return [
+        {**entry, "bytes": part["bytes"]}
+        for part in results["parts"].values()
+        if (part["device"], part["workload"]) == (device, workload)
+        for entry in part.get("entries", ())
+        if entry["job"] == job and entry["name"] in RIVALS.get(name, (name,))
+    ]
 
 
-def _least(row: dict | None, names: tuple[str, ...], field: str = "median_s") -> float | None:
-    entries = row["entries"] if row else ()
-    values = (e.get(field) for e in entries if e["name"] in names)
-    return min((value for value in values if value is not None), default=None)
+def least(entries: list[Entry], field: str = "median_s") -> float | None:
+    return min((e[field] for e in entries if e.get(field) is not None), default=None)
 
 
-def _ratio(above: float | None, below: float | None) -> float | None:
-    return None if above is None or not below else above / below
+def speedup(ours: list[Entry], rival: list[Entry], field: str = "median_s") -> float | None:
+    own, other = least(ours, field), least(rival, field)
+    return other / own if own and other else None
 
 
-# A rival's time is that of its fastest variant.
-RIVALS = {
-    "stock pickle": ("pickle", "pickle 4", "pickle 5"),
-    "pickle of bytes": ("pickle of bytes",),
-    "torch": ("torch",),
-    "torch at its best": ("torch", "torch, CRC off", "torch, weights_only off"),
-    "safetensors": ("safetensors",),
-    "the copy limit": ("threaded copy",),
-    "the raw write": ("raw file", "raw file, threaded"),
-    "raw O_DIRECT": ("raw O_DIRECT",),
-    "one pinned copy": ("one pinned copy",),
-    "the stager": ("DCP stager",),
-    "a tensor": ("tensor",),
-}
-
-
-def times(
-    results: Results, key: tuple[str, str, str], *sides: tuple[str, ...]
-) -> list[tuple[float, ...]]:
-    """For each process that has them all, the time of the fastest contender of each side."""
-    rows = (find_row(rows, *key) for rows in (results["timings"], *results.get("repeats", ())))
-    found: list[Any] = [tuple(_least(row, names) for names in sides) for row in rows]
-    return list(filter(all, found))
-
-
-def _speed(
-    results: Results,
-    jobs: tuple[str, ...],
-    workloads: tuple[str, ...],
-    rival: str,
-    relation: str,
-    bound: float,
-    ours: str = "fastmove",
-    device: str = "cpu",
-) -> Iterator[Target]:
-    """An upper bound is on our time over the rival's, a lower one on our speed over theirs."""
-    measure = "time" if relation == "<=" else "speed"
-    group = f"{'GPU: ' if device == 'cuda' else ''}{ours} {measure} against {rival}"
-    for workload in workloads:
-        for job in jobs:
-            pairs = times(results, (device, workload, job), (ours,), RIVALS[rival])
-            ratios = [own / other if relation == "<=" else other / own for own, other in pairs]
-            ratio = statistics.median(ratios) if ratios else None
-            yield Target(group, f"{job} {workload}", ratio, relation, bound)
-
-
-def _cpu(results: Results) -> Iterator[Target]:
-    memory, files, large, small = ("dumps", "loads"), ("save", "load"), MAIN[:2], MAIN[2:]
-    for specification in (
-        (memory, large, "stock pickle", ">=", 6),
-        (memory, small, "stock pickle", ">=", 10),
-        (memory, MAIN, "torch at its best", ">", 1),
-        (memory, MAIN, "safetensors", ">", 1),
-        (memory, ("gpt2",), "the copy limit", "<=", 1.4),
-        (files, large, "torch", ">=", 1.5),
-        (files, small, "torch", ">=", 3),
-        (("load",), ("resnet50", "trainer"), "torch", ">=", 3),
-        (("load",), ("extras",), "torch", ">=", 1),
-        (files, MAIN, "safetensors", ">=", 1),
-        (("save",), ("gpt2",), "the raw write", "<=", 1.25),
-        (("plain-dumps",), large, "stock pickle", ">=", 1.5, "Module"),
-        (("plain-dumps",), large, "pickle of bytes", "<=", 1.35, "Module"),
-        (("plain-dump", "plain-loads"), large, "stock pickle", ">=", 1.7, "Module"),
-        (("plain-dumps",), small, "stock pickle", ">=", 4, "Module"),
-        (("plain-dump", "plain-loads"), small, "stock pickle", ">=", 1.7, "Module"),
-        (("plain-dumps", "plain-loads"), ("roots",), "stock pickle", ">=", 1, "Module"),
-        (memory, ("one",), "stock pickle", ">=", 1),
-        (files, ("one",), "torch", ">=", 1),
-        (memory, ("plain", "plain-bytes"), "stock pickle", "<=", 1.5),
-        ((INTO,), ("gpt2",), "torch", ">=", 1.7),
-        ((INTO,), ("gpt2",), "torch", ">=", 3, NOT_ATOMIC),
-        ((COLD,), ("gpt2",), "torch", ">=", 2),
-        ((FSYNC,), ("gpt2",), "torch", ">=", 2.6),
-        ((COLD, FSYNC), ON_DISK, "raw O_DIRECT", "<=", 1.3),
-        ((FROM_S3,), ON_S3, "torch", ">=", 3),
-        *((BUFFER_JOBS[:1], ("buffers",), "a tensor", "<=", 2, kind) for kind in BUFFER_KINDS[1:]),
-    ):
-        yield from _speed(results, *specification)
-    for what, workload in (("bytes", "5gb"), ("tensors", "100k")):
-        for job in memory + files:
-            row = find_row(results["timings"], "cpu", workload, job)
-            both = _least(row, ("fastmove",)), _least(row, ("fastmove" + TENTH,))
-            yield Target(f"time for ten times the {what}", job, _ratio(*both), "<=", 12)
-    beyond = {e["call"]: e["beyond_object_bytes"] / 1e6 for e in results["footprint"]}
-    for call in ("pickle.dump", "pickle.load", *files):
-        yield Target("host memory beyond a 5 GB object", call, beyond.get(call), "<=", 300, " MB")
-
-
-def _peaks(results: Results) -> Iterator[Target]:
-    def beyond(what: str, case: str, row: dict | None, name: str, allowed: float | None) -> Target:
-        peak = _least(row, (name,), "fresh_peak_bytes")
-        excess = None if peak is None or allowed is None else max(peak - allowed, 0) / (1 << 20)
-        return Target(f"{name} peak beyond {what}", case, excess, "<=", 64, " MiB")
-
-    # A share is of the float32 weights, which are a third of `select`'s file.
-    for what, job, name, share in (
-        ("1.1x its result", SELECT, "fastmove", 1.1),
-        ("1.1x its result", DTYPE, "fastmove", 1.1 / 2),
-        ("the model", INTO, "fastmove", 0),
-        ("the model", INTO, NOT_ATOMIC, 0),
-    ):
-        row = find_row(results["timings"], "cpu", "gpt2", job)
-        yield beyond(what, f"{job} gpt2", row, name, row and share * row["bytes"])
-    # The graph has to fit in the 1% too.
-    row = find_row(results["timings"], "cpu", "gpt2", SELECT)
-    read = _ratio(_least(row, ("fastmove",), "read_bytes"), row and row["bytes"])
-    yield Target("fastmove bytes read against the part", f"{SELECT} gpt2", read, "<=", 1.01)
-    for job in BUFFER_JOBS:
-        row = find_row(results["timings"], "cpu", "buffers", job)
-        tensor = _least(row, RIVALS["a tensor"], "fresh_peak_bytes")
-        for kind in BUFFER_KINDS[1:]:
-            yield beyond("a tensor's", f"{job} buffers", row, kind, tensor)
-
-
-def _counts(results: Results) -> Iterator[Target]:
-    def counted(workload: str, job: str, name: str, field: str) -> float | None:
-        return _least(find_row(results["counts"], "cuda", workload, job), (name,), field)
-
-    bounds = {"host_waits": 50, "copy_calls": 200, "pageable_bytes": 0, "pinned_allocs": 0}
-    in_place = {"device_peak_bytes": 0, "pageable_bytes": 0, "host_waits": 50}
-    for workload, jobs, name, limits in (
-        ("small", ("dumps", "loads"), "fastmove", bounds),
-        ("small", (INTO,), "fastmove", in_place),
-        ("module-1k", ("dumps", "loads"), "Module", {"host_waits": 10}),
-        ("mixed", ("stall",), "snapshot", {"host_waits": 0, "pinned_allocs": 0}),
-    ):
-        for field, bound in limits.items():
-            for job in jobs:
-                group = f"count: {name} {field.replace('_', ' ')}"
-                value = counted(workload, job, name, field)
-                yield Target(group, f"{job} {workload}", value, "<=", bound, "")
-
-    for job in ("dumps", "loads"):
-        pinned = _ratio(counted("1gib", job, "fastmove", "pool_pinned_peak_bytes"), 1 << 20)
-        yield Target("count: fastmove pinned memory", f"{job} 1gib", pinned, "<=", 256, " MiB")
-    row = find_row(results["counts"], "cuda", "mixed", "stall")
-    allowed = row and 1.05 * row["bytes"] + results["tuning"]["chunk_bytes"]
-    share = _ratio(counted("mixed", "stall", "snapshot", "pool_pinned_peak_bytes"), allowed)
-    group = "count: snapshot pinned memory against 105% of the data plus a chunk"
-    yield Target(group, "stall mixed", share, "<=", 1)
-
-
-def lost_s(row: dict | None, name: str) -> float | None:
+def lost_s(results: Results, workload: str, job: str, name: str) -> float | None:
     """How much longer a training step takes with this kind of snapshot before it."""
-    with_it, without = _least(row, (name,)), _least(row, ("no snapshot",))
-    return None if with_it is None or without is None else max(with_it - without, 0)
+    with_it, bare = (least(find(results, "cuda", workload, job, n)) for n in (name, "no snapshot"))
+    return max(with_it - bare, 0) if with_it and bare else None
 
 
-def _gpu(results: Results) -> Iterator[Target]:
-    for jobs, rival, relation, bound in (
-        (("snapshot",), "one pinned copy", ">=", 0.9),
-        (("snapshot",), "the stager", ">", 1),
-        (("dumps", "loads"), "stock pickle", ">=", 10),
-        (("save",), "torch", ">=", 3),
-        (("load",), "one pinned copy", ">=", 0.8),
-    ):
-        yield from _speed(results, jobs, ("gpt2", "7b"), rival, relation, bound, device="cuda")
+def judge(results: Results) -> Iterator[Target]:
+    """The targets whose contenders were in the run. "Not measured" means that one could not run."""
+    for device, goals in SPEEDS.items():
+        for jobs, workloads, name, rival, bound in goals:
+            for workload, job in product(workloads, jobs):
+                ours, other = (find(results, device, workload, job, n) for n in (name, rival))
+                if ours and other:
+                    what, case = f"{name} against {rival}", f"{device} {workload} {job}"
+                    yield Target(what, case, speedup(ours, other), "≥", bound)
+    for device, goals in AMOUNTS.items():
+        for jobs, workload, name, field, bound, share in goals:
+            what = f"{name} {field.replace('_', ' ')}" + f" beyond {share:g}x the data" * (
+                share > 0
+            )
+            scale, unit = (MB, " MB") if field.endswith("_bytes") else (1, "")
+            for job in jobs:
+                if ours := find(results, device, workload, job, name):
+                    if value := least(ours, field):
+                        value = max(value - share * ours[0]["bytes"], 0) / scale
+                    yield Target(
+                        what, f"{device} {workload} {job}", value, "≤", bound / scale, unit
+                    )
     for workload in ("gpt2", "7b"):
-        row = find_row(results["timings"], "cuda", workload, "step")
-        share = _ratio(lost_s(row, "snapshot, overlap"), _least(row, RIVALS["one pinned copy"]))
-        yield Target("GPU: a step's loss with overlap against the copy", workload, share, "<=", 0.1)
-
-
-def _pure(results: Results) -> Iterator[Target]:
-    for jobs, rival, ours in (
-        (("dumps", "loads"), "stock pickle", "fastmove"),
-        (DROP_IN_JOBS, "stock pickle", "Module"),
-        (("save", "load"), "torch", "fastmove"),
-    ):
-        for target in _speed(results, jobs, ("gpt2",), rival, "<=", 1.2, ours):
-            yield replace(target, group=f"pure engine: {target.group}")
-
-
-def judge(results: Results) -> list[Target]:
-    if results["tuning"].get("engine") == "pure":
-        return list(_pure(results))
-    if results["gpu"] == "rehearsal":  # its times are the simulator's
-        results = {**results, "timings": []}
-    return [*_cpu(results), *_peaks(results), *_counts(results), *_gpu(results)]
+        lost = lost_s(results, workload, "step", "snapshot, overlap")
+        copy = least(find(results, "cuda", workload, "step", "one pinned copy"))
+        if lost is not None and copy:
+            what = "a step's loss with overlap against the copy"
+            yield Target(what, f"cuda {workload} step", lost / copy, "≤", 0.1)

@@ -6,14 +6,13 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 import torch
 
 from . import models
+from .equality import check
 from .machine import has_real_gpu
-from .plans import GROWTH
 
 Builder = Callable[[int, str], Any]
 
@@ -23,6 +22,11 @@ class Workload:
     name: str
     obj: Any
     device: str
+    shrink: int = 1
+
+    @property
+    def title(self) -> str:
+        return BUILDERS[self.name][0]
 
     @cached_property
     def tensors(self) -> list[torch.Tensor]:
@@ -30,6 +34,8 @@ class Workload:
 
     @cached_property
     def nbytes(self) -> int:
+        if isinstance(self.obj, Series):
+            return self.obj.count * self.obj.tensor_bytes
         return sum(tensor.nbytes for tensor in self.tensors)
 
     @cached_property
@@ -44,12 +50,22 @@ class Workload:
     def on_gpu(self) -> bool:
         return self.device != "cpu"
 
-    @property
-    def for_growth(self) -> bool:
-        return self.name in GROWTH
 
-    def tenth(self) -> Workload:
-        return Workload(self.name, dict(islice(self.obj.items(), len(self.obj) // 10)), self.device)
+class Series:
+    """A dict of tensors that is too large to keep: each is made anew from its number."""
+
+    def __init__(self, count: int, tensor_bytes: int) -> None:
+        self.count, self.tensor_bytes = count, tensor_bytes
+        self.base = torch.rand(tensor_bytes // 4)
+
+    def items(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((f"t{i}", self.base + i) for i in range(self.count))
+
+    def check(self, state: dict[str, torch.Tensor]) -> None:
+        check(list(state), [f"t{i}" for i in range(self.count)])
+        expected = torch.empty_like(self.base)
+        for i, tensor in enumerate(state.values()):
+            check(tensor, torch.add(self.base, i, out=expected))
 
 
 def tensors_in(obj: Any) -> Iterator[torch.Tensor]:
@@ -110,6 +126,25 @@ def _extras(shrink: int, device: str) -> Any:
     return {"model": state, "history": rows, "tags": {"best"}, "device": torch.device("cpu")}
 
 
+def download(name: str) -> tuple[Any, str]:
+    """A real model's class and folder."""
+    import transformers
+    from huggingface_hub import snapshot_download
+
+    transformers.logging.disable_progress_bar()
+    repository, kind = {
+        "smollm2": ("HuggingFaceTB/SmolLM2-135M", transformers.AutoModelForCausalLM),
+        "whisper": ("openai/whisper-tiny", transformers.AutoModelForSpeechSeq2Seq),
+    }[name]
+    return kind, snapshot_download(repository, allow_patterns=["*config.json", "model.safetensors"])
+
+
+def _pretrained(name: str) -> Any:
+    """Copied, since the kernel does not drop the pages of a file that is mapped."""
+    kind, folder = download(name)
+    return {key: value.clone() for key, value in kind.from_pretrained(folder).state_dict().items()}
+
+
 BUILDERS: dict[str, tuple[str, Builder]] = {
     "gpt2": ("GPT-2 small", _gpt2),
     "mixed": ("400 mixed tensors", _mixed),
@@ -128,14 +163,19 @@ BUILDERS: dict[str, tuple[str, Builder]] = {
         lambda s, d: [random.Random(0).randbytes(16_000_000 // s)],
     ),
     "buffers": ("100 MiB in one piece", lambda s, d: uniform(1, (100 << 20) // s, d)),
-    "5gb": ("100 tensors of 50 MB", lambda s, d: uniform(100, 50_000_000 // s, d)),
-    "100k": ("100,000 tensors of 4 KiB", lambda s, d: uniform(100_000 // s, 4096, d)),
+    "5gb": ("100 tensors of 50 MB", lambda s, d: Series(100, 50_000_000 // s)),
+    "100k": ("100,000 tensors of 4 KiB", lambda s, d: Series(100_000 // s, 4096)),
     "7b": ("7B parameters in bf16", _7b),
     "module-1k": ("a module with 1,000 small tensors", _module),
+    "smollm2": ("SmolLM2-135M", lambda s, d: _pretrained("smollm2")),
+    "whisper": ("whisper-tiny", lambda s, d: _pretrained("whisper")),
+    # The heats of these two make their own objects.
+    "distilgpt2": ("distilgpt2 with Adam state", lambda s, d: {}),
+    "sweep": ("tensors of one size", lambda s, d: {}),
     "1gib": ("one tensor of 1 GiB", lambda s, d: uniform(1, (1 << 30) // s, d)),
 }
 
 
 def build(name: str, shrink: int = 1, device: str = "cpu") -> Workload:
     torch.manual_seed(0)
-    return Workload(name, BUILDERS[name][1](shrink, device), device)
+    return Workload(name, BUILDERS[name][1](shrink, device), device, shrink)

@@ -1,6 +1,7 @@
 """The three one-line changes against stock, on a GPU if there is one. Needs no download."""
 
 import pickle
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -25,15 +26,17 @@ class Policy(fastmove.Module):  # was: nn.Module
         self.layers = layers
 
 
-def best_time(trip: Callable[[], Any], expected: dict[str, torch.Tensor]) -> float:
+def usual_time(trip: Callable[[], Any], expected: dict[str, torch.Tensor]) -> float:
+    """The median in a loop, without the first trip, which has to grow the heap."""
     seconds = []
-    for _ in range(3):
+    for _ in range(4):
         start = time.perf_counter()
         copy = trip()
         seconds.append(time.perf_counter() - start)
         for name, tensor in expected.items():
             assert copy[name].device == tensor.device and copy[name].cpu().equal(tensor.cpu())
-    return min(seconds)
+        del copy
+    return statistics.median(seconds[1:])
 
 
 def main() -> None:
@@ -42,7 +45,7 @@ def main() -> None:
     state = layers.state_dict()
 
     def as_module(cls: type[nn.Module]) -> Any:
-        return pickle.loads(pickle.dumps(cls(layers))).layers.state_dict()
+        return pickle.loads(pickle.dumps(cls(layers), protocol=5)).layers.state_dict()
 
     def as_bytes(module: Any) -> Any:
         return module.loads(module.dumps(state))
@@ -58,12 +61,11 @@ def main() -> None:
         ("from fastmove import pickle", as_bytes, (pickle, fastmove.pickle)),
         ("fastmove.save, fastmove.load", as_file, (torch, fastmove)),
     ):
-        old, new = (best_time(lambda t=trip, s=side: t(s), state) for side in sides)
+        old, new = (usual_time(lambda t=trip, s=side: t(s), state) for side in sides)
         print(f"  {change:34}{old * 1e3:7.0f} ms{new * 1e3:8.0f} ms{old / new:7.1f}x")
     size = sum(tensor.nbytes for tensor in state.values())
     print(f"Each time, {size / 1e6:.0f} MB on {device} came back unchanged.")
-    if device == "cpu":
-        print("On the CPU, fastmove.Module is for portability and checksums more than for speed.")
+    print("The first line is plain pickle with protocol=5, where fastmove.Module gains most.")
 
 
 if __name__ == "__main__":

@@ -1,35 +1,40 @@
 """Everything that is measured, in heats: lists of contenders that are timed side by side."""
 
-from ..plans import (
-    BUFFER_JOBS,
-    COLD,
-    DROP_IN_JOBS,
-    DTYPE,
-    FROM_S3,
-    FSYNC,
-    INTO,
-    SELECT,
-    STEP_JOBS,
-    TUNING_JOBS,
+from . import (
+    batching,
+    buffers,
+    drop_in,
+    files,
+    growth,
+    hugging_face,
+    loading,
+    memory,
+    snapshots,
+    steps,
+    storage,
+    tuning,
 )
-from . import buffers, drop_in, files, loading, memory, snapshots, steps, storage, tuning
 
-# The jobs that a heat has rows for, and the function that builds it.
+# Each takes a workload and a folder for files. plans.py says which workloads each one gets.
 HEATS = {
-    ("dumps", "loads"): memory.contenders,
-    DROP_IN_JOBS: drop_in.contenders,
-    ("save", "load", "stall"): files.contenders,
-    ("snapshot", "restore", "stall"): snapshots.contenders,
-    STEP_JOBS: steps.contenders,
-    TUNING_JOBS: tuning.contenders,
-    (SELECT,): loading.select,
-    (DTYPE,): loading.dtype,
-    (INTO,): loading.into,
-    BUFFER_JOBS: buffers.contenders,
-    (FSYNC, COLD): storage.disk,
-    (FROM_S3,): storage.s3,
+    "bytes": memory.contenders,
+    "files": files.contenders,
+    "module": drop_in.contenders,
+    "snapshot": snapshots.contenders,
+    "select": loading.select,
+    "dtype": loading.dtype,
+    "into": loading.into,
+    "read-side": loading.read_side,
+    "kept": loading.kept,
+    "disk": storage.disk,
+    "readers": storage.readers,
+    "overwrite": storage.overwrite,
+    "s3": storage.s3,
+    "growth": growth.contenders,
+    "buffers": buffers.contenders,
+    "pretrained": hugging_face.pretrained,
+    "libraries": hugging_face.checkpoints,
+    "batching": batching.contenders,
+    "tuning": tuning.contenders,
+    "step": steps.contenders,
 }
-# This heat has no target for growth, so it gets no tenth of a workload.
-WHOLE_ONLY = storage.disk
-# These workloads exist for one heat each.
-SOLE_HEAT = {"roots": drop_in.contenders, "buffers": buffers.contenders}

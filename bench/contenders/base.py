@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ..plans import STOCK
+
 TENSORS_ONLY = "stores only a dict of tensors"
 
 
@@ -19,7 +21,7 @@ class Step:
     call: Callable[..., Any]
 
 
-def _nothing(written: Any) -> None:
+def _nothing(*written: Any) -> None:
     pass
 
 
@@ -29,10 +31,16 @@ class Contender:
     write: Step
     reads: tuple[Step, ...]  # each is called with what `write` returned
     check: Callable[[Any], None]
+    prepare: Callable[[], object] = _nothing  # untimed, before the write
     settle: Callable[[Any], object] = _nothing  # untimed, between the write and the reads
     discard: Callable[[Any], object] = _nothing  # untimed, after the reads
     around: Callable[[], AbstractContextManager] = nullcontext  # once for all who share it
     not_run: str | None = None
+
+    @property
+    def is_central(self) -> bool:
+        """Whether it is ours or stock, and so on one side of the ratios that users see."""
+        return self.role == "ours" or self.write.name in STOCK
 
     @property
     def steps(self) -> tuple[Step, ...]:

@@ -8,13 +8,15 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable
 from functools import partial
+from itertools import product
+from pathlib import Path
 
 import torch
 
 from fastmove.transfer import engine
 
 from ..equality import check
-from ..workloads import Workload
+from ..workloads import Workload, uniform
 from .base import Contender, Step
 
 CUDA_13 = 13000
@@ -33,8 +35,22 @@ def _batch_function() -> Callable[..., int] | None:
     return address.value and ctypes.CFUNCTYPE(ctypes.c_int, p, p, p, n, p, p, n, p)(address.value)
 
 
-def contenders(workload: Workload) -> list[Contender]:
-    sources = workload.tensors
+def contenders(workload: Workload, directory: Path) -> list[Contender]:
+    is_small = workload.shrink > 1
+    counts = (1, 10) if is_small else (1, 10, 100, 1000, 10_000)
+    sizes = (4 << 10,) if is_small else (256, 4 << 10, 64 << 10, 1 << 20, 16 << 20)
+    return [
+        contender
+        for nbytes, count in product(sizes, counts)
+        if nbytes * count <= 256 << 20
+        for contender in _ways(
+            f"copy {count:,} of {nbytes / 1024:,g} KiB",
+            list(uniform(count, nbytes, workload.device).values()),
+        )
+    ]
+
+
+def _ways(job: str, sources: list[torch.Tensor]) -> list[Contender]:
     expected = torch.stack([source.cpu() for source in sources])
     pageable = torch.zeros_like(expected)
     pinned = torch.zeros(expected.shape, pin_memory=True)
@@ -79,7 +95,7 @@ def contenders(workload: Workload) -> list[Contender]:
     return [
         Contender(
             "ours" if call is ring else "peer",
-            Step("copy", name, call),
+            Step(job, name, call),
             (Step(None, "result", lambda _: pageable),),
             partial(check, expected=expected),
             discard=lambda _: (pageable.zero_(), pinned.zero_()),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,13 @@ from typing import Any
 import fastmove
 
 from ..equality import check
-from ..plans import BUFFER_JOBS, BUFFER_KINDS
+from ..targets import BUFFER_JOBS
 from ..workloads import Workload
 from .base import Contender, Step
 
 
 def contenders(workload: Workload, directory: Path) -> list[Contender]:
-    if workload.name != "buffers":
-        return []
-    (tensor,), path = workload.tensors, directory / f"buffer-{os.getpid()}"
+    (tensor,), path = workload.tensors, directory / "buffer"
 
     def dump(obj: Any, path: Path) -> None:
         with open(path, "wb") as file:
@@ -35,5 +32,5 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
             discard=lambda _: path.unlink(missing_ok=True),
         )
         for job, save in zip(BUFFER_JOBS, (fastmove.save_async, fastmove.save, dump))
-        for kind, value in zip(BUFFER_KINDS, values)
+        for kind, value in zip(("tensor", "NumPy array", "bytes"), values)
     ]

@@ -1,4 +1,4 @@
-"""A fastmove.Module under plain pickle, against the same nn.Module and against its bytes alone."""
+"""A fastmove.Module under plain pickle, against the same nn.Module. A job ends in its protocol."""
 
 from __future__ import annotations
 
@@ -12,11 +12,8 @@ import torch
 import fastmove
 
 from ..equality import check
-from ..plans import DROP_IN, DROP_IN_JOBS
 from ..workloads import Workload
 from .base import Contender, Step
-
-DUMPS, DUMP, LOADS = DROP_IN_JOBS
 
 
 class Stock:
@@ -28,45 +25,40 @@ class Relocatable(Stock, fastmove.Relocatable):
     pass
 
 
-def held(cls: type[torch.nn.Module], value: Any) -> Any:
+def _held(cls: type[torch.nn.Module], value: Any) -> Any:
     module = cls()
     module.value = value
     return module
 
 
-def _contents(loaded: Any) -> Any:
-    return dict(item.value for item in loaded) if type(loaded) is list else loaded.value
-
-
 def contenders(workload: Workload, directory: Path) -> list[Contender]:
-    if workload.name not in DROP_IN or workload.on_gpu:
-        return []
     state, path = workload.obj, directory / "pickle"
 
-    def dump(obj: Any) -> None:
+    def dump(obj: Any, protocol: int) -> None:
         with open(path, "wb") as file:
-            pickle.dump(obj, file)
+            pickle.dump(obj, file, protocol)
 
-    def entries(role: Any, name: str, obj: Any, expected: Any) -> list[Contender]:
-        def verify(loaded: Any) -> None:
-            check(_contents(loaded), expected)
+    def load(_: object) -> Any:
+        with open(path, "rb") as file:
+            return pickle.load(file)
 
-        writes = Step(DUMPS, name, partial(pickle.dumps, obj)), Step(DUMP, name, partial(dump, obj))
-        from_file = Step(None, name, lambda _: pickle.loads(path.read_bytes()))
-        return [
-            Contender(role, writes[0], (Step(LOADS, name, pickle.loads),), verify),
-            Contender(role, writes[1], (from_file,), verify, discard=lambda _: path.unlink(True)),
-        ]
+    def verify(loaded: Any) -> None:
+        check(dict(item.value for item in loaded) if type(loaded) is list else loaded.value, state)
 
+    def entry(name: str, obj: Any, protocol: int, write: Any, read: Any) -> Contender:
+        out, back = ("dump", "load") if write is dump else ("dumps", "loads")
+        return Contender(
+            "ours" if name == "Module" else "peer",
+            Step(f"{out}-{protocol}", name, partial(write, obj, protocol)),
+            (Step(f"{back}-{protocol}", name, read),),
+            verify,
+            discard=lambda _: path.unlink(missing_ok=True),
+        )
+
+    ways = [(p, *calls) for p in (4, 5) for calls in ((pickle.dumps, pickle.loads), (dump, load))]
     if workload.name == "roots":
-        ours, stock = ([cls(item) for item in state.items()] for cls in (Relocatable, Stock))
-        return [
-            entries("ours", "Module", ours, state)[0],
-            entries("peer", "pickle", stock, state)[0],
-        ]
-    raw = {name: tensor.numpy().tobytes() for name, tensor in state.items()}
-    return [
-        *entries("ours", "Module", held(fastmove.Module, state), state),
-        *entries("peer", "pickle", held(torch.nn.Module, state), state),
-        *entries("limit", "pickle of bytes", held(torch.nn.Module, raw), raw),
-    ]
+        objects = [[cls(item) for item in state.items()] for cls in (Relocatable, Stock)]
+        ways = ways[:1]
+    else:
+        objects = [_held(cls, state) for cls in (fastmove.Module, torch.nn.Module)]
+    return [entry(*side, *way) for way in ways for side in zip(("Module", "pickle"), objects)]

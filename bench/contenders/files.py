@@ -35,8 +35,6 @@ def touched(loaded: Any) -> Any:
 
 
 def contenders(workload: Workload, directory: Path) -> list[Contender]:
-    if not workload.tensors:
-        return []
     obj, device, path = workload.obj, workload.device, directory / "checkpoint"
     safe = workload.is_weights_only
 
@@ -55,20 +53,15 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
         )
 
     load = partial(fastmove.load, weights_only=safe)
-    loads: dict[str, Callable] = {"fastmove": load}
-    if not workload.for_growth:
-        loads["fastmove, mmap"] = lambda name: touched(load(name, mmap=True))
-    found = [entry("ours", "fastmove", fastmove.save, loads)]
-    if workload.for_growth:
-        return found + ([] if workload.name == "100k" else [limits.raw_file(workload, path, 1)])
-
+    loads = {"fastmove": load, "fastmove, mmap": lambda name: touched(load(name, mmap=True))}
     trusting = partial(torch.load, weights_only=False)
     safetensors = stock.optional("safetensors.torch")
     safetensors_loads = {
         "safetensors": lambda name: safetensors.load_file(name, device, backend="pread"),
         "safetensors, mmap": lambda name: touched(safetensors.load_file(name, device)),
     }
-    found += [
+    found = [
+        entry("ours", "fastmove", fastmove.save, loads),
         Contender(
             "ours",
             Step("stall", "save_async", partial(fastmove.save_async, obj, path)),
@@ -114,8 +107,28 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
             discard=lambda _: path.unlink(missing_ok=True),
             not_run=stock.obstacle("fastsafetensors", workload),
         ),
+        Contender(
+            "peer",
+            Step(None, "safetensors", lambda: safetensors.save_file(obj, str(path))),
+            (Step("load", "safetensors, prefetch", lambda _: _prefetched(str(path), device)),),
+            partial(check, expected=obj),
+            discard=lambda _: path.unlink(missing_ok=True),
+            not_run=stock.obstacle("safetensors.torch", workload) or _prefetch_obstacle(),
+        ),
         limits.pinned_copy(workload, "save", "load"),
     ]
+
+
+def _prefetch_obstacle() -> str | None:
+    module = stock.optional("safetensors")
+    has_it = hasattr(module.safe_open, "prefetch")
+    return None if has_it else f"safetensors {module.__version__} has no prefetching"
+
+
+def _prefetched(name: str, device: str) -> Any:
+    opened = stock.optional("safetensors").safe_open(name, "pt", device, backend="pread")
+    with opened as file, file.prefetch() as loader:
+        return dict(loader)
 
 
 def _tensorizer_save(obj: Any, name: str) -> None:

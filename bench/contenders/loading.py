@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import fastmove
 from .. import models
 from ..equality import check
 from ..machine import has_real_gpu
-from ..plans import DTYPE, INTO, LOADING, NOT_ATOMIC, SELECT
+from ..targets import NOT_ATOMIC
 from ..workloads import Workload
 from . import limits, stock
 from .base import Contender, Step
@@ -28,20 +29,17 @@ torch_load = partial(torch.load, map_location="cpu", weights_only=True)
 torch_map = partial(torch.load, map_location="cpu", weights_only=False, mmap=True)
 
 
-class File:
-    """Written on first use, and deleted with the object that wrote it.
+def written_once(path: Path, save: Callable[[str], object]) -> Callable[[], str]:
+    """A write step for a file that is only read. It also brings the file back into the cache."""
 
-    A child process that measures memory finds its parent's file, and so only reads.
-    """
+    def write() -> str:
+        if not path.exists():
+            save(str(path))
+        with open(path, "rb", buffering=0) as file, open(os.devnull, "wb") as nowhere:
+            os.sendfile(nowhere.fileno(), file.fileno(), 0, path.stat().st_size)
+        return str(path)
 
-    def __init__(self, path: Path, save: Callable[[str], object]) -> None:
-        self.path, self.save = path, save
-
-    def __call__(self) -> str:
-        if not self.path.exists():
-            weakref.finalize(self, self.path.unlink, missing_ok=True)
-            self.save(str(self.path))
-        return str(self.path)
+    return write
 
 
 def _heat(
@@ -54,12 +52,12 @@ def _heat(
     **rest: Any,
 ) -> list[Contender]:
     """fastmove and torch read the same file, which torch wrote. safetensors reads its own."""
-    if workload.name not in LOADING:
-        return []
     content = content or (lambda: workload.obj)
     safetensors, stem = stock.optional("safetensors.torch"), f"{workload.name}-{job}"
-    zipped = File(directory / f"{stem}.pt", lambda name: torch.save(content(), name))
-    flat = File(directory / f"{stem}.st", lambda n: safetensors.save_file(_flat(content()), n))
+    zipped = written_once(directory / f"{stem}.pt", lambda name: torch.save(content(), name))
+    flat = written_once(
+        directory / f"{stem}.st", lambda n: safetensors.save_file(_flat(content()), n)
+    )
     return [
         Contender(
             "ours" if name.startswith("fastmove") else "peer",
@@ -109,7 +107,9 @@ def select(workload: Workload, directory: Path) -> list[Contender]:
         "safetensors": partial(by_safetensors, "pread"),
         "safetensors, mmap": lambda name: touched(by_safetensors("mmap", name)),
     }
-    return _heat(SELECT, workload, directory, loads, partial(check, expected=state), checkpoint)
+    return _heat(
+        "load-select", workload, directory, loads, partial(check, expected=state), checkpoint
+    )
 
 
 def dtype(workload: Workload, directory: Path) -> list[Contender]:
@@ -135,22 +135,12 @@ def dtype(workload: Workload, directory: Path) -> list[Contender]:
         "safetensors, mmap": partial(by_safetensors, "mmap"),
     }
     expected = cache(lambda: {key: converted(tensor) for key, tensor in workload.obj.items()})
-    return _heat(DTYPE, workload, directory, loads, lambda result: check(result, expected()))
+    return _heat("load-dtype", workload, directory, loads, lambda result: check(result, expected()))
 
 
 def into(workload: Workload, directory: Path) -> list[Contender]:
-    if workload.name not in LOADING:
-        return []
     model = models.shaped_like(workload.obj)
     tensors = model.state_dict()
-
-    def wipe(written: str) -> None:
-        """Or a contender that loaded nothing would pass on the one before it."""
-        for tensor in tensors.values():
-            if workload.on_gpu and not has_real_gpu():  # a simulated device runs no kernels
-                tensor.copy_(torch.zeros(tensor.shape))
-            else:
-                tensor.zero_()
 
     def one_by_one(name: str) -> None:
         with _safe_open(name, "cpu", "pread") as file:
@@ -166,8 +156,90 @@ def into(workload: Workload, directory: Path) -> list[Contender]:
         "safetensors, mmap": lambda n: stock.optional("safetensors.torch").load_model(model, n),
     }
     found = _heat(
-        INTO, workload, directory, loads, lambda _: check(tensors, workload.obj), settle=wipe
+        "load-into",
+        workload,
+        directory,
+        loads,
+        lambda _: check(tensors, workload.obj),
+        prepare=partial(_wipe, tensors),
     )
     if workload.on_gpu:
-        return [*found, limits.pinned_copy(workload, None, INTO)]
-    return [*found, limits.raw_read_into(workload, directory / "raw", INTO)]
+        return [*found, limits.pinned_copy(workload, None, "load-into")]
+    return [*found, limits.raw_read_into(workload, directory / "raw", "load-into")]
+
+
+def read_side(workload: Workload, directory: Path) -> list[Contender]:
+    """Asking for less of a file, or for it in another way, against a plain load."""
+    state, model = workload.obj, models.shaped_like(workload.obj)
+    items, tensors = list(state.items()), model.state_dict()
+    thirds = {f"part{i}": dict(items[i::3]) for i in range(3)}
+    legacy = partial(torch.save, state, _use_new_zipfile_serialization=False)
+    files = {
+        "select-third": written_once(directory / "thirds", partial(fastmove.save, thirds)),
+        "into-or-load": written_once(directory / "whole", partial(fastmove.save, state)),
+        "load-legacy": written_once(directory / "legacy", legacy),
+    }
+
+    def filled(name: str) -> State:
+        fastmove.load_into(model, name)
+        return tensors
+
+    return [
+        Contender(
+            "peer" if name == "torch" else "ours",
+            Step(None, name, files[job]),
+            (Step(job, name, load),),
+            partial(check, expected=expected),
+            prepare=partial(_wipe, tensors),
+        )
+        for job, name, load, expected in (
+            ("select-third", "fastmove", partial(fastmove.load, select="part0"), thirds["part0"]),
+            ("select-third", "the whole", fastmove.load, thirds),
+            ("into-or-load", "fastmove", filled, state),
+            ("into-or-load", "load", fastmove.load, state),
+            ("load-legacy", "fastmove", fastmove.load, state),
+            ("load-legacy", "torch", torch_load, state),
+        )
+    ]
+
+
+def kept(workload: Workload, directory: Path) -> list[Contender]:
+    """A new run restores the newest checkpoint of a folder that has one, or many."""
+    state = {key: torch.empty_like(tensor) for key, tensor in workload.obj.items()}
+
+    def fill(count: int, folder: str) -> None:
+        with fastmove.Checkpoints(folder, keep=count) as checkpoints:
+            for step in range(count):
+                checkpoints.save({"model": workload.obj}, step).result()
+
+    def restore(count: int, folder: str) -> State:
+        with fastmove.Checkpoints(folder, keep=count) as checkpoints:
+            check(checkpoints.restore({"model": state}), count - 1)
+        return state
+
+    @contextlib.contextmanager
+    def filled() -> Iterator[None]:
+        for count in (30, 1):
+            fill(count, str(directory / str(count)))
+        yield
+
+    return [
+        Contender(
+            "ours",
+            Step(None, f"{count} kept", partial(str, directory / str(count))),
+            (Step("restore-kept", f"{count} kept", partial(restore, count)),),
+            partial(check, expected=workload.obj),
+            prepare=partial(_wipe, state),
+            around=filled,
+        )
+        for count in (30, 1)
+    ]
+
+
+def _wipe(state: State) -> None:
+    """Or a contender that loaded nothing would pass on the one before it."""
+    for tensor in state.values():
+        if tensor.is_cuda and not has_real_gpu():  # a simulated device runs no kernels
+            tensor.copy_(torch.zeros(tensor.shape))
+        else:
+            tensor.zero_()

@@ -15,7 +15,7 @@ import fastmove
 
 from ..equality import check
 from ..workloads import Workload
-from . import drop_in, limits, stock
+from . import limits, stock
 from .base import Contender, Step
 
 
@@ -57,8 +57,6 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
             obj.to(device)
 
     found = [pair("ours", "fastmove", partial(fastmove.pickle.dumps, obj), fastmove.pickle.loads)]
-    if workload.for_growth:
-        return found
     found += [
         pair("peer", f"pickle {protocol}", partial(pickle.dumps, obj, protocol), pickle.loads)
         for protocol in (4, 5)
@@ -91,8 +89,6 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
     ]
     if not workload.on_gpu:
         return [*found, limits.host_copy(workload)]
-    held = partial(pickle.dumps, drop_in.held(fastmove.Module, obj))
-    found.append(pair("ours", "Module", held, lambda data: pickle.loads(data).value))
     if isinstance(obj, torch.nn.Module):
         name = "to CPU in __getstate__"
         found.append(pair("peer", name, moving_dumps, lambda d: pickle.loads(d).module.to(device)))

@@ -19,8 +19,6 @@ STAGER = "torch.distributed.checkpoint._state_dict_stager"
 
 
 def contenders(workload: Workload, directory: Path) -> list[Contender]:
-    if workload.for_growth or not workload.is_state_dict:
-        return []
     obj, device, on_gpu = workload.obj, workload.device, workload.on_gpu
     same = partial(check, expected=obj)
 

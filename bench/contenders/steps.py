@@ -17,17 +17,15 @@ import fastmove
 
 from ..equality import check
 from ..machine import has_real_gpu
-from ..plans import STEP_JOBS
 from ..workloads import Workload
 from . import limits
 from .base import Contender, Step
 
+STEP_JOBS = ("step", "step-host")
 CYCLES_PER_BYTE = 0.3  # at 2 GHz, as long as a copy at under 7 GB/s
 
 
 def contenders(workload: Workload, directory: Path) -> list[Contender]:
-    if not (workload.on_gpu and workload.is_state_dict):
-        return []
     state = workload.obj
     optimizer = torch.optim.SGD(list(state.values()))  # with no gradients, it changes nothing
 

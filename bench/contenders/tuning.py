@@ -13,14 +13,11 @@ import fastmove
 from fastmove.transfer import settings
 
 from ..equality import check
-from ..plans import TUNING_JOBS
 from ..workloads import Workload
 from .base import Contender, Step
 
 
 def contenders(workload: Workload, directory: Path) -> list[Contender]:
-    if not workload.on_gpu:
-        return []
     default, cores = settings.current, len(os.sched_getaffinity(0))
     choices: dict[str, Any] = {
         "chunk_bytes": [megabytes << 20 for megabytes in (1, 2, 4, 8, 16)],
@@ -41,8 +38,8 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
             finally:
                 settings.current = default
 
-        write = Step(TUNING_JOBS[0], name, partial(tuned, fastmove.pickle.dumps, workload.obj))
-        read = Step(TUNING_JOBS[1], name, partial(tuned, fastmove.pickle.loads))
+        write = Step("tune-dumps", name, partial(tuned, fastmove.pickle.dumps, workload.obj))
+        read = Step("tune-loads", name, partial(tuned, fastmove.pickle.loads))
         return Contender("ours", write, (read,), partial(check, expected=workload.obj))
 
     return [entry(field, value) for field, values in choices.items() for value in values]
