@@ -65,6 +65,14 @@ def test_a_scopes_steps(loads):
 
 
 @pytest.mark.parametrize("loads", [pickle.loads, fastmove.pickle.loads])
+def test_chunks(loads):
+    with quiet():
+        first, second = loads((SAMPLES / "mixin-chunks.pkl").read_bytes())
+    check_state(first.value)
+    assert shares(second.value, first.value["weight"])
+
+
+@pytest.mark.parametrize("loads", [pickle.loads, fastmove.pickle.loads])
 def test_rare_names(loads):
     with quiet():
         stored = pickle.loads((SAMPLES / "rare-v1.pkl").read_bytes())

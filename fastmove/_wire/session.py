@@ -13,9 +13,12 @@ from .. import _torch
 from ..errors import damaged
 from ..tensors.placement import META, Placement, active_placement, placement_for
 from ..transfer import buffers
+from ..transfer.checksum import crc32
 from ..transfer.engine import CPU
 
 T = TypeVar("T")
+
+_WARMED_BYTES = 2 << 20  # a smaller storage is full before a thread could help
 
 
 class Session:
@@ -66,6 +69,55 @@ def storage(
     if session.uploads.fill(result, view, check, warm) != crc and check:
         raise damaged("the pickle", f"a storage of {size:,} bytes does not match its checksum")
     return session.placement.note(finish(result) if finish else result)
+
+
+class Filling:
+    """A storage whose bytes come in chunks."""
+
+    def __init__(self, session: Session, location: str, size: int) -> None:
+        self.session, self.size = session, size
+        self.filled_bytes = self.crc = 0
+        device, self.finish = session.placement.route(location)
+        self.storage: torch.UntypedStorage | None = torch.UntypedStorage(size, device=device)
+        self.warming = None
+        if device == CPU and size > _WARMED_BYTES:
+            self.warming = buffers.warming(self.storage.data_ptr(), size, self.storage)
+
+
+def fill(filling: Filling, chunk: bytearray, *ignored: object) -> None:
+    """Adds the next chunk, and empties it, because the unpickler's memo keeps it."""
+    at, target = filling.filled_bytes, filling.storage
+    if target is None or type(chunk) is not bytearray or at + len(chunk) > filling.size:
+        raise damaged("the pickle", f"a chunk does not fit its storage of {filling.size:,} bytes")
+    if target.device != META:
+        filling.session.uploads.fill(target, memoryview(chunk), checksum=False, warm=True, at=at)
+    filling.filled_bytes, filling.crc = at + len(chunk), crc32(chunk, filling.crc)
+    with contextlib.suppress(BufferError):  # a file's `readinto` has kept a view of it
+        buffers.free(chunk)
+
+
+def filled(filling: Filling, *steps: object) -> torch.UntypedStorage:
+    """The complete storage. `steps` are the results of `fill`, and last the CRC or None."""
+    result, size, found = filling.storage, filling.size, filling.filled_bytes
+    filling.storage = filling.warming = None  # the memo keeps `filling`
+    if result is None or found != size:
+        raise damaged("the pickle", f"a storage of {size:,} bytes came with {found:,}")
+    if steps[-1] not in (filling.crc, None):
+        raise damaged("the pickle", f"a storage of {size:,} bytes does not match its checksum")
+    return filling.session.placement.note(filling.finish(result) if filling.finish else result)
+
+
+def shared(
+    session: Session, earlier: torch.UntypedStorage, later: torch.UntypedStorage
+) -> torch.UntypedStorage:
+    """Two writings of one storage become one again, unless it had changed in between."""
+    session.uploads.finish()
+    if (earlier.device, earlier.nbytes()) != (later.device, later.nbytes()):
+        return later
+    if later.device == META:
+        return earlier
+    a, b = (torch.empty(0, dtype=torch.uint8, device=CPU).set_(s.cpu()) for s in (earlier, later))
+    return earlier if torch.equal(a, b) else later
 
 
 def device(session: Session, name: str, always: bool) -> torch.device:

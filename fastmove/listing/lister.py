@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import math
 import struct
 from collections.abc import Iterable, Iterator
@@ -82,12 +83,14 @@ class Size(tuple[Any, ...]):
 class Inline:
     """The bytes of a storage that lie in the pickle itself."""
 
-    data: Any
+    data: Any  # a Blob, a list of them, or Latin
     size: int
     crc: int | None
     start: int = 0  # what comes before is a header
 
     def chunks(self, step_bytes: int = 1 << 20) -> Iterable[bytes]:
+        if type(self.data) is list:
+            return (chunk for blob in self.data for chunk in blob.chunks(step_bytes))
         if isinstance(self.data, Blob):
             return self.data.chunks(step_bytes)
         return [self.data.encode("latin-1")]
@@ -102,6 +105,14 @@ class Inline:
             raise ValueError(f"a storage needs {self.size:,} bytes and has {found:,}")
         if self.crc not in (crc, None):
             raise ValueError(f"a storage of {found:,} bytes does not match its checksum")
+
+
+@dataclass(eq=False)
+class _Filling:
+    """A storage whose bytes come in chunks."""
+
+    storage: Storage
+    blobs: list[Blob]
 
 
 def viewing(
@@ -142,6 +153,8 @@ class Lister(Machine):
             COPIED_ITEMS.limit(end),
             lambda: ValueError("it describes far more tensors than its size can account for"),
         )
+        self._last_chunk = -1  # its offset
+        self._compared: set[Storage] = set()
         self._claimed: dict[int, Tensor] = {}  # by the offset of their bytes
 
     def persistent(self, identifier: Any) -> Any:
@@ -218,6 +231,14 @@ class Lister(Machine):
                 return whole(arguments[0].storage, arguments[1])
             case "session.storage":
                 return self._own_storage(*arguments[1:6])
+            case "session.Filling":
+                return _Filling(Storage(arguments[2], arguments[1]), [])
+            case "session.fill":
+                return self._add_chunk(*arguments[:2])
+            case "session.filled":
+                return self._chunked_storage(arguments[0], arguments[-1])
+            case "session.shared":
+                return self._shared_storage(*arguments[1:3])
             case "torch.storage._load_from_bytes":
                 return self._stock_storage(arguments[0])
             case _ if name in _LISTED_STORAGES and [*map(type, arguments)] == [list]:
@@ -245,6 +266,35 @@ class Lister(Machine):
         elif size and location != "meta":
             return self._claim(Inline(data, size, crc), result)
         return result
+
+    def _add_chunk(self, filling: _Filling, chunk: Any) -> None:
+        """No chunk counts twice, or a small file could describe any amount of data."""
+        if type(chunk) is not Blob or chunk.kind is not bytearray:
+            raise ValueError("a storage comes without its bytes")
+        if chunk.offset <= self._last_chunk or filling.storage.inline:
+            raise ValueError("a storage has a chunk that is out of place")
+        self._last_chunk = chunk.offset
+        filling.blobs.append(chunk)
+
+    def _chunked_storage(self, filling: _Filling, crc: Any) -> Tensor:
+        storage = filling.storage
+        if storage.inline is None:
+            if (found := sum(blob.size for blob in filling.blobs)) != storage.size:
+                raise ValueError(f"a storage needs {storage.size:,} bytes and has {found:,}")
+            storage.inline = Inline(filling.blobs, storage.size, crc)
+            self.inline.append(storage.inline)
+        return whole(storage)
+
+    def _shared_storage(self, earlier: Tensor, later: Tensor) -> Tensor:
+        """Two writings of a storage count as one if they have the same bytes, as on loading."""
+        first, second = earlier.storage.inline, later.storage.inline
+        if not (first and second) or later.storage in self._compared:
+            return later
+        self._compared.add(later.storage)
+        position = self.file.tell()
+        is_same = all(a == b for a, b in itertools.zip_longest(first.chunks(), second.chunks()))
+        self.file.seek(position)
+        return earlier if is_same else later
 
     def _stock_storage(self, data: Any) -> Tensor:
         """Stock pickle writes a whole legacy torch file for each storage."""

@@ -97,6 +97,25 @@ def identify_beyond_wrappers(obj: object, frame: FrameType | None) -> tuple[Call
     return verdict, anchor_of(between[0] if between else None)
 
 
+def takes_chunks(frame: FrameType | None) -> bool | None:
+    """Whether the running pickler has a memo and no `buffer_callback`, if a frame shows it."""
+    while frame is not None:
+        code = frame.f_code
+        if code is _PYTHON_SAVE:
+            pickler = frame.f_locals["self"]
+            return not pickler.fast and getattr(pickler, "_buffer_callback", None) is None
+        if "buffer_callback" in code.co_varnames:
+            if frame.f_locals.get("buffer_callback") is not None:
+                return False
+        elif any(type(names) is tuple and "buffer_callback" in names for names in code.co_consts):
+            return False  # some call in this function has that keyword
+        name = str(frame.f_globals.get("__name__"))
+        if not name.startswith("fastmove.") and "cloudpickle" not in name:
+            break
+        frame = frame.f_back
+    return None
+
+
 def _has_argument(frame: FrameType, obj: object) -> bool:
     code, values = frame.f_code, frame.f_locals
     given = [values.get(name) for name in code.co_varnames[: code.co_argcount + 1]]

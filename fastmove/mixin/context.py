@@ -28,6 +28,8 @@ from ..rules.tensors import check_reach
 from ..tensors.views import View
 from ..transfer.buffers import SMALL_BYTES
 from ..transfer.engine import CPU
+from . import chunks
+from .callers import takes_chunks
 from .prefetch import HostReader, Prefetcher
 from .registry import forwarding_reducer
 
@@ -63,6 +65,7 @@ class Ledger:
 
     def _start(self, written: Handles | None = None) -> None:
         self.written = {} if written is None else written
+        self.takes_chunks: bool | None = None  # found out at the first large storage
         self.walked: dict[int, object] = {}
         self.prefetcher = Prefetcher()
         self.host = HostReader()
@@ -95,21 +98,39 @@ class Handle:
         self._written: tuple[int, bytes] | None = None  # no copy: the memo has these bytes
 
     def __reduce_ex__(self, protocol: Any) -> Reduced:
-        storage = self._storage
-        device = storage.device
-        if device == CPU:  # a copy, or the checksum might not match what the pickler reads
-            return self._reduce("cpu", *self._context.ledger.host.take(storage))
-        # The ledger goes first, and drops whatever was copied ahead for another pickler.
-        location = sys.intern(str(device))  # so that the memo writes it once
-        return self._context.ledger, (Later(self._take, location),)
+        if self._storage.device == CPU and not self._suits_chunks():
+            return self._whole("cpu")
+        # The ledger goes first, and drops whatever was learnt or copied for another pickler.
+        return self._context.ledger, (Later(self._choose_form),)
 
-    def _take(self, location: str) -> Reduced:
-        return self._reduce(location, *self._context.ledger.prefetcher.take(self._storage))
+    def _suits_chunks(self) -> bool:
+        return self._context.protocol >= 5 and self._storage.nbytes() >= chunks.LEAST_BYTES
 
-    def _reduce(self, location: str, data: bytes, crc: int) -> Reduced:
+    def _choose_form(self, probe: chunks.BufferProbe | None = None) -> Reduced:
+        storage, ledger = self._storage, self._context.ledger
+        location = sys.intern(str(storage.device))  # so that the memo writes it once
+        is_repeated = _alive(ledger.written, id(storage)) is not None
+        if is_repeated or location == "meta" or not self._suits_chunks():
+            return self._whole(location)
+        if ledger.takes_chunks is None:
+            ledger.takes_chunks = probe.went_into_memo() if probe else takes_chunks(sys._getframe())
+        if ledger.takes_chunks is None:
+            probe = chunks.BufferProbe()
+            return probe, (Later(self._choose_form, probe),)
+        if not ledger.takes_chunks:
+            return self._whole(location)
+        self._is_new, ledger.written[id(storage)] = False, weakref.ref(self)
+        size = storage.nbytes()
+        parts = ledger.prefetcher.stream(storage, size, chunks.CHUNK_BYTES)
+        return self._awaited(chunks.Chunked(parts, self._context.checksum).reduce(location, size))
+
+    def _whole(self, location: str) -> Reduced:
+        """The storage as one value. It is a copy, or the checksum might not match what is read."""
         context, key = self._context, id(self._storage)
+        reader = context.ledger.host if location == "cpu" else context.ledger.prefetcher
+        data, crc = reader.take(self._storage)
         size = self._storage.nbytes() if location == "meta" else len(data)
-        self._written = None
+        self._written = earlier = None
         if self._is_new:
             self._is_new = False
             # Under an earlier root, or in an earlier dump. If nothing has changed, they share.
@@ -124,9 +145,14 @@ class Handle:
             Call(session.announce, SESSION, location, size) if len(data) > SMALL_BYTES else size
         )
         arguments = SESSION, location, announced, contents, crc if context.checksum else None
-        if context.awaits_uploads:
-            return session.storage, arguments
-        return session.finish, (SESSION, Call(session.storage, *arguments))
+        if earlier is not None and earlier._written is None:  # its chunks are gone from this side
+            return session.shared, (SESSION, earlier, Call(session.storage, *arguments))
+        return self._awaited((session.storage, arguments))
+
+    def _awaited(self, reduced: Reduced) -> Reduced:
+        if self._context.awaits_uploads:
+            return reduced
+        return session.finish, (SESSION, Call(reduced[0], *reduced[1]))
 
 
 def _alive(handles: Handles, key: int) -> Handle | None:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..transfer import buffers
+from ..transfer import buffers, engine
 
 T = TypeVar("T")
 
 _FIRST_WINDOW_BYTES = 16 << 20
 _LEAST_WINDOW_BYTES = 64 << 10
 _MOST_WINDOW_BYTES = 256 << 20
+_SLICE_BYTES = 32 << 20  # a larger storage is streamed in steps of this size
 _LEAST_COST_BYTES = 4 << 10  # what handling a storage costs, however small it is
 
 
@@ -49,6 +50,18 @@ class Prefetcher:
         self._positions.pop(storage, None)
         self._used += _cost(storage)
         return self._ready.pop(storage)
+
+    def stream(self, storage: torch.UntypedStorage, size: int, step: int) -> Iterator[bytearray]:
+        """The contents of any storage, `step` bytes at a time."""
+        device = engine.ordinal(storage.device)
+        if device == engine.HOST:
+            return buffers.host_chunks(storage, size, step)
+        if device is None or size <= _SLICE_BYTES or storage in self._ready:
+            views: Iterator[memoryview] = iter([memoryview(self.take(storage)[0])])
+        else:
+            self._positions.pop(storage, None)
+            views = buffers.device_slices(storage, size, _SLICE_BYTES // step * step)
+        return (bytearray(v[at : at + step]) for v in views for at in range(0, len(v), step))
 
     def _neighbours(self, wanted: torch.UntypedStorage) -> list[torch.UntypedStorage]:
         """Those expected after it, and then those before it: a state may have been reordered."""

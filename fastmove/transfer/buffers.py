@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -89,6 +90,48 @@ def copies_of(
     return hold_storages.holding(storages, copy)
 
 
+def host_chunks(storage: torch.UntypedStorage, size: int, step: int) -> Iterator[bytearray]:
+    """Copies of a host storage's consecutive parts. The storage may move between two of them."""
+
+    def copy(start: int) -> bytearray:
+        origins = hold_storages.Origins([storage], [storage.data_ptr()], [size])
+        origins.check()
+        if not origins.addresses[0]:
+            raise ValueError("a storage has a size but no memory")
+        chunk = bytearray(view_of(origins.addresses[0] + start, min(step, size - start)))
+        origins.check()
+        return chunk
+
+    engine.await_pinned([storage])
+    for start in range(0, size, step):
+        yield hold_storages.holding([storage], functools.partial(copy, start))
+
+
+def device_slices(storage: torch.UntypedStorage, size: int, step: int) -> Iterator[memoryview]:
+    """The same for a device that the engine drives. Each part overwrites the one before."""
+    view = scratch(step)
+
+    def copy(start: int) -> memoryview:
+        pieces = engine.outgoing([storage], sizes=[size])
+        pieces.origins[0].check()
+        pieces.addresses, pieces.sizes = [pieces.addresses[0] + start], [min(step, size - start)]
+        engine.copy(pieces, [address_of(view)], outward=True, checksum=False)
+        return view[: pieces.sizes[0]]
+
+    for start in range(0, size, step):
+        yield hold_storages.holding([storage], functools.partial(copy, start))
+
+
+def free(chunk: bytearray) -> None:
+    """Empties a bytearray, and gives its whole block back for the next one to use.
+
+    `clear` alone shrinks the block in place, and what it leaves is too small for the next chunk.
+    Once the contents no longer start at the block's start, it takes a new block instead.
+    """
+    del chunk[:1]
+    chunk.clear()
+
+
 def crc_of(buffer: bytes | memoryview) -> int:
     """On several threads, if it is large."""
     if len(buffer) < _THREADED_CRC_BYTES:
@@ -146,9 +189,14 @@ class Uploads:
         self._uploader: core.Uploader | None = None
 
     def fill(
-        self, storage: torch.UntypedStorage, view: memoryview, checksum: bool, warm: bool
+        self,
+        storage: torch.UntypedStorage,
+        view: memoryview,
+        checksum: bool,
+        warm: bool,
+        at: int = 0,
     ) -> int:
-        device, address, size = engine.ordinal(storage.device), storage.data_ptr(), view.nbytes
+        device, address, size = engine.ordinal(storage.device), storage.data_ptr() + at, view.nbytes
         assert device is not None
         small = _SMALL_IF_WARM_BYTES if warm else SMALL_BYTES
         if size > (small if device == HOST else settings.current.chunk_bytes):

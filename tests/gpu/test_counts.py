@@ -10,7 +10,7 @@ import fastmove
 from fastmove import pickle as fast
 
 from ..cudasim import counter, counting
-from ..support import Box, assert_same
+from ..support import Box, assert_same, shares
 
 pytestmark = pytest.mark.counts
 
@@ -37,15 +37,33 @@ def test_ten_thousand_small_tensors():
     assert_same(loaded[::97], tensors[::97])
 
 
-def test_a_module_under_plain_pickle():
+@pytest.mark.parametrize(("protocol", "width"), [(4, 32), (5, 32), (5, 64)])
+def test_a_module_under_plain_pickle(protocol, width):
     module = fastmove.Module()
-    module.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(500)).cuda()
+    module.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(500)).cuda()
     with counting() as out:
-        data = pickle.dumps(module)
+        data = pickle.dumps(module, protocol)
     with counting() as back:
         pickle.loads(data)
     assert 0 < out["host_waits"] <= 10 and 0 < back["host_waits"] <= 10
     assert out["pageable_bytes"] == back["pageable_bytes"] == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_chunks_stream_through_the_ring(monkeypatch, busy, stream):
+    monkeypatch.setattr("fastmove.mixin.prefetch._SLICE_BYTES", 4 << 20)
+    expected = [torch.randn(size) for size in (5000, (3 << 20) + 1, 300_000, 7, 600_000)]
+    with torch.cuda.stream(torch.cuda.Stream() if stream else None):
+        busy()
+        tensors = [tensor.cuda() for tensor in expected]
+        with counting() as out:
+            data = pickle.dumps([Box(tensors), Box(tensors[2][5:])], 5)
+        with counting() as back:
+            first, second = pickle.loads(data)
+    assert_same([tensor.cpu() for tensor in first.value], expected)
+    assert first.value[1].is_cuda and shares(second.value, first.value[2])
+    assert out["d2h_bytes"] == back["h2d_bytes"] == sum(t.nbytes for t in expected) + 1_200_000
+    assert out["pageable_bytes"] == out["device_syncs"] == back["device_syncs"] == 0
 
 
 def test_pinned_memory_is_bounded_and_goes_back():

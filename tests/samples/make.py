@@ -68,6 +68,13 @@ def steps():
         return pickle.dumps([model, Box(model.state["weight"][2])], 4)
 
 
+def chunks():
+    """Storages in chunks, one of which a second root meets again."""
+    value = state(DEVICE)
+    with mock.patch.multiple("fastmove.mixin.chunks", CHUNK_BYTES=20, LEAST_BYTES=1):
+        return pickle.dumps([Box(value), Box(value["weight"][2])], 5)
+
+
 def failure():
     try:
         fastmove.pickle.dumps({"lock": threading.Lock()})
@@ -116,6 +123,7 @@ WRITERS = {
     "record-v1.pkl": lambda: fastmove.pickle.dumps(everything(), 4),
     "mixin-v1.pkl": lambda: pickle.dumps(everything(), 4),
     "mixin-steps.pkl": steps,
+    "mixin-chunks.pkl": chunks,
     "rare-v1.pkl": lambda: pickle.dumps(rare(), 4),
     "public-v1.pkl": lambda: pickle.dumps(public(), 4),
     "later-names.pkl": lambda: pickle.dumps([pickle.loads(failure()), public()], 4),
