@@ -18,15 +18,12 @@ from ..transfer.engine import CPU
 
 T = TypeVar("T")
 
-_WARMED_BYTES = 2 << 20  # a smaller storage is full before a thread could help
-
 
 class Session:
     """Made once per pickle, through the pickler's memo."""
 
     def __init__(self) -> None:
         self.uploads = buffers.Uploads()
-        self.announced: tuple[torch.UntypedStorage, object] | None = None
         self._placement = placement_for(None if active_placement() else _torchs_map_location())
 
     @property
@@ -43,11 +40,7 @@ def _torchs_map_location() -> Any:
 
 
 def announce(session: Session, location: str, size: int) -> int:
-    """Gets the next storage's memory ready while the unpickler reads its bytes."""
-    if session.placement.route(location).device == CPU:
-        with contextlib.suppress(RuntimeError):  # a damaged size, which `storage` will report
-            blank = torch.UntypedStorage(size, device=CPU)
-            session.announced = blank, buffers.warming(blank.data_ptr(), size, blank)
+    """Stands for a storage's size in pickles of earlier releases."""
     return size
 
 
@@ -60,13 +53,10 @@ def storage(
     view = buffers.as_bytes_view(data)
     if view.nbytes != size:
         raise damaged("the pickle", f"a storage of {size:,} bytes came with {view.nbytes:,}")
-    result = session.announced[0] if session.announced else None
-    session.announced = None
-    warm = result is not None and (result.nbytes(), result.device) == (size, device)
-    if result is None or not warm:
-        result = torch.UntypedStorage(size, device=device)
+    result = torch.UntypedStorage(size, device=device)
+    buffers.warming(result)
     check = crc is not None
-    if session.uploads.fill(result, view, check, warm) != crc and check:
+    if session.uploads.fill(result, view, check) != crc and check:
         raise damaged("the pickle", f"a storage of {size:,} bytes does not match its checksum")
     return session.placement.note(finish(result) if finish else result)
 
@@ -79,9 +69,7 @@ class Filling:
         self.filled_bytes = self.crc = 0
         device, self.finish = session.placement.route(location)
         self.storage: torch.UntypedStorage | None = torch.UntypedStorage(size, device=device)
-        self.warming = None
-        if device == CPU and size > _WARMED_BYTES:
-            self.warming = buffers.warming(self.storage.data_ptr(), size, self.storage)
+        self.warming = buffers.warming(self.storage)
 
 
 def fill(filling: Filling, chunk: bytearray, *ignored: object) -> None:
@@ -90,7 +78,7 @@ def fill(filling: Filling, chunk: bytearray, *ignored: object) -> None:
     if target is None or type(chunk) is not bytearray or at + len(chunk) > filling.size:
         raise damaged("the pickle", f"a chunk does not fit its storage of {filling.size:,} bytes")
     if target.device != META:
-        filling.session.uploads.fill(target, memoryview(chunk), checksum=False, warm=True, at=at)
+        filling.session.uploads.fill(target, memoryview(chunk), checksum=False, at=at)
     filling.filled_bytes, filling.crc = at + len(chunk), crc32(chunk, filling.crc)
     with contextlib.suppress(BufferError):  # a file's `readinto` has kept a view of it
         buffers.free(chunk)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -28,10 +29,17 @@ def storage_number(index: int) -> torch.UntypedStorage:
 
 def view(storage: Any, description: tuple[Any, ...]) -> torch.Tensor:
     storage = _untyped(storage)
-    decoded = View.decode(*description)
-    if decoded.reach() > storage.nbytes():
+    decoded, reach = _decoded(*description)
+    if reach > storage.nbytes():
         raise damaged("the pickle", "a tensor reaches past the end of its storage")
     return decoded.over(storage)
+
+
+@functools.lru_cache(maxsize=1024)
+def _decoded(*description: Any) -> tuple[View, int]:
+    """A model has many tensors of each shape."""
+    decoded = View.decode(*description)
+    return decoded, decoded.reach()
 
 
 def _untyped(storage: Any) -> torch.UntypedStorage:

@@ -26,11 +26,11 @@ from ..rules.context import SESSION, Call, Context, Description, Later, Reduced
 from ..rules.objects import overrides
 from ..rules.tensors import check_reach
 from ..tensors.views import View
-from ..transfer.buffers import SMALL_BYTES
+from ..transfer.buffers import copy_of
 from ..transfer.engine import CPU
 from . import chunks
 from .callers import takes_chunks
-from .prefetch import HostReader, Prefetcher
+from .prefetch import Prefetcher
 from .registry import forwarding_reducer
 
 _BUFFER_BYTES = 1024  # smaller storages are not worth a buffer of their own
@@ -68,7 +68,6 @@ class Ledger:
         self.takes_chunks: bool | None = None  # found out at the first large storage
         self.walked: dict[int, object] = {}
         self.prefetcher = Prefetcher()
-        self.host = HostReader()
         self.classes = _Classes()
         self.views: dict[Description, tuple[tuple[Any, ...], int]] = {}  # encoded, and its reach
 
@@ -127,8 +126,8 @@ class Handle:
     def _whole(self, location: str) -> Reduced:
         """The storage as one value. It is a copy, or the checksum might not match what is read."""
         context, key = self._context, id(self._storage)
-        reader = context.ledger.host if location == "cpu" else context.ledger.prefetcher
-        data, crc = reader.take(self._storage)
+        take = copy_of if location == "cpu" else context.ledger.prefetcher.take
+        data, crc = take(self._storage)
         size = self._storage.nbytes() if location == "meta" else len(data)
         self._written = earlier = None
         if self._is_new:
@@ -141,10 +140,7 @@ class Handle:
             context.ledger.written[key] = weakref.ref(self)
         as_buffer = context.protocol >= 5 and len(data) >= _BUFFER_BYTES
         contents = pickle.PickleBuffer(data) if as_buffer else data
-        announced = (
-            Call(session.announce, SESSION, location, size) if len(data) > SMALL_BYTES else size
-        )
-        arguments = SESSION, location, announced, contents, crc if context.checksum else None
+        arguments = SESSION, location, size, contents, crc if context.checksum else None
         if earlier is not None and earlier._written is None:  # its chunks are gone from this side
             return session.shared, (SESSION, earlier, Call(session.storage, *arguments))
         return self._awaited((session.storage, arguments))
@@ -181,17 +177,16 @@ class InlineContext(RuleContext):
     def discover(self, root: object) -> list[Any]:
         """The objects below this one that are new. The prefetcher learns of their storages."""
         found = walk(root, self.ledger.walked)
-        ledger, unwatched = self.ledger, set()
-        if torch.cuda.is_initialized():
-            unwatched = set(filter(_has_unwatched_code, set(map(type, found))))
+        if not torch.cuda.is_initialized():
+            return found
+        unwatched = set(filter(_has_unwatched_code, set(map(type, found))))
         for obj in found:
             if type(obj) in unwatched:
-                ledger.prefetcher.expect_barrier()
-            elif issubclass(type(obj), HOLDERS) and (storage := _storage_of(obj)) is not None:
-                if (device := storage.device) == CPU:
-                    ledger.host.expect(storage)
-                elif device.type == "cuda":
-                    ledger.prefetcher.expect(storage)
+                self.ledger.prefetcher.expect_barrier()
+            elif issubclass(type(obj), HOLDERS):
+                storage = _storage_of(obj)
+                if storage is not None and storage.device.type == "cuda":
+                    self.ledger.prefetcher.expect(storage)
         return found
 
     def rule_for(self, cls: type) -> Rule | None:

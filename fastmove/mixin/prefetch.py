@@ -105,30 +105,6 @@ class Prefetcher:
         return result
 
 
-class HostReader:
-    """Copies a host storage only when it is asked for. What it does ahead is to get the memory
-    for the next large one ready."""
-
-    def __init__(self) -> None:
-        self._last: int | None = None
-        self._next_size: dict[int | None, int] = {}  # by the id of the storage before
-        self._blank: buffers.Blank | None = None
-
-    def expect(self, storage: torch.UntypedStorage) -> None:
-        if storage.nbytes() > buffers.SMALL_BYTES and id(storage) not in self._next_size:
-            self._next_size[self._last], self._last = storage.nbytes(), id(storage)
-
-    def take(self, storage: torch.UntypedStorage) -> tuple[bytes, int]:
-        """A storage's contents and CRC."""
-        if storage.nbytes() <= buffers.SMALL_BYTES:
-            return buffers.copy_of(storage, None)
-        blank, self._blank = self._blank, None
-        copied = buffers.copy_of(storage, blank)
-        if 0 < (size := self._next_size.pop(id(storage), 0)) <= _MOST_WINDOW_BYTES:
-            self._blank = buffers.Blank(size)
-        return copied
-
-
 def _cost(storage: torch.UntypedStorage) -> int:
     return max(storage.nbytes(), _LEAST_COST_BYTES)
 

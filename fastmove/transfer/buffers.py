@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import pickle
 from collections.abc import Iterator, Sequence
@@ -15,8 +16,10 @@ from .checksum import crc32
 from .engine import HOST, Pieces
 from .extension import core
 
-SMALL_BYTES = 256 << 10  # copied faster than the engine, or any thread, starts
-_SMALL_IF_WARM_BYTES = 2 << 20  # the same for a copy that has no page faults to share out
+# malloc reuses blocks up to this size. Those are seldom fresh pages, and without page faults to
+# share out, one thread has copied them sooner than several.
+SMALL_BYTES = 32 << 20
+_HUGE_PAGE_BYTES = 2 << 20
 _THREADED_CRC_BYTES = 4 << 20
 
 
@@ -42,48 +45,37 @@ def as_bytes_view(buffer: Any) -> memoryview:
     return view.cast("B") if view.nbytes else memoryview(b"")
 
 
-def warming(address: int, size: int, owner: object) -> object:
-    """Faults fresh memory in on another thread, for as long as the result is kept.
+def warming(storage: torch.UntypedStorage) -> object:
+    """Gets a new host storage ready for being filled, for as long as the result is kept.
 
-    The faults cost several times the copy, and this way they run beside a pickler's own.
+    Page faults cost several times the copy. So it asks for huge pages, and for a large storage
+    takes the faults on another thread.
     """
-    return core.Warming(address, size, owner, settings.current.options)
+    size, chosen = storage.nbytes(), settings.current
+    if size < _HUGE_PAGE_BYTES or storage.device != engine.CPU:
+        return None
+    if size <= SMALL_BYTES:
+        chosen = dataclasses.replace(chosen, threads=1)
+    return core.Warming(storage.data_ptr(), size, storage, chosen.options)
 
 
-class Blank:
-    """A `bytes` that is got ready ahead of the copy that will fill it. It holds no contents."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._fresh = new_bytes(size)
-        self._warming = warming(self._fresh[1], size, self._fresh[0])
-
-    def take(self) -> tuple[bytes, int]:
-        del self._warming  # and so it cannot be taken twice
-        return self._fresh
-
-
-def copy_of(storage: torch.UntypedStorage, blank: Blank | None) -> tuple[bytes, int]:
-    """The contents and CRC of a host storage. `blank` is used if it has the right size."""
+def copy_of(storage: torch.UntypedStorage) -> tuple[bytes, int]:
+    """The contents and CRC of a host storage."""
     size = storage.nbytes()
-    blank = blank if blank and blank.size == size else None
-    if size > (_SMALL_IF_WARM_BYTES if blank else SMALL_BYTES):
-        return copies_of([storage], blank)[0]
+    if size > SMALL_BYTES:
+        return copies_of([storage])[0]
     engine.await_pinned([storage])
-    data, _ = blank.take() if blank else new_bytes(size)
+    data, _ = new_bytes(size)
     core.copy_out(storage, data)
     return data, crc32(data)
 
 
-def copies_of(
-    storages: Sequence[torch.UntypedStorage], blank: Blank | None = None
-) -> list[tuple[bytes, int]]:
+def copies_of(storages: Sequence[torch.UntypedStorage]) -> list[tuple[bytes, int]]:
     """The same for any storages, in one batch."""
 
     def copy() -> list[tuple[bytes, int]]:
         pieces = engine.outgoing(storages)
-        fits = blank and pieces.sizes == [blank.size]
-        fresh = [blank.take() if blank and fits else new_bytes(size) for size in pieces.sizes]
+        fresh = list(map(new_bytes, pieces.sizes))
         crcs = engine.copy(pieces, [address for _, address in fresh], outward=True, checksum=True)
         return [(data, crc) for (data, _), crc in zip(fresh, crcs)]
 
@@ -189,17 +181,11 @@ class Uploads:
         self._uploader: core.Uploader | None = None
 
     def fill(
-        self,
-        storage: torch.UntypedStorage,
-        view: memoryview,
-        checksum: bool,
-        warm: bool,
-        at: int = 0,
+        self, storage: torch.UntypedStorage, view: memoryview, checksum: bool, at: int = 0
     ) -> int:
         device, address, size = engine.ordinal(storage.device), storage.data_ptr() + at, view.nbytes
         assert device is not None
-        small = _SMALL_IF_WARM_BYTES if warm else SMALL_BYTES
-        if size > (small if device == HOST else settings.current.chunk_bytes):
+        if size > (SMALL_BYTES if device == HOST else settings.current.chunk_bytes):
             return fill(Pieces([address], [size], [device]), [view], checksum)[0]
         if size and device == HOST:
             view_of(address, size)[:] = view

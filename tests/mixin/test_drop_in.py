@@ -417,8 +417,9 @@ def test_each_object_is_walked_once(monkeypatch, dumps):
     assert [visits[id(obj)] for obj in (world, words, world.shared)] == [1, 1, 1]
 
 
-def test_large_host_storages_whatever_is_got_ready_for_them():
-    sizes = (70_000, 70_000, 300_000, 70_001, 900_000, 900_000)
+def test_large_host_storages(monkeypatch):
+    monkeypatch.setattr("fastmove.transfer.buffers.SMALL_BYTES", 3 << 20)
+    sizes = (600_000, 600_000, 300_000, 600_001, 1_100_000, 1_100_000)
     tensors = [torch.randn(size) for size in sizes]
     for state in (tensors, tensors[::-1], tensors[::2]):
         box = Sharing(state)

@@ -57,15 +57,17 @@ def everything():
 
 
 def steps():
-    """A scope's steps, a storage that is announced, and an fx graph that is saved by its nodes."""
+    """A scope's steps, and an fx graph that is saved by its nodes.
+
+    The stored one also has `session.announce`, which is no longer written.
+    """
     graph = torch.fx.Graph()
     tripled = graph.call_function(operator.imul, (graph.placeholder("x"), 3))
     graph.output(graph.call_function(torch.ops.aten.neg.default, (tripled,)))
     model = Net()
     model.register_forward_hook(print)
     model.state, model.traced = state(DEVICE), torch.fx.GraphModule(nn.Module(), graph)
-    with mock.patch("fastmove.mixin.context.SMALL_BYTES", 0):
-        return pickle.dumps([model, Box(model.state["weight"][2])], 4)
+    return pickle.dumps([model, Box(model.state["weight"][2])], 4)
 
 
 def chunks():
