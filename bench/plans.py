@@ -86,7 +86,7 @@ class Plan:
 
     def is_enough(self, rounds: int, spent_s: float, is_central: bool) -> bool:
         """Whether a contender stops. One that is not in the headline or a goal needs only one."""
-        if spent_s > 8 * self.budget_s or not is_central:
+        if spent_s > 15 * self.budget_s or not is_central:
             return rounds >= 1 and (spent_s > self.budget_s or rounds >= self.rounds)
         if spent_s > self.budget_s:
             return rounds >= self.least_rounds
