@@ -208,10 +208,11 @@ using CaptureHolder = std::unique_ptr<Capture, DeleteWithoutGil>;
 CaptureHolder start_capture(const std::vector<uintptr_t>& addresses,
                             const std::vector<size_t>& sizes, const std::vector<int>& devices,
                             const std::vector<uint64_t>& offsets, size_t size,
-                            const Streams& streams, const Options& options, size_t deferred) {
+                            const Streams& streams, const Options& options, size_t deferred,
+                            Mapping* into) {
   WithoutGil gil;
   return CaptureHolder(new Capture(to_pieces(addresses, sizes, devices, offsets, 0), size,
-                                   to_handles(streams), options, deferred));
+                                   to_handles(streams), options, deferred, into));
 }
 
 // The fields of a Scan, with its storages as four columns.
@@ -316,6 +317,10 @@ PYBIND11_MODULE(_core, module) {
   py::class_<Lease>(module, "Lease")
       .def(py::init(&lease_pageable))
       .def_property_readonly("address", [](Lease& lease) { return as_integer(lease.data()); });
+  py::class_<Mapping>(module, "Mapping")
+      .def(py::init<int, size_t, const Options&>())
+      .def_property_readonly("address",
+                             [](Mapping& mapping) { return as_integer(mapping.data()); });
   py::class_<Capture, CaptureHolder>(module, "Capture")
       .def(py::init(&start_capture))
       .def_property_readonly("address", [](Capture& capture) { return as_integer(capture.data()); })

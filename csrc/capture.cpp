@@ -7,10 +7,13 @@
 namespace fastmove {
 
 Capture::Capture(const std::vector<Piece>& pieces, size_t size, const cuda::CallerStreams& streams,
-                 const Options& options, size_t deferred) {
+                 const Options& options, size_t deferred, Mapping* into) {
   if (deferred > pieces.size()) throw std::invalid_argument("more is deferred than is copied");
   for (auto [device, caller] : streams) own_.try_emplace(device, device, caller);
-  if (own_.empty() || !(lease_ = lease_growing(size, own_.begin()->first, options))) return;
+  if (own_.empty()) return;
+  int first = own_.begin()->first;
+  lease_ = into ? into->pinned(size, first, options) : lease_growing(size, first, options);
+  if (!lease_) return;
 
   const Piece* end = pieces.data() + pieces.size();
   try {

@@ -13,8 +13,9 @@ class Capture {
   // Queues the copy of device pieces to their offsets in one pinned block of `size` bytes. If
   // nothing can be pinned, data() is null. The caller's streams are held back until all are done
   // but the last `deferred`, which are copied afterwards and may not change until hold_back().
+  // The block is from the pool, or else the start of `into`, which must outlive the capture.
   Capture(const std::vector<Piece>& pieces, size_t size, const cuda::CallerStreams& streams,
-          const Options& options, size_t deferred = 0);
+          const Options& options, size_t deferred = 0, Mapping* into = nullptr);
   ~Capture();
 
   char* data() const { return lease_.data(); }

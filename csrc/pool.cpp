@@ -7,6 +7,7 @@
 #include <atomic>
 #include <mutex>
 #include <new>
+#include <stdexcept>
 #include <vector>
 
 #include "cuda/handles.h"
@@ -218,7 +219,7 @@ bool Lease::pass_to_children() {
 }
 
 Lease::~Lease() {
-  if (!block_.data || block_.generation != pool->generation) return;
+  if (!block_.data || !block_.pooled || block_.generation != pool->generation) return;
   if (forks_before_) {
     madvise(block_.data, block_.mapped, MADV_DONTFORK);
     // Older kernels share the pages with the child, and a write then parts them from the device.
@@ -259,6 +260,34 @@ Lease lease_pageable(size_t size, const Options& options) {
   Block block{map_pages(size, options), size};
   block.mapped = size;
   return adopt(block);
+}
+
+Mapping::Mapping(int descriptor, size_t size, const Options& options) {
+  void* mapped = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  if (mapped == MAP_FAILED) throw std::bad_alloc();
+  block_.data = static_cast<char*>(mapped);
+  block_.mapped = size;
+  block_.pooled = false;
+  block_.generation = pool->generation;
+  madvise(mapped, size, MADV_DONTFORK);
+  if (options.huge_pages) advise_huge_pages(block_.data, size);
+}
+
+Mapping::~Mapping() {
+  if (block_.generation != pool->generation) return;
+  if (block_.slab_ends.empty() || unpin(block_)) munmap(block_.data, block_.mapped);
+}
+
+Lease Mapping::pinned(size_t size, int device, const Options& options) {
+  size = round_up(std::max<size_t>(size, 1), kGranuleBytes);
+  if (size > block_.mapped) throw std::invalid_argument("more is to be pinned than is mapped");
+  if (block_.slab_ends.empty()) block_.device = device;
+  cuda::ContextGuard guard(block_.device);
+  if (!cuda::device_has(device, cuda::kDeviceCanRegister)) return {};
+  block_.kind = Block::Kind::kRegistered;
+  if (size <= block_.size || extend(block_, size, options)) return Lease(block_);
+  block_.size = block_.slab_ends.empty() ? 0 : block_.slab_ends.back();
+  return {};
 }
 
 void empty_pool() {

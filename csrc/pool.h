@@ -21,6 +21,7 @@ struct Block {
   int device = kHost;  // whose context pinned it; every device may use it
   unsigned generation = 0;
   bool condemned = false;
+  bool pooled = true;
   size_t mapped = 0;                   // at least `size`; the rest is address space to grow into
   std::vector<size_t> slab_ends = {};  // of its registrations
 };
@@ -61,6 +62,22 @@ Lease lease_pinned(size_t size, int device, const Options& options);
 // registered in slabs, and gains slabs instead of being pinned afresh.
 Lease lease_growing(size_t size, int device, const Options& options);
 Lease lease_pageable(size_t size, const Options& options);
+
+// A writable, shared mapping of a file in memory. Forked children do not get it.
+class Mapping {
+ public:
+  Mapping(int descriptor, size_t size, const Options& options);
+  Mapping(const Mapping&) = delete;
+  ~Mapping();
+
+  char* data() const { return block_.data; }
+  // Its first `size` bytes, which then stay registered. Empty if that fails. The lease owns
+  // nothing, and must end before the mapping does.
+  Lease pinned(size_t size, int device, const Options& options);
+
+ private:
+  Block block_;
+};
 
 // Frees every idle block. Unpinning may stall a device, so otherwise only a pool miss frees any.
 void empty_pool();

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _moved, pickle  # noqa: F401
 from ._wire.marks import transient
+from .broadcasting import broadcast
 from .checkpoint import save
 from .errors import CorruptDataError, DeviceFallbackWarning
 from .loading import load, load_into
@@ -26,6 +27,7 @@ __all__ = [
     "Module",
     "Relocatable",
     "Snapshot",
+    "broadcast",
     "empty_cache",
     "load",
     "load_into",

@@ -30,6 +30,11 @@ class Lease:
     @property
     def address(self) -> int: ...
 
+class Mapping:
+    def __init__(self, descriptor: int, size: int, options: Options, /) -> None: ...
+    @property
+    def address(self) -> int: ...
+
 class Capture:
     def __init__(
         self,
@@ -41,6 +46,7 @@ class Capture:
         streams: dict[int, int],
         options: Options,
         deferred: int,
+        into: Mapping | None,
         /,
     ) -> None: ...
     @property

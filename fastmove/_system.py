@@ -66,6 +66,10 @@ def try_lock(descriptor: int, exclusive: bool) -> bool:
     return True
 
 
+def unlock(descriptor: int) -> None:
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
 def sync(descriptor: int) -> None:
     os.fsync(descriptor)
     if hasattr(fcntl, "F_FULLFSYNC"):  # macOS leaves the data in the drive's cache otherwise

@@ -79,6 +79,7 @@ ATTRIBUTES = {
     "_version _save_to_state_dict _state_dict_hooks _forward_pre_hooks "
     "_load_from_state_dict _load_state_dict_pre_hooks _load_state_dict_post_hooks",
     "view": "_base",
+    "device module": "_is_in_bad_fork",
     "sparse tensor": "_values",
     "state dict": "_metadata",
     "compiled module": "_orig_mod",

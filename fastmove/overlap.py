@@ -49,6 +49,7 @@ class Overlap:
         storages: Sequence[torch.UntypedStorage],
         optimizers: Optimizers,
         boxes: Sequence[Box] | None = None,
+        is_shared: bool = False,
     ) -> None:
         named = _checked(optimizers)
         # By the id of the parameter whose step may change them.
@@ -56,8 +57,8 @@ class Overlap:
         self._parameters = frozenset(self._promised)
         self._broken: str | None = None
         deferred = {p.storage for ps in self._promised.values() for p in ps}
-        self._copy = HostCopy(storages, deferred, boxes)
-        if not self._copy.is_copying:
+        self.copy = HostCopy(storages, deferred, boxes, is_shared)
+        if not self.copy.is_copying:
             self._promised = {}
         self._obj = obj if self._promised else None  # to name a tensor by
         if self._promised:
@@ -68,7 +69,7 @@ class Overlap:
 
     def wait(self) -> HostCopy:
         """The complete copy. Raises if what it was copying has changed meanwhile."""
-        self._copy.wait()
+        self.copy.wait()
         if self._promised:
             self._release(self._parameters)
             _remove_hook(None)
@@ -78,11 +79,11 @@ class Overlap:
                 "copying it, so the snapshot may be wrong and cannot be used. Make the change "
                 "after the next step(), or leave out overlap."
             )
-        return self._copy
+        return self.copy
 
     def before_step(self, parameters: set[int]) -> None:
-        if self._copy.is_copying and not self._parameters.isdisjoint(parameters):
-            self._copy.hold_back()
+        if self.copy.is_copying and not self._parameters.isdisjoint(parameters):
+            self.copy.hold_back()
         # Views of one storage may share a version counter, which this step is about to change.
         changing = {p.storage for key in parameters for p in self._promised.get(key, ())}
         for key, promised in list(self._promised.items()):

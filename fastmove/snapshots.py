@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import copyreg
+import importlib
 import os
 import pickle
 from collections.abc import Callable
 from concurrent.futures import Future
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from . import handover
 from .checkpoint import Writer
 from .files import background
 from .files.names import identity_of, is_url, path_of
@@ -16,17 +21,26 @@ from .files.saving import StorageOptions
 from .formats.safetensors_writer import SafetensorsFile
 from .formats.snapshot import SnapshotReader
 from .formats.torchzip.splitters import splitter_for
+from .handover import Shared
 from .into import Keys, fill
 from .overlap import Optimizers, Overlap
 from .pickling.graph import Graph
 from .pickling.pickler import chosen_module, unpickling_module
 from .tensors.placement import MapLocation, placement_for
-from .transfer.hostcopy import HostCopy
+from .transfer import segments
+from .transfer.hostcopy import HostBlock, HostCopy
 from .unpickling.contents import LoadOptions
 
 
 class Snapshot:
-    """An object at one moment, held in host memory until `close`. `fastmove.snapshot` makes one."""
+    """An object at one moment, held in host memory until `close`. `fastmove.snapshot` makes one.
+
+    It can be pickled, and arrives as a Snapshot. A shared one goes to another process of
+    multiprocessing as one descriptor, and any other by value.
+    """
+
+    _held: tuple[Graph, Overlap | Shared | HostBlock] | None = None
+    _why_closed = "the snapshot is closed"
 
     def __init__(
         self,
@@ -36,34 +50,48 @@ class Snapshot:
         *,
         overlap: Optimizers = None,
         compact: bool = False,
+        shared: bool = False,
     ) -> None:
-        self._module = chosen_module(pickle_module)
-        splitter = splitter_for(pickle_protocol, self._module, compact)
+        module, shared = chosen_module(pickle_module), shared and segments.are_available()
+        self._unpickling = unpickling_module(module)
+        splitter = splitter_for(pickle_protocol, module, compact)
         graph = splitter.graph(obj).frozen()
-        copy = Overlap(obj, splitter.storages, overlap, splitter.boxes)
-        self._held: tuple[Graph, Overlap] | None = graph, copy
+        copy = Overlap(obj, splitter.storages, overlap, splitter.boxes, shared)
+        self._held = graph, Shared.sending(copy, graph, self._unpickler_name()) if shared else copy
 
-    def _complete(self) -> tuple[Graph, HostCopy]:
+    def _unpickler_name(self) -> str:
+        unpickler = self._unpickling.Unpickler
+        is_stock = unpickler in (pickle.Unpickler, pickle._Unpickler)
+        return "pickle" if is_stock else unpickler.__module__
+
+    def _open(self) -> tuple[Graph, Overlap | Shared | HostBlock]:
         """References of one's own, so that a `close` on another thread frees nothing in use."""
         held = self._held
         if held is None:
-            raise ValueError("the snapshot is closed")
-        return held[0], held[1].wait()
+            raise _ClosedError(self._why_closed)
+        return held
 
-    def _reader(self) -> SnapshotReader:
-        graph, copy = self._complete()
+    def _complete(self, is_writable: bool = False) -> tuple[Graph, HostCopy | HostBlock]:
+        graph, copy = self._open()
+        if isinstance(copy, Shared):
+            return graph, copy.block(is_writable)
+        return graph, copy.wait() if isinstance(copy, Overlap) else copy
+
+    def _reader(self, is_writable: bool = False) -> SnapshotReader:
+        graph, copy = self._complete(is_writable)
         return SnapshotReader(graph.joined(), copy)
 
     def wait(self) -> None:
         """Blocks until the copy from the devices is complete. Other methods do so themselves."""
-        self._complete()
+        copy = self._open()[1]
+        copy.complete() if isinstance(copy, Shared) else self._complete()
 
     def restore(self, map_location: MapLocation = None, *, share: bool = False) -> Any:
         """A new copy of the object. With `share`, its CPU tensors are not copied: they use the
-        snapshot's own memory, keep it alive, and change the snapshot if they are changed."""
-        module = unpickling_module(self._module)
-        options = LoadOptions(placement_for(map_location), pickle_module=module, mmap=share)
-        return self._reader().load(options)
+        snapshot's own memory and keep it alive. Changing them changes the snapshot, unless that is
+        a shared one."""
+        reader, placement = self._reader(share), placement_for(map_location)
+        return reader.load(LoadOptions(placement, pickle_module=self._unpickling, mmap=share))
 
     def _skeleton(self) -> bytes:
         assert self._held
@@ -78,8 +106,9 @@ class Snapshot:
 
     def restore_into(self, target: Any, *, strict: bool = True) -> Keys:
         """`fastmove.load_into`, from a snapshot of state dicts."""
-        options = LoadOptions(placement_for(), pickle_module=unpickling_module(self._module))
-        return fill(target, self._reader(), options, strict, atomic=False)
+        reader = self._reader()
+        options = LoadOptions(placement_for(), pickle_module=self._unpickling)
+        return fill(target, reader, options, strict, atomic=False)
 
     def save(
         self,
@@ -116,18 +145,66 @@ class Snapshot:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A Queue pickles later, on a thread, and drops what fails there. So a snapshot that is
+        closed or broken by then is sent as such, and raises where it is used."""
+        try:
+            graph, copy = self._complete()
+        except (_ClosedError, RuntimeError) as error:
+            return {"closed": f"{error}, and was so when it was pickled"}
+        return handover.by_value(graph, self._unpickler_name(), copy)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "closed" in state:
+            self._why_closed = state["closed"]
+            return
+        try:
+            manifest, copy = (
+                Shared.received(*state["message"])
+                if "message" in state
+                else handover.from_value(state)
+            )
+        except (FileNotFoundError, ConnectionError, EOFError):  # which would stop a Pool's threads
+            self._why_closed = (
+                "the snapshot's sender had ended, or closed its connection, before the message was "
+                "read. Keep the sender alive until then, or send it without shared=True."
+            )
+            return
+        self._unpickling = importlib.import_module(manifest.unpickler)
+        self._held = manifest.graph(), copy
+
+
+class _ClosedError(ValueError, RuntimeError):
+    """The former as for a closed file, and the latter because the cause may lie elsewhere."""
+
+
+def _reduce_for_a_process(snapshot: Snapshot) -> Any:
+    with contextlib.suppress(_ClosedError, RuntimeError):  # which `__getstate__` will report
+        if isinstance(copy := snapshot._open()[1], Shared):
+            return copyreg.__newobj__, (Snapshot,), {"message": copy.message()}  # type: ignore[attr-defined]
+    return snapshot.__reduce_ex__(2)
+
+
+ForkingPickler.register(Snapshot, _reduce_for_a_process)
+
 
 def snapshot(
-    obj: object, *, pickle_module: Any = pickle, overlap: Optimizers = None, compact: bool = False
+    obj: object,
+    *,
+    pickle_module: Any = pickle,
+    overlap: Optimizers = None,
+    compact: bool = False,
+    shared: bool = False,
 ) -> Snapshot:
     """Captures an object as it is now. Training may change all of it on the next line.
 
     The host does not wait for GPU tensors: later work on the current streams runs after the copy.
     `overlap` is one optimizer or several, whose parameters and state you promise to change only in
     `step()`. Then only `step()` waits for those, and forward and backward run beside their copy.
-    `compact` is as for `save`.
+    `compact` is as for `save`. With `shared`, the snapshot lies in memory that multiprocessing can
+    hand to other processes without a copy.
     """
-    return Snapshot(obj, pickle_module, overlap=overlap, compact=compact)
+    return Snapshot(obj, pickle_module, overlap=overlap, compact=compact, shared=shared)
 
 
 def save_async(

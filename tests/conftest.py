@@ -16,6 +16,7 @@ collect_ignore = [] if torch.cuda.is_available() else ["gpu"]
 
 def pytest_addoption(parser):
     parser.addoption("--models", action="store_true", help="also run tests that download models")
+    parser.addoption("--slow", action="store_true", help="also run the slow tests")
 
 
 def pytest_collection_modifyitems(items):
@@ -26,6 +27,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("models") and not item.config.getoption("--models"):
         pytest.skip("downloads a model: pass --models")
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("takes long: pass --slow")
     if item.get_closest_marker("compiled") and engine.NAME != "compiled":
         pytest.skip("needs the extension")
     if item.get_closest_marker("linux") and not _system.unnamed_file_flags():

@@ -28,6 +28,10 @@ def test_quickstart():
     assert "came back unchanged" in run("quickstart.py")
 
 
+def test_learner_and_actors():
+    assert run("learner_and_actors.py").count("picked up 20 versions") == 2
+
+
 def test_resume_training():
     pytest.importorskip("torchdata")
     assert "Done" in run("resume_training.py")

@@ -23,7 +23,7 @@ LAYERS = [
     "formats",
     "_record files",
     "into",
-    "module pickle checkpoint loading snapshots overlap",
+    "module pickle checkpoint loading snapshots overlap handover broadcasting",
     "_moved patching",
     "runs",  # which __init__ imports on first use
     "__init__",

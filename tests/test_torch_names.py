@@ -44,6 +44,7 @@ def owners():
     return {
         "module": module,
         "sparse tensor": torch.ones(1).to_sparse(),
+        "device module": torch.cuda,
         "view": torch.ones(2)[1:],
         "state dict": module.state_dict(),
         "compiled module": torch.compile(module, backend="eager"),

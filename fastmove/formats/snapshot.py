@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from ..transfer.buffers import view_of
-from ..transfer.hostcopy import HostCopy
+from ..transfer.hostcopy import HostBlock, HostCopy
 from ..transfer.media import AddressSource, Source
 from ..transfer.spans import Spans
 from .keyed import KeyedReader
@@ -16,7 +16,9 @@ from .keyed import KeyedReader
 class SnapshotReader(KeyedReader):
     format = "snapshot"
 
-    def __init__(self, graph: bytes, copy: HostCopy, with_children: bool = True) -> None:
+    def __init__(
+        self, graph: bytes, copy: HostCopy | HostBlock, with_children: bool = True
+    ) -> None:
         """`with_children` says whether forked children need the storages that it maps."""
         super().__init__(AddressSource(None, "the snapshot"))
         self.graph, self.spans = graph, _CopiedSpans(self.source, copy, with_children)
@@ -26,7 +28,7 @@ class SnapshotReader(KeyedReader):
 
 
 class _CopiedSpans(Spans):
-    def __init__(self, source: Source, copy: HostCopy, with_children: bool) -> None:
+    def __init__(self, source: Source, copy: HostCopy | HostBlock, with_children: bool) -> None:
         pieces = copy.pieces()
         super().__init__(source, pieces.addresses, pieces.sizes, "storage {}".format)
         self._copy, self._with_children = copy, with_children

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import datetime
 import os
-import pickle
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from ..errors import sendable
 
 T = TypeVar("T")
 
@@ -71,7 +72,7 @@ class Ranks:
         try:
             result = work()
         except Exception as error:
-            self._gathered(None, _sendable(error))
+            self._gathered(None, sendable(error))
             raise
         outcomes = self._gathered(result, None)
         for rank, (_, failure) in enumerate(outcomes):
@@ -111,10 +112,3 @@ def _destroy(group: Any, process: int) -> None:
     if os.getpid() == process:
         with contextlib.suppress(ValueError):  # it has gone with the default group
             dist.destroy_process_group(group)
-
-
-def _sendable(error: Exception) -> Exception:
-    try:
-        return pickle.loads(pickle.dumps(error))
-    except Exception:
-        return RuntimeError(repr(error))

@@ -193,4 +193,6 @@ def _exists(device: torch.device) -> bool:
     backend = getattr(torch, device.type, None)
     if backend is None or not hasattr(backend, "device_count") or not backend.is_available():
         return False
+    if getattr(backend, "_is_in_bad_fork", bool)():  # its parent has used the device, so it cannot
+        return False
     return (device.index or 0) < backend.device_count()

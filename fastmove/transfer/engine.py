@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _torch
-from . import settings
+from . import segments, settings
 from .extension import core
 from .hold_storages import Origins
 
@@ -209,8 +209,9 @@ def warm_heap(sizes: Iterable[int]) -> object:
 
 
 def empty_cache() -> None:
-    """Releases the pooled pinned and staging memory that is not in use."""
+    """Releases the pooled pinned, staging and shared memory that is not in use."""
     core.empty_pool()
+    segments.empty_pool()
 
 
 def pool_usage() -> tuple[int, int, int]:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Container, Sequence
+from typing import Any
 
 import torch
 
-from . import engine, hold_storages, settings
+from . import buffers, engine, hold_storages, segments, settings
 from .boxes import Box, outgoing
 from .engine import HOST, Pieces
 from .extension import core
 
 
-def _pack(pieces: Pieces) -> int:
-    """Lays the pieces out, aligning only those on which padding is negligible."""
+def packed(pieces: Pieces) -> int:
+    """Lays the pieces out, and returns their end. Only those are aligned on which the padding
+    is negligible."""
     end = 0
     for size in pieces.sizes:
         end += -end % (64 if size >= 4096 else min(size & -size, 16) or 1)
@@ -43,18 +45,21 @@ class HostCopy:
         storages: Sequence[torch.UntypedStorage],
         deferred: Container[object] = (),
         boxes: Sequence[Box] | None = None,
+        is_shared: bool = False,
     ) -> None:
         """The current streams do not wait for the `deferred` storages until `hold_back`.
 
         With `boxes` there is a copy of each of those instead. Any with gaps is gathered at once.
+        If `is_shared`, all the copies go to one segment, and not to the pool.
         """
-        hold_storages.holding(storages, lambda: self._start(storages, deferred, boxes))
+        hold_storages.holding(storages, lambda: self._start(storages, deferred, boxes, is_shared))
 
     def _start(
         self,
         storages: Sequence[torch.UntypedStorage],
         deferred: Container[object],
         boxes: Sequence[Box] | None,
+        is_shared: bool,
     ) -> None:
         live = outgoing(storages, boxes)
         if boxes is not None:
@@ -67,31 +72,55 @@ class HostCopy:
         self._capture: core.Capture | None = None
         self._sources: object = None
         self._lease: core.Lease | None = None
+        self._pinned: list[int] = []
+        self.segment: segments.Segment | None = None
+        self.ticket: segments.Descriptor | None = None
 
-        waiting = [i for i, device in enumerate(live.devices) if device == HOST]
+        local = [i for i, device in enumerate(live.devices) if device == HOST]
         remote = [i for i, device in enumerate(live.devices) if device != HOST]
         self._devices = {live.devices[i] for i in remote}
-        if remote:
-            later = [i for i in remote if storages[i] in deferred]
-            remote = [i for i in remote if storages[i] not in deferred] + later
-            pieces = live.select(remote)
-            size, streams = _pack(pieces), engine.current_streams(pieces.devices)
-            columns = pieces.addresses, pieces.sizes, pieces.devices, pieces.offsets
-            capture = core.Capture(*columns, size, streams, options, len(later))
-            if capture.address:
-                self._capture, self._sources = capture, [storages[i] for i in remote]
-                self._place(remote, capture.address, pieces)
-                self._pinned = remote
-                _keep_blocks(capture, [storages[i] for i in remote], pieces.devices)
-                for origins in live.origins:
-                    origins.check()
-            else:  # nothing can be pinned
-                waiting += remote
-        if waiting:
-            pieces = live.select(waiting) if remote else live
-            self._lease = core.Lease(_pack(pieces), options)
-            engine.move(pieces, None, self._lease.address, writing=True, checksum=False)
-            self._place(waiting, self._lease.address, pieces)
+        later = [i for i in remote if storages[i] in deferred]
+        remote = [i for i in remote if storages[i] not in deferred] + later
+        on_devices, on_host = live.select(remote), live.select(local) if remote else live
+        device_bytes, host_bytes = packed(on_devices), packed(on_host)
+        # What may be pinned comes first, in whole pages.
+        host_start = segments.rounded_up(device_bytes) if remote else 0
+        if is_shared:
+            self.segment, self.ticket = segments.claim(host_start + host_bytes)
+        mapping = self.segment.mapping if self.segment else None
+        if remote and self._capture_into(mapping, on_devices, device_bytes, len(later)):
+            assert self._capture
+            self._sources, self._pinned = [storages[i] for i in remote], remote
+            self._place(remote, self._capture.address, on_devices)
+            _keep_blocks(self._capture, [storages[i] for i in remote], on_devices.devices)
+            for origins in live.origins:
+                origins.check()
+            host_start *= is_shared
+        elif remote:  # nothing can be pinned, so they pass through the ring now
+            on_host.offsets = [host_start + offset for offset in on_host.offsets]
+            local, on_host = remote + local, on_devices + on_host
+            host_start, host_bytes = 0, host_start + host_bytes
+        if local:
+            self._lease = None if mapping else core.Lease(host_bytes, options)
+            address = (mapping or self._lease).address + host_start  # type: ignore[union-attr]
+            engine.move(on_host, None, address, writing=True, checksum=False)
+            self._place(local, address, on_host)
+
+    def _capture_into(
+        self, mapping: core.Mapping | None, pieces: Pieces, size: int, deferred: int
+    ) -> bool:
+        """Queues the copies from the devices. Returns False if no memory could be pinned."""
+        columns = pieces.addresses, pieces.sizes, pieces.devices, pieces.offsets
+        streams, options = engine.current_streams(pieces.devices), settings.current.options
+        capture = core.Capture(*columns, size, streams, options, deferred, mapping)
+        self._capture = capture if capture.address else None
+        return self._capture is not None
+
+    def places_in_segment(self) -> tuple[list[int], list[int]]:
+        """The offset and the size of each copy."""
+        assert self.segment
+        start = self.segment.mapping.address
+        return [address - start for address in self._addresses], self._sizes
 
     def _place(self, indices: list[int], base: int, pieces: Pieces) -> None:
         for index, offset in zip(indices, pieces.offsets):
@@ -138,3 +167,18 @@ class HostCopy:
         self.wait()
         count = len(self._sizes)
         return Pieces(list(self._addresses), list(self._sizes), [HOST] * count, owners=[self])
+
+
+class HostBlock:
+    """Complete copies that have come from another process, and lie in one buffer."""
+
+    def __init__(self, buffer: Any, offsets: list[int], sizes: list[int]) -> None:
+        self._buffer, self._offsets, self._sizes = buffer, offsets, sizes
+
+    def shareable(self, with_children: bool) -> set[int]:
+        return {i for i, size in enumerate(self._sizes) if size}
+
+    def pieces(self) -> Pieces:
+        start, count = buffers.address_of(memoryview(self._buffer)), len(self._sizes)
+        addresses = [start + offset for offset in self._offsets]
+        return Pieces(addresses, list(self._sizes), [HOST] * count, owners=[self])

@@ -1,4 +1,4 @@
-"""Runs that are killed, and runs on several ranks."""
+"""Runs that are killed, and runs and broadcasts on several ranks."""
 
 import json
 import os
@@ -15,10 +15,12 @@ pytestmark = pytest.mark.processes
 # Importing takes longer than most scenarios, so one interpreter does that and forks for each.
 SERVER = """
 import json, pathlib, sys
+from tests.handover import scenarios as broadcasts
 from tests.runs import jobs, scenarios
+known = vars(broadcasts) | vars(scenarios)
 for line in sys.stdin:
     name, folder, options = json.loads(line)
-    print(jobs.exit_code_of(getattr(scenarios, name), pathlib.Path(folder), options), flush=True)
+    print(jobs.exit_code_of(known[name], pathlib.Path(folder), options), flush=True)
 """
 
 
@@ -68,3 +70,16 @@ def test_ranks_use_a_url(play):
     pytest.importorskip("s3fs")
     with s3.serving() as options:
         play("ranks_use_a_url", **options)
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_a_broadcast_arrives_whole(play, count):
+    play("an_object_arrives_whole", count=count)
+
+
+def test_a_broadcast_in_a_subgroup(play):
+    play("a_subgroup_uses_global_ranks_and_each_rank_its_own_map_location")
+
+
+def test_a_broadcast_that_fails(play):
+    play("an_error_reaches_every_rank_and_leaves_the_group_usable")

@@ -115,6 +115,11 @@ def public():
     return [*found, distributed.SnapshotStager, lightning.CheckpointIO, skorch.RelocatableNet]
 
 
+def snapshot():
+    weight = torch.arange(4.0)
+    return fastmove.snapshot({"weight": weight, "view": weight[1:]})
+
+
 def saved(save, obj, **keywords):
     file = io.BytesIO()
     save(obj, file, **keywords)
@@ -129,6 +134,8 @@ WRITERS = {
     "rare-v1.pkl": lambda: pickle.dumps(rare(), 4),
     "public-v1.pkl": lambda: pickle.dumps(public(), 4),
     "later-names.pkl": lambda: pickle.dumps([pickle.loads(failure()), public()], 4),
+    "snapshot-v1.pkl": lambda: pickle.dumps(snapshot(), 4),
+    "names-0.2.pkl": lambda: pickle.dumps(public(), 4),
     "checkpoint-v1.pt": lambda: saved(fastmove.save, everything()),
     "state-dict-v1.pt": lambda: saved(fastmove.save, state(DEVICE)),
     "stock.pkl": lambda: pickle.dumps(state(DEVICE), 4),
