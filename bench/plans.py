@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 MAIN = ("gpt2", "mixed", "small")
 HEADLINE = (*MAIN, "resnet50", "trainer", "one", "extras")
-STOCK = ("pickle", "pickle 4", "pickle 5", "torch")  # the peers that a user would otherwise call
+SHARING, EACH = "torch, sharing a copy", "a broadcast for each tensor"
+# The peers that a user would otherwise call.
+STOCK = ("pickle", "pickle 4", "pickle 5", "torch", SHARING, EACH)
 
 
 class Part(NamedTuple):
@@ -50,6 +52,8 @@ FULL = (
         ("resnet50 trainer one extras", "bytes files"),
         ("gpt2", "disk readers overwrite"),
         ("small", "read-side kept"),
+        ("gpt2 mixed few", "hand-over"),
+        ("gpt2 small", "broadcast"),
         ("5gb", "growth disk"),
         ("smollm2 whisper", "pretrained"),
         ("gpt2", "into select dtype"),

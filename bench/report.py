@@ -218,6 +218,7 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "module-memory": _module_memory,
     "loading": lambda results: _side_by_side(results, ("select", "dtype", "into"), peaks=True),
     "disk": lambda results: _side_by_side(results, DISK),
+    "processes": lambda results: _side_by_side(results, ("hand-over", "broadcast")),
     "growth": lambda results: _side_by_side(results, ("growth",), peaks=True),
     "pretrained": lambda results: _side_by_side(results, ("pretrained",), peaks=True),
     "libraries": lambda results: _side_by_side(results, ("libraries",)),

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
-from .plans import MAIN
+from .plans import EACH, MAIN, SHARING
 
 Results = dict[str, Any]
 Entry = dict[str, Any]
@@ -62,6 +62,10 @@ SPEEDS: dict[str, list[tuple]] = {
         (["into-or-load"], ["small"], "fastmove", "load", 0.5),
         (["load-legacy"], ["small"], "fastmove", "torch", 0.9),
         (["restore-kept"], ["small"], "30 kept", "1 kept", 0.8),
+        (["hand-over"], LARGE, "fastmove", SHARING, 4),
+        (["hand-over"], ["few"], "fastmove", SHARING, 15),
+        (["broadcast"], ["gpt2"], "fastmove", EACH, 1 / 1.25),
+        (["broadcast"], ["small"], "fastmove", EACH, 5),
         (["pretrained-cold"], ["smollm2", "whisper"], "load_into", "from_pretrained", 1),
         (["buffer-stall"], ["buffers"], "NumPy array", "tensor", 0.5),
         (["buffer-stall"], ["buffers"], "bytes", "tensor", 0.5),
@@ -87,6 +91,7 @@ AMOUNTS: dict[str, list[tuple]] = {
     "cpu": [
         (["dump-5"], "gpt2", "Module", "peak_bytes", 64 * MB, 0),
         (["load-5"], "gpt2", "Module", "peak_bytes", 64 * MB, 1),
+        (["broadcast"], "gpt2", "fastmove", "peak_bytes", 64 * MB, 1),
         (["pickle.dump", "save"], "5gb", "fastmove", "peak_bytes", 300 * MB, 0),
         (["pickle.load", "load"], "5gb", "fastmove", "peak_bytes", 300 * MB, 1),
         (["load-select"], "gpt2", "fastmove", "peak_bytes", 64 * MIB, 1.1),

@@ -149,6 +149,7 @@ BUILDERS: dict[str, tuple[str, Builder]] = {
     "gpt2": ("GPT-2 small", _gpt2),
     "mixed": ("400 mixed tensors", _mixed),
     "small": ("10,000 tensors of 4 KiB", lambda s, d: uniform(10_000 // s, 4096, d)),
+    "few": ("400 tensors of 4 KiB", lambda s, d: uniform(max(400 // s, 2), 4096, d)),
     "roots": ("10,000 Relocatables of one tensor", lambda s, d: uniform(10_000 // s, 4096, d)),
     "resnet50": ("ResNet-50 as a module", _resnet50),
     "trainer": (

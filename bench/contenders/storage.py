@@ -114,14 +114,14 @@ def _load_and_keep(load: Callable, path: str) -> None:
     _in_reader.update(load(path))
 
 
-def _digest(state: dict[str, torch.Tensor]) -> dict[str, int]:
+def digest(state: dict[str, torch.Tensor]) -> dict[str, int]:
     return {key: zlib.crc32(tensor.numpy()) for key, tensor in state.items()}
 
 
 def _digest_and_drop() -> dict[str, int]:
-    digest = _digest(_in_reader)
+    found = digest(_in_reader)
     _in_reader.clear()
-    return digest
+    return found
 
 
 def readers(workload: Workload, directory: Path) -> list[Contender]:
@@ -148,7 +148,7 @@ def readers(workload: Workload, directory: Path) -> list[Contender]:
         return load(path)
 
     def check_all(_: object) -> None:
-        check(in_each(_digest_and_drop), [_digest(workload.obj)] * READERS)
+        check(in_each(_digest_and_drop), [digest(workload.obj)] * READERS)
 
     def together(load: Callable, path: str) -> None:
         in_each(_load_and_keep, load, path)
