@@ -67,7 +67,15 @@ _Unary = Callable[[Any], Any]
 class _Bare:
     """The native path for bare tensors. csrc/bare has the contracts."""
 
-    def describer(self, plain: type, dtypes: frozenset[Any], has_names: bool, /) -> _Unary: ...
+    def describer(
+        self,
+        plain: type,
+        dtypes: frozenset[Any],
+        has_names: bool,
+        has_mode: _Unary,
+        known: dict[bytes, Any],
+        /,
+    ) -> _Unary: ...
     def row_adder(
         self,
         views: dict[Any, Any],
@@ -99,7 +107,10 @@ class _Bare:
         /,
     ) -> _Unary: ...
     def identifier(self, in_python: _Unary, cls: type, ids: dict[Any, Any], /) -> _Unary: ...
-    def allocator(self, library: bytes, /) -> Callable[..., tuple[list[Any], list[int]]] | None: ...
+    def has_shim(self) -> bool: ...
+    def allocate(
+        self, views: list[int | None], sizes: list[int], locations: list[str], make: _Unary, /
+    ) -> tuple[list[Any], list[int]]: ...
 
 bare: _Bare | None  # None on the pure engine
 

@@ -1,76 +1,31 @@
-// Allocating tensors through torch's stable C interface, which is looked up at run time.
-//
-// The calls that pass a tensor to and from Python exist from torch 2.14 on. Before that there is no
-// `allocate`, and Python does the work.
-#include <dlfcn.h>
-
+// Allocating tensors through torch's stable C interface.
 #include <map>
-#include <memory>
 #include <tuple>
 #include <utility>
 
 #include "bare.h"
-#include "calls.h"
+#include "shim.h"
 
 namespace fastmove::bare {
 namespace {
 
-using Handle = struct OpaqueTensor*;
-
-// From torch/csrc/stable/c/shim.h and torch/csrc/inductor/aoti_torch. Each returns zero on success.
-//
-// aoti_torch_empty_strided is not among them, because on the CPU it goes around torch's dispatcher.
-// A dispatch mode would not see the tensor, nor would deterministic mode fill it.
-#define FASTMOVE_SHIM(X)                                                                      \
-  X(torch_tensor_from_pyobject, void*, Handle*)                                               \
-  X(torch_tensor_to_pyobject, Handle, void*, void**)                                          \
-  X(aoti_torch_delete_tensor_object, Handle)                                                  \
-  X(aoti_torch_aten_new_empty, Handle, const int64_t*, int64_t, int32_t*, int32_t*, int32_t*, \
-    int32_t, int32_t*, Handle*)                                                               \
-  X(aoti_torch_get_data_ptr, Handle, void**)                                                  \
-  X(aoti_torch_get_dim, Handle, int64_t*)                                                     \
-  X(aoti_torch_get_sizes, Handle, int64_t**)
-
-struct Shim {
-#define FASTMOVE_DECLARE(function, ...) int32_t (*function)(__VA_ARGS__);
-  FASTMOVE_SHIM(FASTMOVE_DECLARE)
-} shim;
-
-// Looks in a library that is already loaded, and in those that it depends on.
-bool find_shim(const std::string& path) {
-  void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  if (!library) return false;
-#define FASTMOVE_FIND(function, ...)                                                    \
-  shim.function = reinterpret_cast<decltype(shim.function)>(dlsym(library, #function)); \
-  if (!shim.function) return false;
-  FASTMOVE_SHIM(FASTMOVE_FIND)
-  return true;
-}
-
-struct DeleteHandle {
-  void operator()(Handle handle) const { shim.aoti_torch_delete_tensor_object(handle); }
-};
-using OwnedHandle = std::unique_ptr<OpaqueTensor, DeleteHandle>;
-
-OwnedHandle handle_of(py::handle tensor) {
-  Handle handle = nullptr;
-  return OwnedHandle(shim.torch_tensor_from_pyobject(tensor.ptr(), &handle) ? nullptr : handle);
-}
-
 // An unfilled tensor of exactly this class, like a contiguous model, and its address. Null if torch
 // has no memory for it, or a dispatch mode has made it of another class.
+//
+// aoti_torch_empty_strided would be quicker, but on the CPU it goes around torch's dispatcher. A
+// dispatch mode would not see the tensor, nor would deterministic mode fill it.
 py::object another(Handle model, py::handle cls, void** address) {
   int64_t rank = 0, *sizes = nullptr;
   Handle handle = nullptr;
-  if (shim.aoti_torch_get_dim(model, &rank) || shim.aoti_torch_get_sizes(model, &sizes) ||
-      shim.aoti_torch_aten_new_empty(model, sizes, rank, nullptr, nullptr, nullptr, 0, nullptr,
-                                     &handle)) {
+  if (shim()->aoti_torch_get_dim(model, &rank) || shim()->aoti_torch_get_sizes(model, &sizes) ||
+      shim()->aoti_torch_aten_new_empty(model, sizes, rank, nullptr, nullptr, nullptr, 0, nullptr,
+                                        &handle)) {
     return {};
   }
   OwnedHandle owned(handle);
   void* wrapped = nullptr;
-  if (shim.aoti_torch_get_data_ptr(handle, address) ||
-      shim.torch_tensor_to_pyobject(handle, cls.ptr(), &wrapped)) {
+  if (shim()->aoti_torch_get_data_ptr(handle, address) ||
+      shim()->torch_tensor_to_pyobject(handle, cls.ptr(), &wrapped)) {
     return {};
   }
   auto tensor = py::reinterpret_steal<py::object>(static_cast<PyObject*>(wrapped));
@@ -121,9 +76,8 @@ py::tuple allocate(const py::list& views, const py::list& sizes, const py::list&
 }  // namespace
 
 void bind_allocating(py::module_& module) {
-  module.def("allocator", [](const py::bytes& library) -> py::object {
-    return find_shim(library) ? py::object(py::cpp_function(&allocate)) : py::none();
-  });
+  module.def("has_shim", [] { return shim().has_value(); });
+  module.def("allocate", &allocate);
 }
 
 }  // namespace fastmove::bare

@@ -1,9 +1,12 @@
 // Describing bare tensors and entering them in a table, while a pickler runs.
 //
-// It asks torch's ordinary getters, in the order in which Python would. So it works on every
-// version of torch, and a torch function mode sees the same calls.
+// All of it works on every version of torch, through the ordinary getters. With the stable C calls,
+// a view that was seen before is recognised without five of those.
+#include <algorithm>
+#include <array>
+
 #include "bare.h"
-#include "calls.h"
+#include "shim.h"
 
 namespace fastmove::bare {
 namespace {
@@ -28,19 +31,31 @@ py::object untracked(py::object tuple) {
   return tuple;
 }
 
-// `describe_in_python` of rules/tensors.py.
-py::object describe(py::handle state, py::handle tensor) {
+bool has_extras(py::handle tensor) {
+  return is_true(get(tensor, names->dict)) || is_true(get(tensor, names->hooks)) ||
+         is_true(get(tensor, names->accumulation_hooks));
+}
+
+bool is_negated_or_named(py::handle tensor, py::handle has_names) {
+  return is_true(call_method(tensor, names->is_neg)) ||
+         (is_true(has_names) && is_true(call_method(tensor, names->has_names)));
+}
+
+long flags_of(py::handle tensor, py::handle plain_class) {
+  long flags = is_true(get(tensor, names->requires_grad)) ? kRequiresGrad : 0;
+  return type_of(tensor).is(plain_class) ? flags : flags | kParameter;
+}
+
+// `describe_in_python` of rules/tensors.py. It asks the same getters in the same order.
+py::object describe_by_getters(py::handle state, py::handle tensor) {
   py::handle plain_class = item(state, 0), dtypes = item(state, 1), has_names = item(state, 2);
   py::object dtype = get(tensor, names->dtype);
-  if (!checked(PySet_Contains(dtypes.ptr(), dtype.ptr())) || is_true(get(tensor, names->dict)) ||
-      is_true(get(tensor, names->hooks)) || is_true(get(tensor, names->accumulation_hooks)) ||
+  if (!checked(PySet_Contains(dtypes.ptr(), dtype.ptr())) || has_extras(tensor) ||
       !(is_true(get(tensor, names->is_cpu)) || is_true(get(tensor, names->is_cuda))) ||
-      is_true(call_method(tensor, names->is_neg)) ||
-      (is_true(has_names) && is_true(call_method(tensor, names->has_names)))) {
+      is_negated_or_named(tensor, has_names)) {
     return py::none();
   }
-  long flags = is_true(get(tensor, names->requires_grad)) ? kRequiresGrad : 0;
-  if (!type_of(tensor).is(plain_class)) flags |= kParameter;
+  long flags = flags_of(tensor, plain_class);
   try {
     py::object storage = call_method(tensor, names->storage);  // sparse tensors have none
     py::object shape = get(tensor, names->shape);              // and nested ones have no shape
@@ -51,6 +66,55 @@ py::object describe(py::handle state, py::handle tensor) {
     if (!error.matches(PyExc_RuntimeError)) throw;
     return py::none();
   }
+}
+
+// All that a description follows from, and the type of the device, as bytes. Null if the shim
+// cannot say, as for a nested tensor.
+py::object key_of(py::handle tensor, py::handle plain_class) {
+  constexpr int64_t kMostDimensions = 8;
+  OwnedHandle owned = handle_of(tensor);
+  Handle handle = owned.get();
+  int32_t dtype = 0, device_type = 0;
+  int64_t rank = 0, offset = 0, *sizes = nullptr, *strides = nullptr;
+  if (!handle || shim()->aoti_torch_get_dtype(handle, &dtype) ||
+      shim()->aoti_torch_get_device_type(handle, &device_type) ||
+      shim()->aoti_torch_get_dim(handle, &rank) || rank > kMostDimensions ||
+      shim()->aoti_torch_get_sizes(handle, &sizes) ||
+      shim()->aoti_torch_get_strides(handle, &strides) ||
+      shim()->aoti_torch_get_storage_offset(handle, &offset)) {
+    return {};
+  }
+  std::array<int64_t, 4 + 2 * kMostDimensions> key{dtype, device_type, offset};
+  int64_t* end = std::copy_n(strides, rank, std::copy_n(sizes, rank, &key[4]));
+  key[3] = flags_of(tensor, plain_class);
+  return py::bytes(reinterpret_cast<char*>(key.data()), (end - key.data()) * sizeof(int64_t));
+}
+
+// The same result, with the description of an earlier tensor if that had the same key.
+py::object describe(py::handle state, py::handle tensor) {
+  constexpr Py_ssize_t kMostKnown = 1024;
+  py::handle plain_class = item(state, 0), has_names = item(state, 2), has_mode = item(state, 3),
+             known = item(state, 4);
+  // A torch function mode has to see the getters, and may change their answers.
+  bool may_recall = shim() && !is_true(call(has_mode, tensor));
+  py::object key = may_recall ? key_of(tensor, plain_class) : py::object();
+  if (py::object description = key ? find(known, key) : py::object()) {
+    if (has_extras(tensor) || is_negated_or_named(tensor, has_names)) return py::none();
+    try {
+      return tuple_of(call_method(tensor, names->storage), description);
+    } catch (py::error_already_set& error) {
+      if (!error.matches(PyExc_RuntimeError)) throw;
+      return py::none();
+    }
+  }
+  py::object described = describe_by_getters(state, tensor);
+  // The getters let other threads run, and one may have changed the tensor since its key was made.
+  if (py::object now = key && !described.is_none() ? key_of(tensor, plain_class) : py::object();
+      now && now.equal(key)) {
+    if (PyDict_Size(known.ptr()) >= kMostKnown) PyDict_Clear(known.ptr());
+    checked(PyDict_SetItem(known.ptr(), key.ptr(), item(described, 1).ptr()));
+  }
+  return described;
 }
 
 // `Splitter.tensor`, for a tensor whose view is in the table and fits its storage. Otherwise None.
@@ -135,7 +199,7 @@ void bind_reducing(py::module_& module) {
   using Dict = py::dict;
   using List = py::list;
   names = new Names;
-  module.def("describer", &closure<describe, Any, py::frozenset, Any>);
+  module.def("describer", &closure<describe, Any, py::frozenset, Any, Any, Dict>);
   module.def("row_adder", &closure<add_row, Dict, Dict, List, List, Any>);
   module.def("key_adder", &closure<add_key, Dict, Dict, List, Dict, Any, Any, Any>);
   module.def("reducer", &closure<reduce, Any, Dict, py::tuple, Any, Any, Any>);

@@ -145,12 +145,13 @@ class KeyedReader(Reader):
         """The span behind each key, which must have the size that the graph gives it."""
         numbers: list[Any] = list(map(self.span_of, keys))
         own_sizes = self.spans.sizes
-        for key, number, size in zip(keys, numbers, sizes):
-            if number is None:
-                raise damaged(self.name, f"record data/{key} is missing")
-            if own_sizes[number] != size:
-                has = f"needs {size:,} bytes and has {own_sizes[number]:,}"
-                raise damaged(self.name, f"{self.spans.label(number)} {has}")
+        if None in numbers or list(map(own_sizes.__getitem__, numbers)) != sizes:
+            for key, number, size in zip(keys, numbers, sizes):
+                if number is None:
+                    raise damaged(self.name, f"record data/{key} is missing")
+                if own_sizes[number] != size:
+                    has = f"needs {size:,} bytes and has {own_sizes[number]:,}"
+                    raise damaged(self.name, f"{self.spans.label(number)} {has}")
         if len(set(numbers)) != len(numbers):  # keys that are not UTF-8 may decode alike
             raise damaged(self.name, "two of its storages name the same record")
         return numbers

@@ -60,12 +60,8 @@ class Splitter(RuleContext):
         except Exception:
             self.explain(obj)
         # Only now: a __getstate__ may have resized a storage that was met earlier.
-        self.table.sizes = self._final_sizes = [storage.nbytes() for storage in self._numbers]
-        self._devices = devices = [storage.device for storage in self._numbers]
-        if devices and devices.count(devices[0]) == len(
-            devices
-        ):  # one object is quicker to look up
-            self._devices = devices[:1] * len(devices)
+        self.table.sizes = self._final_sizes = list(map(torch.UntypedStorage.nbytes, self._numbers))
+        self._devices = self._find_devices()
         names = {device: str(device) for device in set(self._devices)}
         self.table.locations = list(map(names.__getitem__, self._devices))
         if self._compact:
@@ -75,6 +71,9 @@ class Splitter(RuleContext):
                 )
             self.table, self.boxes = compacted(self.table, self._bare)
         return self._large.splice(graph if self.protocol >= 4 else graph.coalesced())
+
+    def _find_devices(self) -> list[torch.device]:
+        return engine.devices_of(self._numbers)
 
     def explain(self, obj: object) -> NoReturn:
         """Raises in place of the error that is being handled."""

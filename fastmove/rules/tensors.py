@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
+from torch.overrides import has_torch_function_unary
 
 from .. import _torch
 from .._wire import tensors as wire
@@ -77,9 +78,9 @@ def describe_in_python(tensor: Any) -> Described | None:
         return None
 
 
-describe: Callable[[Any], Described | None] = (
-    engine.bare.describer(Tensor, _REAL_DTYPES, _HAS_NAMES) if engine.bare else describe_in_python
-)
+describe: Callable[[Any], Described | None] = describe_in_python
+if engine.bare:
+    describe = engine.bare.describer(Tensor, _REAL_DTYPES, _HAS_NAMES, has_torch_function_unary, {})
 
 
 def reduce_bare(tensor: Tensor, context: Context) -> Any:

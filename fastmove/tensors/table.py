@@ -13,7 +13,7 @@ from .placement import META, Placement
 from .views import PARAMETER, View
 
 _MANY = 256
-_FEW = 16  # storages, for which the extension would cost more than it saves
+_FEW = 16  # storages, for which a path for many would cost more than it saves
 # Beyond it the copy hides the cost of Python, which unlike the extension lets other threads run.
 _NATIVE_BYTES = 1 << 20
 
@@ -37,8 +37,26 @@ class Table:
     def first_overrun(self) -> int | None:
         """A storage that one of its tensors does not fit in."""
         reaches, sizes = [view.reach() for view in self.views], self.sizes
+        if max(reaches, default=0) <= min(sizes, default=0):
+            return None
         pairs = zip(self.tensor_storages, self.tensor_views)
         return next((storage for storage, view in pairs if reaches[view] > sizes[storage]), None)
+
+    def is_one_to_one(self) -> bool:
+        """Whether each tensor has the storage of its own number, as in most state dicts."""
+        return self.tensor_storages == list(range(len(self.sizes)))
+
+    def whole_views(self) -> list[int | None]:
+        """For each storage, a view of one of its tensors that takes up all of it, if any does."""
+        whole = [view.reach() if view.offset == 0 else -1 for view in self.views]
+        is_regular = len(self.sizes) > _FEW and self.is_one_to_one()
+        if is_regular and list(map(whole.__getitem__, self.tensor_views)) == self.sizes:
+            return list(self.tensor_views)
+        found: list[int | None] = [None] * len(self.sizes)
+        for storage, view in zip(self.tensor_storages, self.tensor_views):
+            if whole[view] == self.sizes[storage]:
+                found[storage] = view
+        return found
 
     def with_only(self, storages: Container[int]) -> Table:
         """The same with all other storages on the meta device, where they take no memory."""
@@ -63,12 +81,7 @@ class Allocation:
         borrowed = borrowed or {}
         routes = {name: placement.route(name) for name in dict.fromkeys(table.locations)}
         devices = {name: route.device for name, route in routes.items()}
-        # The view, if any, that each storage's owner already has.
-        self._owner_views: list[int | None] = [None] * len(table.sizes)
-        whole = [view.reach() if view.offset == 0 else -1 for view in table.views]
-        for storage, view in zip(table.tensor_storages, table.tensor_views):
-            if whole[view] == table.sizes[storage]:
-                self._owner_views[storage] = view
+        self._owner_views = table.whole_views()  # the view that each storage's owner already has
         sizes = table.sizes
         if borrowed:
             sizes = [0 if index in borrowed else size for index, size in enumerate(sizes)]
@@ -151,6 +164,9 @@ class Allocation:
         """Builds every tensor. Call it once."""
         tensors = []
         views, shapes, owners = self._table.views, self._owner_views, self._owners
+        is_plain = len(owners) > _FEW and not any(view.flags for view in views)
+        if is_plain and shapes == self._table.tensor_views and self._table.is_one_to_one():
+            return list(owners)
         for storage, index in zip(self._table.tensor_storages, self._table.tensor_views):
             view = views[index]
             if shapes[storage] == index:

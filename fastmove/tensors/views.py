@@ -36,7 +36,9 @@ class View(NamedTuple):
         return (last + 1) * self.dtype.itemsize
 
     def encode(self) -> tuple[Any, ...]:
-        return (str(self.dtype).removeprefix("torch."), tuple(self.size), *self[2:])
+        """With tuples of its own, so that a pickler's memo cannot tell where the view is from."""
+        name = str(self.dtype).removeprefix("torch.")
+        return name, (*self.size,), (*self.stride,), self.offset, self.flags
 
     @staticmethod
     def decode(dtype: str, size: Any, stride: Any, offset: int, flags: int) -> View:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +13,11 @@ import torch
 from .. import _torch
 from . import segments, settings
 from .extension import core
-from .hold_storages import Origins
+from .hold_storages import Origins, moved
 
 HOST = -1
 CPU = torch.device("cpu")
 _FAULTED_BY_MALLOC_BYTES = 16 << 10  # its headers lie on many of the pages of such blocks
-_TORCH_LIBRARY = b"libtorch_cpu.so"  # the name under which it is loaded, wherever it lies
 
 Medium = int | Callable[[int, int, int], int] | None
 Progress = Callable[[int], object] | None
@@ -27,7 +28,7 @@ scan_pickle: Callable[[bytes, bool], tuple[Any, ...]] | None = core.scan
 only_for = core.only_for
 bare = core.bare  # the native path for bare tensors, or None on the pure engine
 # None there too, and on a torch that lacks the C calls for it.
-allocate_tensors = bare.allocator(_TORCH_LIBRARY) if bare else None
+allocate_tensors = bare.allocate if bare and bare.has_shim() else None
 
 
 @dataclass
@@ -107,11 +108,11 @@ def outgoing(
 ) -> Pieces:
     """The storages' bytes as they are after the work queued so far. Meta storages have none.
 
-    Call it, and move the result, inside `steady.holding`. A caller that has just asked each storage
-    for its device and size can pass them on.
+    Call it, and move the result, inside `hold_storages.holding`. A caller that has asked each
+    storage for its device can pass those on, and the sizes that it has planned with, to be checked.
     """
     storages = list(storages)
-    places = places or [storage.device for storage in storages]
+    places = places or devices_of(storages)
     ordinals = {place: ordinal(place) for place in set(places)}
     if CPU in ordinals:
         await_pinned(s for s, place in zip(storages, places) if place == CPU)
@@ -121,15 +122,19 @@ def outgoing(
             if ordinals[place] is None:
                 storages[i] = torch.UntypedStorage() if place.type == "meta" else storages[i].cpu()
     numbers = {place: HOST if number is None else number for place, number in ordinals.items()}
-    addresses = list(map(torch.UntypedStorage.data_ptr, storages))
-    sizes = sizes or list(map(torch.UntypedStorage.nbytes, storages))
-    return Pieces(
-        addresses,
-        sizes,
-        list(map(numbers.__getitem__, places)),
-        owners=[storages],
-        origins=(Origins(storages, addresses, sizes),),
-    )
+    origins = Origins.of(storages)
+    if sizes and sizes != origins.sizes:
+        raise moved()
+    devices = list(map(numbers.__getitem__, places))
+    return Pieces(origins.addresses, origins.sizes, devices, owners=[storages], origins=(origins,))
+
+
+def devices_of(storages: Iterable[torch.UntypedStorage]) -> list[torch.device]:
+    """Equal neighbours are one object, which is quicker to look up."""
+    devices: list[torch.device] = []
+    for device, run in groupby(map(attrgetter("device"), storages)):
+        devices += [device] * len(list(run))
+    return devices
 
 
 def await_pinned(storages: Iterable[torch.UntypedStorage]) -> None:
@@ -205,7 +210,7 @@ def copy(pieces: Pieces, addresses: list[int], *, outward: bool, checksum: bool)
 
 def warm_heap(sizes: Iterable[int]) -> object:
     """Keep the result while host storages of these sizes are allocated."""
-    return core.HeapWarming(sum(size for size in sizes if size <= _FAULTED_BY_MALLOC_BYTES))
+    return core.HeapWarming(sum([size for size in sizes if size <= _FAULTED_BY_MALLOC_BYTES]))
 
 
 def empty_cache() -> None:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from torch import UntypedStorage
@@ -27,20 +28,33 @@ class Origins(NamedTuple):
     addresses: list[int]
     sizes: list[int]
 
+    @staticmethod
+    def of(storages: list[UntypedStorage]) -> Origins:
+        answers = _addresses_and_sizes(storages)
+        return Origins(storages, answers[::2], answers[1::2])
+
     def still_hold(self) -> bool:
-        return (
-            list(map(UntypedStorage.data_ptr, self.storages)) == self.addresses
-            and list(map(UntypedStorage.nbytes, self.storages)) == self.sizes
-        )
+        answers = _addresses_and_sizes(self.storages)
+        return answers[::2] == self.addresses and answers[1::2] == self.sizes
 
     def check(self) -> None:
         """Catches every other cause of a move, such as `resize_` on another thread."""
         if not self.still_hold():
-            raise RuntimeError(
-                "a storage was moved or resized while it was being saved, so the save is "
-                "abandoned. Do not free or resize tensors from another thread or a callback "
-                "meanwhile, or use fastmove.save_async, which copies them first."
-            )
+            raise moved()
+
+
+def _addresses_and_sizes(storages: list[UntypedStorage]) -> list[int]:
+    """Interleaved, from one pass: much of the cost is in fetching each storage from memory."""
+    pairs = zip(map(UntypedStorage.data_ptr, storages), map(UntypedStorage.nbytes, storages))
+    return list(chain.from_iterable(pairs))
+
+
+def moved() -> RuntimeError:
+    return RuntimeError(
+        "a storage was moved or resized while it was being saved, so the save is "
+        "abandoned. Do not free or resize tensors from another thread or a callback "
+        "meanwhile, or use fastmove.save_async, which copies them first."
+    )
 
 
 class _Hold:
@@ -120,7 +134,9 @@ def holding(storages: Sequence[UntypedStorage], work: Callable[[], T]) -> T:
             _await_shares(hold)
             return work()
         finally:
-            _holds.difference_update([hold, *(h for h in _holds.copy() if not h.running.locked())])
+            _holds.discard(hold)
+            if _holds:  # some may have been left by an interrupt
+                _holds.difference_update([h for h in _holds.copy() if not h.running.locked()])
 
 
 def _await_shares(hold: _Hold) -> None:

@@ -143,6 +143,25 @@ def test_both_paths_load_the_same_tensors(write, seed, mode):
     assert facts(actual) == facts(expected)
 
 
+def test_a_tensor_is_described_as_it_is_now():
+    tensor = torch.ones(2, 3)
+    changes = [
+        tensor.t_,
+        lambda: tensor.as_strided_((2,), (2,), 1),
+        lambda: tensor.as_strided_((2,), (2,), 0),
+        lambda: setattr(tensor, "data", torch.ones(2, 3, dtype=torch.float64)),
+        tensor.requires_grad_,
+        lambda: setattr(tensor, "note", 1),
+    ]
+    for change in changes:
+        assert rules.describe(tensor) == rules.describe_in_python(tensor) != None  # noqa: E711
+        change()
+    with quiet():
+        nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
+    for other in (tensor, nested, torch.ones(2, 3).to_mkldnn(), torch.ones(2, 3, device="meta")):
+        assert rules.describe(other) is None
+
+
 def test_the_extension_takes_all_but_the_first_of_a_kind(monkeypatch):
     asked = []
     real = rules.describe

@@ -90,7 +90,7 @@ class Header(NamedTuple):
 
 def lay_out(sizes: Iterable[int], start: int) -> tuple[list[int], int]:
     """Offsets from the start of the data, which is `start` bytes into the record, and its size."""
-    padded = (size + -size % _ALIGNMENT for size in sizes)
+    padded = [size + -size % _ALIGNMENT for size in sizes]
     offsets = list(itertools.accumulate(padded, initial=-start % _ALIGNMENT))
     return offsets, offsets.pop()
 

@@ -54,6 +54,13 @@ _SMALL_TABLE_BYTES = 1024
 _parse_repeated = functools.lru_cache(maxsize=64)(_parse)
 
 
+@functools.lru_cache(maxsize=64)
+def _parse_header(fields: bytes, name: str) -> tuple[Header, bytes]:
+    """The header, and the first bytes of a record that has it."""
+    header = Header.parse(fields, name)
+    return header, header.opening()
+
+
 def _needed_by(graph: bytes, table: Table) -> Table:
     """The table with the storages that a selected part does not use sent to the meta device."""
     if (outline := Outline.of(graph)) is None:
@@ -98,8 +105,8 @@ class RecordReader(Reader):
     def _read_opening(self) -> Header:
         start = bytes(self._read(2 + len(SIGNATURE) + 1, "its header"))
         fields = bytes(self._read(start[-1], "its header"))
-        header = Header.parse(fields, self.name)
-        if start + fields + self._read(9, "its header") != header.opening():
+        header, opening = _parse_header(fields, self.name)
+        if start + fields + self._read(9, "its header") != opening:
             raise damaged(self.name, "its first bytes contradict its header")
         return header
 
@@ -113,7 +120,8 @@ class RecordReader(Reader):
             )
         split = len(supplied) - len(self.index.outside)
         views = [buffers.as_bytes_view(buffer) for buffer in supplied[split:]]
-        buffers.check_not_moved(views)
+        if views:
+            buffers.check_not_moved(views)
         for storage, view in zip(self.index.outside, views):
             size = self.index.table.sizes[storage]
             if view.nbytes != size:
@@ -146,7 +154,7 @@ class RecordReader(Reader):
         header, outside = self.header, self.index.outside
         check = bool(header.checksummed) and options.checksum
         wanted = pieces.sizes
-        others = pieces.select(outside)
+        others = pieces.select(outside) if outside else None
         pieces.offsets = self._offsets
         if outside:
             pieces.sizes = list(map(min, wanted, self._sizes))
@@ -159,7 +167,7 @@ class RecordReader(Reader):
             raise cut_short(
                 self.name, f"its data, at storage {storage},", header.data_bytes, end
             ) from None
-        if views:
+        if others:
             for storage, crc in zip(outside, buffers.fill(others, views, check)):
                 crcs[storage] = crc
 

@@ -18,6 +18,7 @@ from .layout import Index, Layout
 T = TypeVar("T")
 
 _SMALL_BYTES = 64 << 10  # a record that is cheaper to write with one call
+_NO_FRAMES = Pieces()
 
 
 class _Record:
@@ -52,15 +53,13 @@ class _Record:
     def _lay_out(self) -> None:
         splitter, frames, checksum = self._splitter, self._graph, self._checksum
         table, self._data = splitter.table, splitter.pieces()
-        for origins in self._data.origins:  # their sizes date from before the wait for shares
-            origins.check()
         self._outside: dict[int, int] = {}  # the CRC of each storage that travels out of band
         if self._buffer_callback:
             self._send_out_of_band(checksum)
 
         # A graph's frames join the transfer, unless it is short or some have to be converted.
         flat = frames.pieces()
-        self._frames = flat or Pieces()
+        self._frames = flat or _NO_FRAMES
         self._frame_bytes = sum(self._frames.sizes)
         self._steps: Iterable[bytes]
         if len(frames) == 1:

@@ -80,6 +80,10 @@ class TorchSplitter(Splitter):
             raise pickle.PicklingError("a storage was resized while the object was being pickled")
         return graph
 
+    def _find_devices(self) -> list[torch.device]:
+        devices = {location: device for device, location in self._locations.items()}
+        return [devices[declared[3]] for declared in self._ids.values()]
+
     def _declare(self, storage: torch.UntypedStorage, dtype: torch.dtype | None) -> Id | None:
         """None for a meta storage."""
         if storage in self._ids:
