@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import types
 from typing import Any, NoReturn
 
 import torch
@@ -49,6 +50,8 @@ class Splitter(RuleContext):
         return list(self._numbers)
 
     def rule_for(self, cls: type) -> Rule | None:
+        if cls is types.FunctionType:  # it has none, and every dump of a tensor meets one
+            return None
         return super().rule_for(cls) or (
             self._large.reduce_array if self._large.takes(cls) else None
         )
