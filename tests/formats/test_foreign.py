@@ -264,7 +264,7 @@ def test_a_posix_path_on_windows():
     python(
         """
         import importlib, pathlib
-        from fastmove.formats import foreign
+        from fastmove.unpickling import foreign
         data = pickle.dumps(pathlib.PosixPath("/runs/1"))
         os.name, name = "nt", os.name
         importlib.reload(foreign)
