@@ -1,4 +1,9 @@
-"""Naming what a pickle holds by the path that leads to it, and following such a path."""
+"""Naming what a pickle holds by the path that leads to it, and following such a path.
+
+A path has keys, indices and attributes. `#3` is the fourth entry of a dict whose key is neither a
+string nor an integer. Keys may contain dots, so the longest that leads somewhere wins, and a string
+wins over an integer that is spelt like it.
+"""
 
 from __future__ import annotations
 

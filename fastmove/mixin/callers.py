@@ -3,6 +3,12 @@
 `__reduce_ex__` is told nothing but a protocol, and `copy`, `torch.save` and multiprocessing call it
 just as a pickler does. The C pickler has no frame of its own, so whoever is not recognised is taken
 to be one. These are guesses: they decide how an object is written, never what its values are.
+
+- Who is calling shows in the module names of the frames above. If that is wrong, the object is
+  written as without the mixin, or the caller gets a reduce value with inert steps in it.
+- A caller wants the reduce value for itself, as PyYAML does, if its line names `__reduce_ex__`.
+- A dump is known by its thread and by the id and instruction of the calling frame. If that is
+  wrong, the rules are applied to a later dump from the same line, with that dump's own values.
 """
 
 from __future__ import annotations

@@ -3,6 +3,10 @@
 A memo holds every `bytes` until the end, in fresh pages. It holds a `bytearray` too, but that can
 be emptied. So from protocol 5 on, which writes one without a copy, a storage goes as a series of
 them, each made when the pickler gets to it and emptied once it has been written.
+
+A later root that meets the storage again finds its bytes gone from the memo. It writes them once
+more, whole, and the loader compares the two. A pickler with a `buffer_callback` or no memo gets
+whole storages, and may be given two buffers of 8 bytes by which that is found out.
 """
 
 from __future__ import annotations

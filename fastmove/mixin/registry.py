@@ -2,6 +2,10 @@
 
 The table is global, and other threads list and copy it. So an entry is never taken out again. For
 all but the dump that wants it, it does what the pickler would have done without it.
+
+Other pickles can tell in two ways. At protocols 0 and 1, an instance of an entered class is written
+in protocol 2's form. And a class with marks and a `__reduce_ex__` of its own is asked for protocol
+2. Without marks such a class gets no entry, so no rule applies to the object itself.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Saying where in an object pickling failed. Nothing here runs unless it did."""
+"""Saying where in an object pickling failed. Nothing here runs unless it did.
+
+The path comes from pickling the object a second time, so its `__getstate__` runs twice.
+"""
 
 from __future__ import annotations
 

@@ -6,6 +6,15 @@ key has its rank in it, and the ranks compare digests to find those that need be
 Rank 0 is left out of keys, so that stock `dcp.load` finds the ones that it expects.
 
 All that is no tensor goes into each rank's *outline*: its state, with holes for the tensors.
+
+The header is in `fastmove.pt`, which is written first as unfinished, and last with the CRC of DCP's
+`.metadata`. For rank R the keys are:
+
+- A tensor's dotted path, after `_fastmove.rankR.` if the lowest rank that has it is not 0.
+- `_fastmove.outline.R`: a zip of the `state`, the key and device of each tensor in `holes`, and
+  from version 2 on `views`, for tensors that share a storage.
+- `_fastmove.copies.R`, from version 2 on: JSON that leads from a key of this rank to the key under
+  which the same bytes were written.
 """
 
 from __future__ import annotations

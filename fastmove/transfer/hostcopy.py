@@ -1,4 +1,8 @@
-"""Host copies of storages as they are now."""
+"""Host copies of storages as they are now.
+
+GPU data goes to one pinned block from the pool, so the host need not wait. If that much cannot be
+pinned, it is copied through the ring, and the call blocks.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Splitting an object as `torch.save` does, into a graph that refers to storages by key."""
+"""Splitting an object as `torch.save` does, into a graph that refers to storages by key.
+
+torch's reader gives a storage the dtype with which it first meets it. So a view of another dtype is
+written with `_rebuild_tensor_v3`, which names its own. The pickle meets the keys in ascending
+order, as torch's layout demands.
+"""
 
 from __future__ import annotations
 
