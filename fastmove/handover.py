@@ -7,7 +7,7 @@ import mmap
 import os
 import pickle
 import weakref
-from multiprocessing.reduction import DupFd
+from multiprocessing import reduction
 from typing import Any, NamedTuple
 
 from . import _system
@@ -87,7 +87,7 @@ class Shared:
     def message(self) -> tuple[Any, int]:
         """For multiprocessing's pickler. It keeps the segment from reuse until it has been read."""
         self.complete()
-        return DupFd(self._ticket.fileno()), self._size
+        return reduction.DupFd(self._ticket.fileno()), self._size  # which Windows does not have
 
     @staticmethod
     def received(descriptor: Any, size: int) -> tuple[Manifest, Shared]:
