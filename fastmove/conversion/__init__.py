@@ -22,6 +22,7 @@ from ..files.saving import Target
 from ..listing.key_paths import select, walk
 from ..listing.lister import Storage, Tensor
 from ..listing.survey import Survey, surveying
+from ..listing.values import array
 from ..transfer.media import Sink, open_source
 from ..unpickling.casts import overflow_message
 from ..unpickling.limits import MEMORY
@@ -115,11 +116,14 @@ def _is_same_file(path: str, output: str) -> bool:
 
 
 def _refuse_to_lose_data(selected: Any, written: set[Storage]) -> None:
-    """In place, the data of a tensor that is left out would be gone for good."""
+    """In place, the data of a tensor or an array that is left out would be gone for good."""
     for place, value in walk(selected):
-        if not isinstance(value, Tensor) or value.storage in written:
-            continue
-        if value.storage.size and (value.storage.span or value.storage.inline):
+        if isinstance(value, Tensor):
+            has_data = value.storage.size and (value.storage.span or value.storage.inline)
+            is_lost = has_data and value.storage not in written
+        else:
+            is_lost = array(value) is not None
+        if is_lost:
             raise ConversionError(
                 f"{place.name or 'a tensor'} would be left out, and in place that loses its data. "
                 "Write to another path."

@@ -129,8 +129,15 @@ def test_what_torch_cannot_hold_is_left_out_but_not_in_place(dtype, shape, run, 
     assert (tmp_path / "in.safetensors").read_bytes() == data
 
 
-def test_a_sparse_tensor_is_not_lost_in_place(run, tmp_path):
-    torch.save({"sparse": torch.eye(2).to_sparse(), "z": torch.ones(1)}, path := tmp_path / "f.pt")
+@pytest.mark.parametrize("protocol", [2, 5])
+@pytest.mark.parametrize(
+    "value",
+    [torch.eye(2).to_sparse(), torch.ones(2).numpy(), [0] * 20 + [{"a": torch.ones(2).numpy()}]],
+    ids=["sparse", "array", "nested array"],
+)
+def test_what_is_left_out_is_not_lost_in_place(value, protocol, run, tmp_path):
+    path = tmp_path / "f.pt"
+    torch.save({"value": value, "z": torch.ones(1)}, path, pickle_protocol=protocol)
     before = path.read_bytes()
     code, report = run("convert", path, path)
     assert code == 1 and "another path" in report["error"] and path.read_bytes() == before
