@@ -31,7 +31,8 @@ _TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.tra
 class CheckpointIO(*_BASES):  # type: ignore[misc]
     """Writes Lightning's usual files with `fastmove.save`, or `save_async` if `background`.
 
-    `storage_options` are for the fsspec back end of a URL.
+    Lightning removes old checkpoints after a save, so a power cut must not take the new one too.
+    It is therefore synced, unless `fsync` is False. `storage_options` are for a URL's back end.
     """
 
     def __init__(
@@ -61,11 +62,12 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
         self._collect(block=not in_background)
         if not filesystem.async_impl:  # an object store has no folders
             filesystem.makedirs(posixpath.dirname(name), exist_ok=True)
-        how: dict[str, Any] = {"fsync": self._fsync, "storage_options": options}
+        fsync = self._fsync is not False
+        how: dict[str, Any] = {"fsync": fsync, "storage_options": options}
         if in_background:
             self._pending.append(save_async(checkpoint, target, **how))
         elif is_link:
-            _replace_link(checkpoint, name, self._fsync is not False)
+            _replace_link(checkpoint, name, fsync)
         else:
             save(checkpoint, target, **how)
 

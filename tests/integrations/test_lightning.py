@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import fastmove
+from fastmove import _system
 from fastmove.snapshots import Snapshot
 
 from ..support import Net, assert_same, python, shares
@@ -97,6 +98,20 @@ def test_stock_lightning_opens_each_file_with_its_ties(tmp_path, background):
         assert_same(model.state_dict(), expected)
         state = torch.load(tmp_path / "ours" / name)["state_dict"]
         assert shares(state["net.head.weight"], state["net.embed.weight"])
+
+
+@both_modes
+@pytest.mark.parametrize("fsync", [None, False])
+def test_a_new_file_is_synced_before_an_old_one_goes(tmp_path, monkeypatch, background, fsync):
+    (old := tmp_path / "old.ckpt").touch()
+    was_old_there = []
+    monkeypatch.setattr(_system, "sync", lambda _: was_old_there.append(old.exists()))
+    plugin = CheckpointIO(background=background, fsync=fsync)
+    plugin.save_checkpoint({"weight": torch.ones(2)}, tmp_path / "new.ckpt")
+    plugin.remove_checkpoint(old)
+    plugin.wait()
+    assert names(tmp_path) == ["new.ckpt"]
+    assert set(was_old_there) == ({True} if fsync is None else set())
 
 
 def test_a_save_after_fit_is_on_disk_when_it_returns(tmp_path, gate):
