@@ -100,7 +100,7 @@ class Snapshot:
     def _staged(self) -> Any:
         """The object on the CPU, in the snapshot's own memory, for a writer of ours. A child that
         is forked meanwhile gets no copy of pinned memory, and so must never see the result."""
-        graph, copy = self._complete()
+        graph, copy = self._complete(is_writable=True)  # a `__setstate__` may write to a tensor
         reader = SnapshotReader(graph.joined(), copy, with_children=False)
         return reader.load(LoadOptions(placement_for("cpu"), mmap=True))
 

@@ -10,8 +10,10 @@ exactly when it can be locked exclusively.
 from __future__ import annotations
 
 import collections
+import ctypes
 import io
 import os
+from typing import Any
 
 from .. import _system
 from . import settings
@@ -19,10 +21,13 @@ from .extension import core
 
 _POOLED = 4  # a sender that is further ahead of its receivers gets segments that are used once
 _GRANULE_BYTES = 64 << 10
+_MFD_CLOEXEC = 1
+# A Python that was built for an old C library, as conda's is, has no `os.memfd_create`.
+_libc: Any = ctypes.CDLL(None, use_errno=True) if hasattr(core, "Mapping") else None
 
 
 def are_available() -> bool:
-    return hasattr(core, "Mapping") and os.path.isdir(_system.OWN_DESCRIPTORS)
+    return hasattr(_libc, "memfd_create") and os.path.isdir(_system.OWN_DESCRIPTORS)
 
 
 def rounded_up(size: int) -> int:
@@ -40,7 +45,9 @@ class Descriptor(io.FileIO):
 class Segment:
     def __init__(self, size: int) -> None:
         self.size = size
-        self.file = Descriptor(os.memfd_create("fastmove"), "r+")
+        if (number := _libc.memfd_create(b"fastmove", _MFD_CLOEXEC)) < 0:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        self.file = Descriptor(number, "r+")
         self.file.truncate(size)
         self.mapping = core.Mapping(self.file.fileno(), size, settings.current.options)
 
@@ -79,7 +86,9 @@ def claim(size: int) -> tuple[Segment, Descriptor]:
             _pool.append(segment)
     found = found or Segment(size)
     ticket = found.ticket()
-    _pool.append(found)
+    # Where locks do not work, the segment would look free while it is held. So it is used once.
+    if not _system.try_lock(found.file.fileno(), exclusive=True):
+        _pool.append(found)
     return found, ticket
 
 

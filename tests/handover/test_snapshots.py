@@ -1,6 +1,7 @@
 """A snapshot on its way to another process."""
 
 import copy
+import errno
 import gc
 import multiprocessing
 import os
@@ -17,6 +18,7 @@ import pytest
 import torch
 
 import fastmove
+from fastmove import _system
 
 from ..support import SAMPLES, Net, assert_same, mixed, python, shares
 
@@ -134,6 +136,39 @@ def test_no_later_snapshot_changes_one_that_is_still_held(holder):
     for _ in range(6):
         shared(torch.zeros(9999))
     assert read(held).all()
+
+
+@needs_segments
+def test_where_locks_do_not_work_no_segment_is_reused(monkeypatch):
+    def refuse(_, operation):
+        if operation != _system.fcntl.LOCK_UN:
+            raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(_system.fcntl, "flock", refuse)
+    held = shared(torch.ones(9))
+    shared(torch.zeros(9))
+    assert held.restore().all()
+
+
+@needs_segments
+def test_a_python_without_memfd_create_has_segments(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert sent(shared(torch.ones(9))).restore().all() and segments()
+
+
+class Doubling(dict):
+    def __reduce__(self):
+        return Doubling, (), dict(self)
+
+    def __setstate__(self, state):
+        self.update({name: tensor.mul_(2) for name, tensor in state.items()})
+
+
+@needs_segments
+def test_saving_as_safetensors_may_run_code_that_writes_to_a_tensor(tmp_path):
+    snapshot = shared(Doubling(weight=torch.ones(2)))
+    snapshot.save(tmp_path / "f.safetensors")
+    assert_same(fastmove.load(tmp_path / "f.safetensors")["weight"], snapshot.restore()["weight"])
 
 
 @needs_segments
