@@ -138,7 +138,7 @@ class _Link:
         try:
             yield
         except Exception as error:
-            self._error = self._error or error
+            self._error = error if self._error is None else self._error
 
     def agree(self) -> None:
         """Raises on every rank if any has kept an error."""
@@ -147,12 +147,16 @@ class _Link:
         if not failures.item():
             return
         errors: list[Any] = [None] * dist.get_world_size(self._group)
-        own = self._error and (dist.get_rank(), sendable(self._error))
+        own = None if self._error is None else (dist.get_rank(), sendable(self._error))
         dist.all_gather_object(errors, own, self._group)
-        if self._error:
-            raise self._error
-        rank, error = next(filter(None, errors))
-        raise error from RuntimeError(f"this happened on rank {rank}")
+        try:
+            if self._error is not None:
+                raise self._error
+            rank, self._error = next(filter(None, errors))
+            raise self._error from RuntimeError(f"this happened on rank {rank}")
+        finally:  # the traceback leads back here, and that cycle would keep all that was allocated
+            self._error = None
+            errors.clear()
 
     def share(self, data: bytes) -> bytes | memoryview:
         """The source's bytes, on every rank."""

@@ -1,6 +1,8 @@
 """`broadcast` on gloo ranks. runs/test_processes.py plays each of these."""
 
+import gc
 import threading
+import weakref
 
 import pytest
 import torch
@@ -68,8 +70,12 @@ def an_error_reaches_every_rank_and_leaves_the_group_usable(folder):
     def work():
         with pytest.raises(TypeError, match="cannot pickle"):
             fastmove.broadcast([torch.ones(2), threading.Lock()])
+        gc.disable()  # what a failed broadcast holds has to go at once, for the next attempt
+        held = weakref.ref(tensor := torch.ones(2))
         with pytest.raises(ValueError, match="no number"):
-            fastmove.broadcast([torch.ones(2), Unbuildable()])
+            fastmove.broadcast([tensor, Unbuildable()])
+        del tensor
+        assert held() is None
         failing = [(2, broadcasting, "Allocation"), (0, broadcasting.engine, "move")]
         for rank, owner, name in failing:
             with pytest.MonkeyPatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
