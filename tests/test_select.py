@@ -150,6 +150,12 @@ def test_a_missing_key_lists_what_is_there(kind, select, text):
     assert re.search(text, caught.value.args[0])
 
 
+@every_format
+@pytest.mark.parametrize("key", [torch.device("cpu"), (0, torch.device("cpu"))])
+def test_a_device_as_a_key(kind, key):
+    assert loaded(kind, {"by": {key: torch.ones(2)}}, select=("by", key)).tolist() == [1, 1]
+
+
 def test_keys_that_are_objects():
     assert loaded("protocol-5", {np.int64(1): "a", np.str_("b"): "c"}, select=1) == "a"
     assert loaded("protocol-5", {np.int64(1): "a", np.str_("b"): "c"}, select="b") == "c"

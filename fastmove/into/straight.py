@@ -25,7 +25,7 @@ _PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
 def fill_straight(target: Any, contents: Contents, options: LoadOptions, atomic: bool) -> bool:
-    """Returns False, with nothing read, if this is not the case."""
+    """Fills the target in the usual case. In any other it reads nothing, and returns False."""
     rows, spans = contents.rows, contents.spans
     if not (rows and spans) or contents.unfollowed or "meta" in contents.table.locations:
         return False
@@ -37,12 +37,9 @@ def fill_straight(target: Any, contents: Contents, options: LoadOptions, atomic:
         return False
     addresses, sizes, devices, numbers = map(list, zip(*places))
     progress = options.progress
-    if (
-        atomic
-        and options.checksum
-        and (checked := spans.verify(sorted(numbers), Tally(), halved(progress)))
-    ):
-        progress = counting_from(halved(progress), checked)
+    if atomic and options.checksum:  # a first pass finds any damage while the target is untouched
+        checked = spans.verify(sorted(numbers), Tally(), halved(progress))
+        progress = counting_from(halved(progress), checked) if checked else progress
     pieces = Pieces(addresses, sizes, devices)
     overwriting(own, lambda: spans.read(numbers, pieces, options.checksum, progress))
     return True

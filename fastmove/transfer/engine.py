@@ -23,7 +23,7 @@ Medium = int | Callable[[int, int, int], int] | None
 Progress = Callable[[int], object] | None
 
 NAME, MAX_THREADS = core.NAME, core.MAX_THREADS
-# None on the pure engine. formats/scan.py gives its result a shape.
+# None on the pure engine. unpickling/scan.py gives its result a shape.
 scan_pickle: Callable[[bytes, bool], tuple[Any, ...]] | None = core.scan
 only_for = core.only_for
 bare = core.bare  # the native path for bare tensors, or None on the pure engine

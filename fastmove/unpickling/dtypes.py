@@ -36,7 +36,7 @@ def retyped(
     seen: dict[int, set[torch.dtype]] = {}
     for storage, view in zip(table.tensor_storages, table.tensor_views):
         own, size = table.views[view][:2]
-        seen.setdefault(storage, set()).add(own if size else torch.uint8)
+        seen.setdefault(storage, set()).add(own if size else torch.uint8)  # which is no float
     old = {
         storage: own
         for storage, (own, *others) in seen.items()
@@ -46,6 +46,7 @@ def retyped(
         size // old[storage].itemsize * dtype.itemsize if storage in old else size
         for storage, size in enumerate(table.sizes)
     ]
+    # Each view gets a twin in the new dtype, to which the tensors of a changed storage move.
     views = table.views + [view._replace(dtype=dtype) for view in table.views]
     numbers = [
         view + len(table.views) * (storage in old)

@@ -45,7 +45,7 @@ def cut_to_selection(
         return graph, path
     part, depth = outline.root, 0
     while depth < len(path) and (value := _unwrapped(outline, part)) is not None:
-        if _has_a_say(outline.callee(value), is_restricted):
+        if _may_change_items(outline.callee(value), is_restricted):
             break
         if (member := _member(outline, value, path, depth, name)) is None:
             break
@@ -67,7 +67,7 @@ def _unwrapped(outline: Outline, value: Value) -> Value | None:
     return value
 
 
-def _has_a_say(callee: tuple[str, ...], is_restricted: bool) -> bool:
+def _may_change_items(callee: tuple[str, ...], is_restricted: bool) -> bool:
     """Whether a value is made by code that may change what its keys lead to. Not if that code is
     missing here or not allowed, because then the stored items are all that can be had."""
     if len(callee) != 2 or callee == ("collections", "OrderedDict"):

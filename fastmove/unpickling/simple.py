@@ -35,7 +35,11 @@ def _run(
     parameter: Callable[[Any, bool, Any], Any],
     device: Callable[[str], Any],
 ) -> Any:
-    """Each call that would rebuild a tensor gets the next of those that are given."""
+    """Unpickles the graph around tensors that exist already.
+
+    The scan has listed the calls that rebuild a tensor in their order, so each of those just takes
+    the next of `tensors`. `parameter` and `device` stand in for torch's makers of these.
+    """
     take = iter(tensors).__next__
     own: dict[str, Any] = {
         "_rebuild_parameter": parameter,
@@ -48,10 +52,13 @@ def _run(
         return own.get(name) or _allowed(module, name)
 
     options = LoadOptions(Placement(None), find_class=find_class)
+    # Only those calls get a storage, and they ignore it. So any cheap function may stand for one.
     return unpickler_for(graph, options, persistent_load=len).load()
 
 
 def builder(graph: bytes, placement: Placement) -> Callable[[Allocation, object], Any]:
+    """The `Contents.build` of a whole simple graph."""
+
     def parameter(data: torch.Tensor, requires_grad: bool, _: object) -> torch.Tensor:
         return torch.nn.Parameter(data, requires_grad)
 
@@ -90,7 +97,9 @@ class Selection:
 
         whole = _run(graph, map(_Hole, range(self._count)), parameter, _Hole)
         self._start = self._depth = len(options.select) - len(keys)
-        while self._depth < len(options.select) and type(whole) is not _Hole:
+        for key in keys:
+            if type(whole) is _Hole or _has_device(key):  # no key is equal to a device's hole
+                break
             self._depth += 1
             whole = indexed(whole, options.select[: self._depth], self._depth - 1, name)
         self._top, self.unfollowed = [whole], options.select[self._depth :]
@@ -112,6 +121,7 @@ class Selection:
         return {key: places[hole.content] for key, hole in dict.items(part)}
 
     def build(self, allocation: Allocation, _: object) -> Any:
+        """The part, with the allocated tensors and the placed devices in its holes."""
         placement = self._options.placement
         values: dict[Any, Any] = dict(zip(self._rows, allocation.tensors()))
         values |= {name: placement.follow(name, always=False) for name in self._devices}
@@ -126,6 +136,10 @@ class Selection:
                 if type(item) is _Hole:
                     container[key] = values[item.content]
         return self._top[0]
+
+
+def _has_device(key: Any) -> bool:
+    return any(map(_has_device, key)) if isinstance(key, tuple) else type(key) is torch.device
 
 
 def _contents_of(top: list[Any]) -> tuple[list[Any], set[int | str]]:

@@ -27,7 +27,7 @@ _NOTHING = contextlib.nullcontext()
 
 
 def load(contents: Contents, options: LoadOptions, name: str) -> Any:
-    """`name` is the file's."""
+    """The saved object, or the part of it that `select` leads to. `name` is the file's."""
     with _noting_storages(options) if options.dtype else _NOTHING as allocated:
         table, old_dtypes = _table_for(contents, options)
         with options.placement:
@@ -37,15 +37,17 @@ def load(contents: Contents, options: LoadOptions, name: str) -> Any:
     del allocation  # so that a storage which is converted below is freed
     result = indexed(result, options.select, len(options.select) - len(contents.unfollowed), name)
     if options.dtype:
+        # The read has converted what the table could vouch for. This converts the rest.
         ours = None if contents.is_all_new or options.weights_only else allocated
-        if overflowed := overflowed + dtypes.convert_in_place(result, options.dtype, ours):
+        overflowed += dtypes.convert_in_place(result, options.dtype, ours)
+        if overflowed:
             paths = (path_to(result, storage) for storage in overflowed[:_MOST_NAMED])
             warn(overflow_message([path or "a tensor" for path in paths], options.dtype))
     return result
 
 
 def fetched(table: Table, spans: Spans, numbers: Sequence[int], options: LoadOptions) -> Allocation:
-    """The second and third step alone, for a storage that turns up only while the graph runs."""
+    """Allocates and reads storages that the scan missed, and that turn up while the graph runs."""
     contents = Contents(lambda *_: None, (), table, spans, numbers)
     allocation = _allocate(table, contents, {}, options)
     _read(contents, allocation, {}, options)
@@ -54,6 +56,7 @@ def fetched(table: Table, spans: Spans, numbers: Sequence[int], options: LoadOpt
 
 @contextlib.contextmanager
 def _noting_storages(options: LoadOptions) -> Iterator[set[int]]:
+    """Collects the keys of the storages that the load allocates, which alone it may convert."""
     outer = options.placement.allocated  # of the load that this one is a shard of
     options.placement.allocated = allocated = set() if outer is None else outer
     try:
@@ -75,6 +78,7 @@ def _table_for(contents: Contents, options: LoadOptions) -> tuple[Table, OldDtyp
 def _allocate(
     table: Table, contents: Contents, old_dtypes: OldDtypes, options: LoadOptions
 ) -> Allocation:
+    """`table` is from `_table_for`. What that has sent to the meta device is noted as deferred."""
     placement, spans, numbers = options.placement, contents.spans, contents.numbers
     mapped = {}
     if options.mmap and spans:
@@ -103,7 +107,7 @@ def _read(
             if end := pieces.sizes[i] // options.dtype.itemsize * old.itemsize:
                 where = pieces.addresses[i], pieces.devices[i]
                 casts[i] = Cast(numbers[i], 0, end, old, options.dtype, *where)
-            pieces.sizes[i] = 0
+            pieces.sizes[i] = 0  # so that the plain read passes over it
     overflowed = set()
     if contents.read:
         contents.read(pieces)
