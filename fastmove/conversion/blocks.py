@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -83,14 +84,24 @@ class StorageReader:
             spans.locate([number])
             run = Spans(spans.source, [spans.offsets[number] + start], [stop - start], spans.label)
             yield from (part.data for part in run.parts([0], False))
-        elif (inline := storage.inline) and type(inline.data) is Blob and not inline.data.codec:
-            offset = inline.data.offset + inline.start + start
-            yield from replace(inline.data, offset=offset, size=stop - start).chunks()
+        elif (inline := storage.inline) and (blobs := _plain_blobs(inline.data)):
+            at = -inline.start
+            for blob in blobs:
+                first, last = max(start - at, 0), min(stop - at, blob.size)
+                if first < last:
+                    yield from replace(blob, offset=blob.offset + first, size=last - first).chunks()
+                at += blob.size
         else:  # it can only be decoded from its start, which for many views would take too long
             if not (self._held and self._held[0] is storage):
                 self._held = None
                 self._held = storage, _joined(_all_of(storage), storage.size)
             yield memoryview(self._held[1])[start:stop]
+
+
+def _plain_blobs(data: Any) -> list[Blob]:
+    """The parts of an inline storage, if all lie in the file as they are, and otherwise none."""
+    parts = data if type(data) is list else [data]
+    return parts if all(type(part) is Blob and not part.codec for part in parts) else []
 
 
 def _all_of(storage: Storage) -> Iterator[Chunk]:

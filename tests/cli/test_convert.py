@@ -374,6 +374,13 @@ def test_memory_is_bounded(writer, suffix, run, put, tmp_path):
         tracemalloc.stop()
 
 
+def test_views_across_the_chunks_of_an_inline_storage(convert):
+    flat = torch.arange(700_000.0)  # three chunks
+    views = {"a": flat[:10], "b": flat[200_000:600_000], "c": flat[262_144:524_288], "d": flat[-5:]}
+    result, _ = convert(WRITERS["portable-5"][0](views), ".safetensors")
+    assert_equal({name: result[name] for name in views}, views)
+
+
 def test_rounding_an_optimizer_is_warned_of(run, tmp_path):
     state = {"state": {0: {"step": torch.tensor(301.0)}}, "param_groups": []}
     torch.save({"model": {"w": torch.ones(1)}, "adam": state}, tmp_path / "in.pt")
