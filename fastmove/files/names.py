@@ -18,7 +18,9 @@ def path_of(target: object) -> str | None:
         return None
     name = os.fsdecode(target)
     if name.startswith(("file://", "local://")) and is_url(name):
-        return os.path.expanduser(name.partition("://")[2])
+        path = name.partition("://")[2]
+        has_drive = path.startswith("/") and os.path.splitdrive(path[1:])[0].endswith(":")
+        return path[1:] if has_drive else os.path.expanduser(path)  # as in file:///C:/runs
     return name
 
 
