@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import io
 import math
+import mmap
 import os
 import stat
 from collections.abc import Callable
@@ -16,6 +19,7 @@ try:
 except ImportError:
     fcntl = None
 
+IS_WINDOWS = os.name == "nt"
 OWN_DESCRIPTORS = "/proc/self/fd"
 
 
@@ -68,6 +72,23 @@ def try_lock(descriptor: int, exclusive: bool) -> bool:
 
 def unlock(descriptor: int) -> None:
     fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def hold_folder(folder: str) -> tuple[bool, Callable[[], None]]:
+    """Whether nobody else was holding the folder, and what lets go of it. So does a kill.
+
+    Windows cannot lock a folder. There the holders share a byte of memory that is named after it.
+    That starts as zero, and is gone with the last of them.
+    """
+    if IS_WINDOWS:
+        name = hashlib.sha256(os.fsencode(os.path.normcase(os.path.realpath(folder)))).hexdigest()
+        shared = mmap.mmap(-1, 1, tagname=f"fastmove-{name}")  # type: ignore[call-arg]
+        is_alone, shared[0] = not shared[0], 1
+        return is_alone, shared.close
+    descriptor = os.open(folder, os.O_RDONLY)
+    is_alone = try_lock(descriptor, exclusive=True)
+    try_lock(descriptor, exclusive=False)
+    return is_alone, functools.partial(os.close, descriptor)
 
 
 def sync(descriptor: int) -> None:

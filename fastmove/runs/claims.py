@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import weakref
 
 from .. import _system
@@ -25,11 +24,10 @@ class Claim:
         self._close: weakref.finalize[..., Claim] | None = None
         _held.add(self)
         if not is_url(folder):
-            with contextlib.suppress(OSError):  # Windows opens no folder
-                descriptor = os.open(folder, os.O_RDONLY)
-                self._close = weakref.finalize(self, os.close, descriptor)
-                self.is_alone &= _system.try_lock(descriptor, exclusive=True)
-                _system.try_lock(descriptor, exclusive=False)
+            with contextlib.suppress(OSError):
+                is_alone, let_go = _system.hold_folder(folder)
+                self._close = weakref.finalize(self, let_go)
+                self.is_alone &= is_alone
 
     def release(self) -> None:
         _held.discard(self)
