@@ -11,13 +11,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from .. import _system
 from ..transfer.media import Source, name_of, open_source
 from ..unpickling.selection import listed
 from . import background
 from .forks import open_own
 from .names import is_url, path_of, shown
 from .saving import StorageOptions
-from .siblings import Siblings
+from .siblings import Siblings, replaced
 
 # In the order in which Hugging Face's libraries prefer them.
 _IN_A_FOLDER = (
@@ -56,10 +57,26 @@ def _open_path(path: str, files: contextlib.ExitStack) -> Source:
     if os.path.isdir(path):
         return _open_path(os.path.join(path, _checkpoint_in(path, os.listdir(path))), files)
     file = files.enter_context(open_own(path, "rb"))
-    source, facts = _source(file), os.fstat(file.fileno())
-    source.version = facts.st_ino, facts.st_size, facts.st_mtime_ns
+    source = _source(file)
+    source.version = _version(file)
+    if _system.IS_WINDOWS:
+        files.enter_context(_unless_overwritten(file, source))
     source.beside = files.enter_context(Siblings(open_beside)).source
     return source
+
+
+def _version(file: Any) -> object:
+    facts = os.fstat(file.fileno())
+    return facts.st_ino, facts.st_size, facts.st_mtime_ns
+
+
+@contextlib.contextmanager
+def _unless_overwritten(file: Any, source: Source) -> Iterator[None]:
+    """Windows renames nothing over a file that is open, so a save during this load has had to
+    overwrite the very file that is being read. Not every format has checksums to show that."""
+    yield
+    if _version(file) != source.version:
+        raise replaced(source.name)
 
 
 def _open_url(
