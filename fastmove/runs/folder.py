@@ -6,6 +6,7 @@ Each carries a header, and nothing else is kept about it. Only a header proves t
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -99,6 +100,8 @@ class Folder:
             if (header := read_header(file)) is None:
                 return entry._replace(problem=f"{title} needs a newer fastmove. Upgrade it.")
         except FileNotFoundError:
+            if entry.is_sharded and os.path.isfile(place.path):  # Windows has no other error for it
+                return foreign
             others = entry.is_sharded and any(n[0] != "." for n in place.versions())
             return foreign if others or entry.is_link else None
         except CorruptDataError as error:
