@@ -25,15 +25,24 @@ def needs_cuda_13():
         pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
 
 
+ALIKE = "not counts and not processes"  # those behave alike under every driver, and so run once
+
+
 @pytest.mark.parametrize(
-    ("eager", "driver"), [("0", "13000"), ("1", "12080"), ("0", "12060"), ("1", "12060")]
+    ("eager", "driver", "selection"),
+    [
+        ("0", "13000", "not processes and not slow"),
+        pytest.param("0", "13000", "processes or slow", marks=pytest.mark.slow),
+        pytest.param("1", "12080", ALIKE, marks=pytest.mark.slow),
+        pytest.param("0", "12060", ALIKE, marks=pytest.mark.slow),
+        pytest.param("1", "12060", ALIKE, marks=pytest.mark.slow),
+    ],
 )
-def test_gpu(eager, driver, subtests, tmp_path):
+def test_gpu(eager, driver, selection, subtests, tmp_path):
     """Each test that fails there is reported here under its own name."""
-    # New processes and counts behave alike in all four, so they run in the first.
-    selection = "not kernels" + " and not counts and not processes" * (driver != "13000")
     report = tmp_path / "report.xml"
-    options = ["-v", "-p", "no:cacheprovider", f"--junitxml={report}", "-m", selection]
+    options = ["-v", "-p", "no:cacheprovider", f"--junitxml={report}", "--slow"]
+    options += "-m", f"not kernels and ({selection})"
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "tests/gpu", *options],
         cwd=ROOT,

@@ -1,6 +1,7 @@
 """Failures, interrupts, signal handlers and other threads in the middle of a save."""
 
 import contextlib
+import errno
 import functools
 import gc
 import os
@@ -121,8 +122,13 @@ def test_a_failed_write_keeps_no_tensor_alive():
         for save in (fastmove.save, fastmove.pickle.dump, pickle.dump):
             box = Box(torch.ones(100_000))
             reference = weakref.ref(box.value.untyped_storage())
-            with contextlib.suppress(OSError), open("/dev/full", "wb") as file:
-                save(box, file)
+            with open("/dev/full", "wb", buffering=0) as file:
+                try:  # not pytest.raises, which would keep the traceback
+                    save(box, file)
+                except OSError as error:
+                    assert error.errno == errno.ENOSPC
+                else:
+                    pytest.fail("the write did not fail")
             del box
             assert reference() is None
     finally:
