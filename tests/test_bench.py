@@ -66,6 +66,7 @@ def verdicts(results, what, case):
     return [t.verdict for t in targets.judge(results) if what in t.what and t.case == case]
 
 
+@pytest.mark.slow
 def test_every_cpu_target_finds_its_contenders(results):
     """A target that names no contender of the run is passed over, so a typo would hide it."""
     speeds = [goal for goal in targets.SPEEDS["cpu"] if "pretrained-cold" not in goal[0]]
@@ -74,6 +75,7 @@ def test_every_cpu_target_finds_its_contenders(results):
     assert len(list(targets.judge(results))) == expected
 
 
+@pytest.mark.slow
 def test_only_what_was_meant_to_run_counts_as_not_measured(results):
     results["parts"] = {"": (part := results["parts"]["cpu one files"])}
     assert len(list(targets.judge(results))) == 2 and "not measured" not in report.tally(results)
@@ -82,6 +84,7 @@ def test_only_what_was_meant_to_run_counts_as_not_measured(results):
     assert report.tally(results) == "0 met, 0 missed, 2 not measured."
 
 
+@pytest.mark.slow
 def test_a_run_in_parts_ends_with_the_headline(tmp_path):
     (files := tmp_path / "files").mkdir()
     options = "--device", "cpu", "--workload", "gpt2", "--dir", files, "--heat", "files"
@@ -95,6 +98,7 @@ def test_a_run_in_parts_ends_with_the_headline(tmp_path):
     assert {"fastmove", "torch"} <= firsts
 
 
+@pytest.mark.slow
 def test_simulated_devices_give_counts_and_no_times(tmp_path):
     try:
         cudasim.include_flags()
@@ -124,6 +128,7 @@ def test_the_gpu_half_asks_the_main_question_first():
     assert parts[:2] == (Part("cuda", "sweep", "batching"), Part("cuda", "gpt2", "bytes"))
 
 
+@pytest.mark.slow
 def test_publishing_leaves_no_stale_row(results, tmp_path):
     results["parts"]["cpu gone bytes"] = {**results["parts"]["cpu one bytes"], "title": "stale"}
     (tmp_path / "results.json").write_text(json.dumps(results))
@@ -138,6 +143,7 @@ def test_publishing_leaves_no_stale_row(results, tmp_path):
 
 
 @pytest.mark.parametrize(("seconds", "verdict"), [(1, "met"), (1.01, "missed")])
+@pytest.mark.slow
 def test_verdict_is_against_the_faster_protocol(results, seconds, verdict):
     times = {"fastmove": seconds, "pickle 4": 60, "pickle 5": 6}
     for entry in results["parts"]["cpu gpt2 bytes"]["entries"]:
@@ -146,6 +152,7 @@ def test_verdict_is_against_the_faster_protocol(results, seconds, verdict):
 
 
 @pytest.mark.parametrize(("extra", "verdict"), [(0, "met"), (1, "missed")])
+@pytest.mark.slow
 def test_a_peak_is_judged_beyond_the_result(results, extra, verdict):
     part = results["parts"]["cpu gpt2 module"]
     for entry in part["entries"]:

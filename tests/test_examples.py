@@ -24,14 +24,17 @@ def run(name, *arguments, environment=os.environ):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_quickstart():
     assert "came back unchanged" in run("quickstart.py")
 
 
+@pytest.mark.slow
 def test_learner_and_actors():
     assert run("learner_and_actors.py").count("picked up 20 versions") == 2
 
 
+@pytest.mark.slow
 def test_resume_training():
     pytest.importorskip("torchdata")
     assert "Done" in run("resume_training.py")

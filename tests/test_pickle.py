@@ -151,6 +151,7 @@ def test_a_callback_may_keep_buffers_in_band():
     assert_same(fast.loads(data, buffers=buffers), obj)
 
 
+@pytest.mark.slow
 def test_over_four_gibibytes(tmp_path):
     tensor = torch.empty((1 << 32) + 99, dtype=torch.uint8)  # untouched pages cost nothing
     tensor[-99:] = 7

@@ -86,6 +86,7 @@ def test_tensors_that_look_alike_keep_their_own_storages(path):
         assert shares(loaded[0], loaded[9]) and shares(loaded[4], loaded[6])
 
 
+@pytest.mark.slow
 def test_over_65535_records(path):
     tensors = [torch.tensor(n) for n in range(66_000)]
     fastmove.save(tensors, path)
@@ -93,6 +94,7 @@ def test_over_65535_records(path):
         assert [int(tensor) for tensor in load(path)] == list(range(66_000))
 
 
+@pytest.mark.slow
 def test_over_four_gibibytes(path, monkeypatch):
     monkeypatch.setenv("TORCH_SERIALIZATION_DEBUG", "1")
     tensor = torch.empty((1 << 32) + 99, dtype=torch.uint8)

@@ -134,6 +134,7 @@ def test_a_failed_upload_leaves_the_old_object(options, url, fs):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_a_killed_upload_and_one_that_is_pending_at_exit(options, url):
     named = options | {"endpoint_url": options["endpoint_url"].replace("127.0.0.1", "localhost")}
     start = f"how = dict(storage_options={named})\n"

@@ -90,6 +90,7 @@ def test_a_tensor_is_charged_only_where_it_is_taken_apart():
             assert len(fastmove.load(io.BytesIO(file.getvalue()))) == len(obj)
 
 
+@pytest.mark.slow
 def test_deflated_pickles_cannot_take_it(tmp_path):
     start, wide = b"\x80\x02", b"(" + b"K\x01" * 250 + b"l"
     meta = b"ctorch._utils\n_rebuild_meta_tensor_no_storage\nq\x00(ctorch\nint8\n"

@@ -203,6 +203,7 @@ def test_relocatable_mixes_into_a_module(tmp_path, dumps):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_the_pytorch_lightning_package_by_itself(tmp_path):
     pytest.importorskip("pytorch_lightning")
     code = """

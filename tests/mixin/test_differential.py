@@ -165,6 +165,7 @@ def test_generated_classes_behave_alike(operation):
     assert compared > 120
 
 
+@pytest.mark.slow
 def test_every_module_of_torchs_own_database():
     """In a process of its own, because importing the database changes torch's settings."""
     code = """

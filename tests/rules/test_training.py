@@ -18,6 +18,7 @@ def test_every_scheduler_of_torch_is_covered():
     assert set(lr.__all__) - {"LRScheduler"} <= set(SCHEDULERS)
 
 
+@pytest.mark.slow
 def test_trainers_resume_bit_for_bit_in_a_new_process(tmp_path):
     cases = []
     for name, schedule in SCHEDULERS.items():

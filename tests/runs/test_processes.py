@@ -45,7 +45,7 @@ def play(server, tmp_path):
     "scenario",
     [
         "the_example_survives_kills",
-        "fsdp_survives_kills",
+        pytest.param("fsdp_survives_kills", marks=pytest.mark.slow),
         "ranks_resume_inside_an_accumulation",
         "another_number_of_ranks_resumes",
         "ranks_agree",
@@ -65,6 +65,7 @@ def test_scenario(scenario, play):
     play(scenario)
 
 
+@pytest.mark.slow
 def test_ranks_use_a_url(play):
     pytest.importorskip("moto")
     pytest.importorskip("s3fs")
