@@ -191,6 +191,7 @@ def test_a_receiver_holds_its_segment_until_it_is_killed():
 
     ours, theirs = fork.Pipe()
     (receiver := fork.Process(target=hold, args=(theirs,), daemon=True)).start()
+    theirs.close()  # or a child that fails would leave this waiting
     ours.send(shared(torch.ones(9)))
     for _ in range(2):
         ours.send(True)
@@ -212,6 +213,7 @@ def test_a_sender_that_has_gone_is_named():
 
     ours, theirs = fork.Pipe()
     (sender := fork.Process(target=send, args=(theirs,))).start()
+    theirs.close()  # or a child that fails would leave this waiting
     early = ours.recv()
     ours.send(None), sender.join()
     assert early.restore().all()
