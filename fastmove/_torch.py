@@ -98,6 +98,7 @@ ATTRIBUTES = {
 # The way to FSDP2's unreduced gradients. Only a process group shows them: see tests/runs.
 FSDP_ATTRIBUTES = (
     "_get_fsdp_state _fsdp_param_group _fsdp_param_groups _unsharded_param _partial_reduce_output"
+    " _partial_reduce_output_layout"
 )
 GROUP_ATTRIBUTES = "_get_backend _device_types _timeout"  # the way to a process group's timeout
 METADATA_FUNCTION = ("torch.serialization", "_get_layout")  # which DCP's .metadata calls

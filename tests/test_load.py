@@ -137,6 +137,7 @@ def test_an_objects_own_eof_error_is_no_damage(load):
         load(fastmove.pickle.dumps(Ending()), weights_only=False)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_torchscript(load):
     with quiet():
         script = saved(torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)), torch.jit.save)

@@ -90,8 +90,9 @@ class RangedFile(io.RawIOBase):
         more = _GAP_BYTES  # and more each time for a reader that goes straight on, as pickle does
         for block in self._latest:
             more += min(2 * (block.end - block.start), _MOST_BYTES) * (block.end == position)
-        self._latest = [self._request(*next(self._lacking(position, position + size + more)))]
-        return self._latest[0]
+        block = self._request(*next(self._lacking(position, position + size + more)))
+        self._latest = [*self._latest[-1:], block]  # after a peek the reader is back in the former
+        return block
 
     def readinto(self, buffer: Any) -> int:
         with memoryview(buffer) as view:

@@ -12,12 +12,15 @@ from ..into.containers import dotted
 from ..into.renames import renames
 from .state import StateParts
 
+_LAYOUT = "_partial_reduce_output_layout"  # with which torch 2.16 describes half-reduced gradients
+
 
 def captured(parts: StateParts) -> dict[str, Any]:
     _await_fsdp(parts)
     kinds = {
         "gradients": {name: p.grad for name, p in parts.distinct_parameters().items()},
         "unreduced": {name: _pending_in(record) for name, record in _unreduced(parts).items()},
+        "half_reduced_layouts": {name: _layout_of(g) for name, g in _half_reduced(parts).items()},
         "half_reduced": {
             name: g._partial_reduce_output for name, g in _half_reduced(parts).items()
         },
@@ -44,6 +47,13 @@ def plan(
     lost += (f"the pending gradient of {name}" for name in strays if name.startswith(inside))
     unreduced = _matched(extras["unreduced"], records, lost)
     sums = _matched(extras.get("half_reduced", {}), groups, lost)
+    layouts = _matched(extras.get("half_reduced_layouts", {}), groups, [])
+    for name in [name for name in sums if hasattr(groups.get(name), _LAYOUT) != (name in layouts)]:
+        lost.append(
+            f"the half-reduced gradients of {name}, which another version of torch laid out"
+        )
+        del sums[name]
+    names = {id(record): name for name, record in records.items()}
 
     def put_back(now: StateParts) -> None:
         _await_fsdp(now)
@@ -53,15 +63,33 @@ def plan(
             grad = gradients.get(id(parameter))
             dtype = getattr(parameter, "grad_dtype", parameter.dtype) if grad is not None else None
             parameter.grad = None if grad is None else grad.to(parameter.device, dtype)
-        for name, record in records.items():
-            if hasattr(record, "_unsharded_param"):
-                record._unsharded_param.grad = None
-            grad = unreduced.get(name)
-            record.unsharded_accumulated_grad = None if grad is None else grad.to(record.device)
         for name, group in groups.items():
+            _put_back_unreduced(group, [unreduced.get(names[id(r)]) for r in group.fsdp_params])
             group._partial_reduce_output = sums[name].to(group.device) if name in sums else None
+            if hasattr(group, _LAYOUT):
+                places = layouts.get(name, {}).items()
+                setattr(group, _LAYOUT, {group.fsdp_params[i]: place for i, place in places})
 
     return put_back
+
+
+def _put_back_unreduced(group: Any, gradients: list[torch.Tensor | None]) -> None:
+    """Up to torch 2.14 FSDP2 has a place of its own for them. In 2.16 they are the `grad` of the
+    gathered parameters, which exist only once they have been gathered."""
+    kinds = (getattr(type(each), "unsharded_accumulated_grad", None) for each in group.fsdp_params)
+    is_in_grad = any(isinstance(kind, property) for kind in kinds)
+    if is_in_grad and any(grad is not None for grad in gradients):
+        group.lazy_init()
+        group.unshard()
+        group.wait_for_unshard()
+    for record, grad in zip(group.fsdp_params, gradients):
+        grad = None if grad is None else grad.to(record.device)
+        if hasattr(record, "_unsharded_param"):
+            record._unsharded_param.grad = grad if is_in_grad else None
+        if not is_in_grad:
+            record.unsharded_accumulated_grad = grad
+    if is_in_grad:
+        group.reshard()
 
 
 def _matched(
@@ -120,3 +148,9 @@ def _pending_in(record: Any) -> torch.Tensor | None:
     if record.unsharded_accumulated_grad is not None:
         return record.unsharded_accumulated_grad
     return getattr(getattr(record, "_unsharded_param", None), "grad", None)
+
+
+def _layout_of(group: Any) -> dict[int, Any] | None:
+    """By the position of each parameter in its group."""
+    layout = getattr(group, _LAYOUT, None) or {}
+    return {group.fsdp_params.index(record): place for record, place in layout.items()} or None

@@ -81,7 +81,7 @@ def test_each_byte_is_fetched_once(options, url, fs, fetched, write, most, monke
     obj = {f"t{i:02}": torch.randn(10 if i % 2 else 300_000) for i in range(20)}
     fs.pipe(url, data := write(obj))
     assert_same(fastmove.load(url, weights_only=False, storage_options=options), obj)
-    slack = 1.5 if write is WRITERS["legacy"] else 1.01  # torch reads it, after our checks
+    slack = 1.5 if write is WRITERS["legacy"] else 1.01  # a count lies before each storage
     assert sum(end - start for start, end in fetched) <= slack * len(data) and len(fetched) < 40
 
 

@@ -134,7 +134,8 @@ def test_the_mixin_adds_no_attribute_and_leaves_to_alone():
             self.device = "mine"
             return super().to(*args)
 
-    assert set(dir(fastmove.Module())) - set(dir(nn.Module())) <= {"__slots__", "__slotnames__"}
+    pythons = {"__slots__", "__slotnames__", "__annotate_func__", "__annotations_cache__"}
+    assert set(dir(fastmove.Module())) - set(dir(nn.Module())) <= pythons
     loaded = pickle.loads(cloudpickle.dumps(Custom().to(torch.float64)))
     assert loaded.device == "mine"
     assert vars(loaded).keys() == {*vars(nn.Module()), "device"}

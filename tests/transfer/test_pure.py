@@ -32,7 +32,14 @@ ELSEWHERE = os.pathsep.join([str(ROOT), str(ROOT / "tests" / "elsewhere")])
 def test_it_has_all_of_the_interface_that_needs_no_driver():
     stub = ast.parse((ROOT / "fastmove" / "_core.pyi").read_text())
     names = {node.name for node in stub.body if hasattr(node, "name")}
-    assert names - set(dir(pure)) == {"Capture", "Crc32", "Uploader", "_Bare", "any_pinned"}
+    assert names - set(dir(pure)) == {
+        "Capture",
+        "Crc32",
+        "Mapping",
+        "Uploader",
+        "_Bare",
+        "any_pinned",
+    }
 
 
 def moved(engine, kind, writing, rows, chunk_bytes, seal_distance, checksum):
