@@ -20,9 +20,8 @@ import torch
 from ..files.names import is_url, path_of, shown
 from ..files.saving import Target
 from ..listing.key_paths import select, walk
-from ..listing.lister import Storage, Tensor
+from ..listing.lister import Tensor
 from ..listing.survey import Survey, surveying
-from ..listing.values import array
 from ..transfer.media import Sink, open_source
 from ..unpickling.casts import overflow_message
 from ..unpickling.limits import MEMORY
@@ -79,7 +78,7 @@ def convert(
         if plan.is_empty:
             raise omissions.nothing_left()
         if omissions.left_out and _is_same_file(path, output):
-            _refuse_to_lose_data(selected, {block.storage for block in plan.blocks})
+            _refuse_to_lose_data(omissions.left_out)
         size = sum(block.size for block in plan.blocks)
         # A few bytes can describe an expanded tensor that would fill any disk.
         folder = "" if is_url(output) else os.path.dirname(path_of(output) or output)
@@ -115,17 +114,12 @@ def _is_same_file(path: str, output: str) -> bool:
     return os.path.exists(output) and os.path.samefile(path, output)
 
 
-def _refuse_to_lose_data(selected: Any, written: set[Storage]) -> None:
-    """In place, the data of a tensor or an array that is left out would be gone for good."""
-    for place, value in walk(selected):
-        if isinstance(value, Tensor):
-            has_data = value.storage.size and (value.storage.span or value.storage.inline)
-            is_lost = has_data and value.storage not in written
-        else:
-            is_lost = array(value) is not None
-        if is_lost:
+def _refuse_to_lose_data(left_out: Sequence[tuple[str, str]]) -> None:
+    """In place, a value that is left out would be gone for good. A global is only a name."""
+    for name, what in left_out:
+        if not what.startswith("the global "):
             raise ConversionError(
-                f"{place.name or 'a tensor'} would be left out, and in place that loses its data. "
+                f"{name or 'a value'} would be left out, and in place that loses its data. "
                 "Write to another path."
             )
 

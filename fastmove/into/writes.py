@@ -122,6 +122,12 @@ def changing(tensors: list[torch.Tensor], work: Callable[[], T]) -> T:
     storages = [tensor.untyped_storage() for tensor in tensors]
 
     def change() -> T:
+        for tensor, storage in zip(tensors, storages):  # which are all without gaps
+            if tensor.storage_offset() * tensor.itemsize + tensor.nbytes > storage.nbytes():
+                raise RuntimeError(
+                    f"a tensor of shape {list(tensor.shape)} in the target has a storage that was "
+                    "freed or shrunk. Give it its memory back before loading into it."
+                )
         engine.await_pinned(s for s, tensor in zip(storages, tensors) if tensor.is_cpu)
         torch.autograd.graph.increment_version(tensors)
         return work()

@@ -44,9 +44,8 @@ def captured(state: State, first: dict[str, Any]) -> dict[Any, Any]:
             "be restored. If the weights are offloaded, gather them before saving."
         )
     dicts, origins = numpy_values.encoded(dicts)
-    parts = StateParts(
-        state
-    )  # only now, because FSDP2 puts its shards back when asked for its state
+    # Only now, because FSDP2 puts its shards back when it is asked for its state.
+    parts = StateParts(state)
     if parts.clashes:  # gradients and optimizer state find their parameters by name
         raise ValueError(f"two tensors of the state are called {parts.clashes[0]}. Rename one.")
     extras = {

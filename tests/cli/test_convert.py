@@ -319,6 +319,12 @@ def test_in_place(put, capsys):
     assert "left out, the global __builtin__.print:\n  \\x1b\n" in capsys.readouterr().out
 
 
+def test_in_place_no_object_is_left_out(put, capsys):
+    path = put(saved(torch.save, {"a": torch.ones(3), "args": argparse.Namespace(lr=1)}), "a.pt")
+    assert main(["convert", path, path]) == 1 and "args would be left" in capsys.readouterr().err
+    assert torch.load(path, weights_only=False)["args"].lr == 1
+
+
 def doubling(value, wrap):
     for _ in range(60):
         value = wrap(value)

@@ -491,3 +491,11 @@ def test_the_usual_case_needs_no_plan(tmp_path, monkeypatch):
     assert not any(fastmove.load_into(target, tmp_path / "f", select="model"))
     assert_same(target.state_dict(), source.state_dict())
     assert target.head.weight._version > version
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_target_whose_storage_was_shrunk_is_refused(tmp_path, dtype):
+    fastmove.save({"w": torch.ones(9999)}, tmp_path / "f")
+    (target := torch.zeros(9999, dtype=dtype)).untyped_storage().resize_(8)
+    with pytest.raises(RuntimeError, match="freed or shrunk"):
+        fastmove.load_into({"w": target}, tmp_path / "f")
