@@ -12,6 +12,7 @@ import zipfile
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.serialization import config
 
 import fastmove
@@ -67,9 +68,11 @@ def test_torch_can_compute_every_offset(path, monkeypatch, alignment):
     ):
         fastmove.save(tensors, path)
         assert_same(torch.load(path, mmap=True), tensors)
+    with FakeTensorMode():
+        theirs = torch.load(path)
     offsets = [
-        [t.untyped_storage()._checkpoint_offset for t in load(path, map_location="meta")]
-        for load in (torch.load, fastmove.load)
+        [t.untyped_storage()._checkpoint_offset for t in loaded]
+        for loaded in (theirs, fastmove.load(path, map_location="meta"))
     ]
     assert offsets[0] == offsets[1] and not any(offset % alignment for offset in offsets[0])
 

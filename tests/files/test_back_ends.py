@@ -97,7 +97,8 @@ def test_removing_a_folder_takes_no_file(served, tmp_path):
     assert list(folder.versions()) == os.listdir(tmp_path / "step") == ["notes"]
     Remote(f"{served[0]}/step/notes", served[1]).remove()
     folder.remove_folder()
-    assert (tmp_path / "step").exists() == served[0].startswith("arrow")
+    can_remove = type(folder._fs).rmdir is not fsspec.AbstractFileSystem.rmdir
+    assert (tmp_path / "step").exists() == (served[0].startswith("arrow") or not can_remove)
 
 
 def test_a_member_of_a_new_zip(tmp_path):
