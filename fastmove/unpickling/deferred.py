@@ -51,6 +51,8 @@ def exposed_keys(graph: bytes) -> set[str] | None:
     if outline is None:
         return None
     others = [call for call in outline.calls if outline.callee(call) not in _BUILDERS]
+    if not others:  # a cut of nothing is no pickle
+        return set()
     found = scan(outline.cut(others))
     return set(found.keys) if found.end else None
 

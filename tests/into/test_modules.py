@@ -483,6 +483,7 @@ def test_nothing_waits_for_the_garbage_collector():
         gc.enable()
 
 
+@pytest.mark.compiled
 def test_the_usual_case_needs_no_plan(tmp_path, monkeypatch):
     source, target = Net(), Net()
     fastmove.save({"model": source.state_dict(), "step": 1}, tmp_path / "f")
