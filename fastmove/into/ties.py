@@ -31,11 +31,14 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return is_plain(tensor) and not tensor.is_meta and tensor.numel() > 0
 
 
+def bytes_spanned(tensor: torch.Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return View(tensor.dtype, tensor.shape, tensor.stride(), 0, 0).reach()
+
+
 def extent_of(tensor: torch.Tensor) -> Extent:
-    size = tensor.nbytes
-    if not tensor.is_contiguous():
-        size = View(tensor.dtype, tensor.shape, tensor.stride(), 0, 0).reach()
-    return str(tensor.device), tensor.data_ptr(), size
+    return str(tensor.device), tensor.data_ptr(), bytes_spanned(tensor)
 
 
 def overlapping(extents: list[Extent]) -> Iterator[list[int]]:

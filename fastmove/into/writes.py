@@ -17,7 +17,7 @@ from ..transfer.spans import Spans, counting_from
 from ..unpickling.casts import Cast, read_casts
 from ..unpickling.deferred import Stored, view_of
 from .plan import Pair, Plan
-from .ties import extent_of, has_memory, overlapping
+from .ties import bytes_spanned, extent_of, has_memory, overlapping
 
 T = TypeVar("T")
 
@@ -49,8 +49,19 @@ def choose_writes(plan: Plan) -> list[Write]:
             if pair.state is not None and is_direct:
                 pair.state[pair.key] = pair.tensor
             elif pair.state is not None:
+                if has_memory(pair.tensor) and not pair.is_replaced:
+                    _check_room(pair.tensor, pair.tensor.untyped_storage())
                 plan.to_materialize.append((_entry(pair), pair.device))
     return writes
+
+
+def _check_room(tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
+    """Neither the engine nor torch's `copy_` would stop at the end of the storage."""
+    if tensor.storage_offset() * tensor.itemsize + bytes_spanned(tensor) > storage.nbytes():
+        raise RuntimeError(
+            f"a tensor of shape {list(tensor.shape)} in the target has a storage that was "
+            "freed or shrunk. Give it its memory back before loading into it."
+        )
 
 
 def _entry(pair: Pair) -> torch.Tensor:
@@ -122,12 +133,8 @@ def changing(tensors: list[torch.Tensor], work: Callable[[], T]) -> T:
     storages = [tensor.untyped_storage() for tensor in tensors]
 
     def change() -> T:
-        for tensor, storage in zip(tensors, storages):  # which are all without gaps
-            if tensor.storage_offset() * tensor.itemsize + tensor.nbytes > storage.nbytes():
-                raise RuntimeError(
-                    f"a tensor of shape {list(tensor.shape)} in the target has a storage that was "
-                    "freed or shrunk. Give it its memory back before loading into it."
-                )
+        for tensor, storage in zip(tensors, storages):
+            _check_room(tensor, storage)
         engine.await_pinned(s for s, tensor in zip(storages, tensors) if tensor.is_cpu)
         torch.autograd.graph.increment_version(tensors)
         return work()

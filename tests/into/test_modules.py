@@ -495,8 +495,12 @@ def test_the_usual_case_needs_no_plan(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_a_target_whose_storage_was_shrunk_is_refused(tmp_path, dtype):
-    fastmove.save({"w": torch.ones(9999)}, tmp_path / "f")
-    (target := torch.zeros(9999, dtype=dtype)).untyped_storage().resize_(8)
+@pytest.mark.parametrize("step", [1, 2], ids=["dense", "with-gaps"])
+@pytest.mark.parametrize("size", [0, 8])
+def test_a_target_whose_storage_was_shrunk_is_refused(tmp_path, dtype, step, size):
+    fastmove.save({"whole": torch.ones(3), "w": torch.ones(9999)}, tmp_path / "f")
+    target = {"whole": torch.zeros(3), "w": torch.zeros(9999 * step, dtype=dtype)[::step]}
+    target["w"].untyped_storage().resize_(size)
     with pytest.raises(RuntimeError, match="freed or shrunk"):
-        fastmove.load_into({"w": target}, tmp_path / "f")
+        fastmove.load_into(target, tmp_path / "f")
+    assert not target["whole"].any()
