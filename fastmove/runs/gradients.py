@@ -17,7 +17,7 @@ _LAYOUT = "_partial_reduce_output_layout"  # with which torch 2.16 describes hal
 
 def captured(parts: StateParts) -> dict[str, Any]:
     _await_fsdp(parts)
-    kinds = {
+    kinds: dict[str, dict[str, Any]] = {
         "gradients": {name: p.grad for name, p in parts.distinct_parameters().items()},
         "unreduced": {name: _pending_in(record) for name, record in _unreduced(parts).items()},
         "half_reduced_layouts": {name: _layout_of(g) for name, g in _half_reduced(parts).items()},
