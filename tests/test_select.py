@@ -287,6 +287,7 @@ def test_one_pickle_is_taken_from_a_stream(protocol):
     assert [fastmove.load(stream, weights_only=False, select="a") for _ in range(2)] == [1, 2]
 
 
+@pytest.mark.compiled
 @pytest.mark.parametrize("wrap", [list, tuple, lambda items: dict.fromkeys(items)])
 def test_a_simple_graph_is_not_cut(monkeypatch, wrap):
     base = torch.arange(6.0)

@@ -136,6 +136,7 @@ def test_stock_dcp_loads_what_two_ranks_saved_while_training(two_ranks):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_portable_through_a_joblib_pool():
     """In a script, so that the pool ends with it and the class exists only in `__main__`."""
     pytest.importorskip("joblib")

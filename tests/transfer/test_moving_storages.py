@@ -14,6 +14,7 @@ import fastmove
 from ..support import python
 
 
+@pytest.mark.slow
 def test_saving_what_was_just_put_on_a_queue():
     """The queue's thread moves each storage into shared memory, and frees its old block."""
     code = """

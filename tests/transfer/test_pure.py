@@ -164,6 +164,7 @@ def test_each_reads_what_the_other_wrote_and_writes_the_same_bytes(tmp_path):
     check_files(tmp_path / "pure")
 
 
+@pytest.mark.slow
 def test_a_missing_extension_is_an_error_unless_the_build_is_pure(tmp_path):
     shutil.copytree(ROOT / "fastmove", tmp_path / "fastmove", ignore=shutil.ignore_patterns("*.so"))
     # An editable install would otherwise find the checkout's extension.
