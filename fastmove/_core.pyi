@@ -74,6 +74,7 @@ class _Bare:
         has_names: bool,
         has_mode: _Unary,
         known: dict[bytes, Any],
+        shape_of: _Unary,
         /,
     ) -> _Unary: ...
     def row_adder(

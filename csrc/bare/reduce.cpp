@@ -19,8 +19,8 @@ struct Names {
              accumulation_hooks = name("_post_accumulate_grad_hooks"), is_cpu = name("is_cpu"),
              is_cuda = name("is_cuda"), is_neg = name("is_neg"), has_names = name("has_names"),
              requires_grad = name("requires_grad"), storage = name("untyped_storage"),
-             shape = name("shape"), stride = name("stride"), offset = name("storage_offset"),
-             nbytes = name("nbytes"), device = name("device"), tensor = name("tensor");
+             stride = name("stride"), offset = name("storage_offset"), nbytes = name("nbytes"),
+             device = name("device"), tensor = name("tensor");
 };
 const Names* names;
 
@@ -48,7 +48,8 @@ long flags_of(py::handle tensor, py::handle plain_class) {
 
 // `describe_in_python` of rules/tensors.py. It asks the same getters in the same order.
 py::object describe_by_getters(py::handle state, py::handle tensor) {
-  py::handle plain_class = item(state, 0), dtypes = item(state, 1), has_names = item(state, 2);
+  py::handle plain_class = item(state, 0), dtypes = item(state, 1), has_names = item(state, 2),
+             shape_of = item(state, 5);
   py::object dtype = get(tensor, names->dtype);
   if (!checked(PySet_Contains(dtypes.ptr(), dtype.ptr())) || has_extras(tensor) ||
       !(is_true(get(tensor, names->is_cpu)) || is_true(get(tensor, names->is_cuda))) ||
@@ -58,7 +59,7 @@ py::object describe_by_getters(py::handle state, py::handle tensor) {
   long flags = flags_of(tensor, plain_class);
   try {
     py::object storage = call_method(tensor, names->storage);  // sparse tensors have none
-    py::object shape = get(tensor, names->shape);              // and nested ones have no shape
+    py::object shape = call(shape_of, tensor);                 // and nested ones have no shape
     py::object stride = call_method(tensor, names->stride);
     py::object offset = call_method(tensor, names->offset);
     return tuple_of(storage, tuple_of(dtype, shape, stride, offset, py::int_(flags)));
@@ -199,7 +200,7 @@ void bind_reducing(py::module_& module) {
   using Dict = py::dict;
   using List = py::list;
   names = new Names;
-  module.def("describer", &closure<describe, Any, py::frozenset, Any, Any, Dict>);
+  module.def("describer", &closure<describe, Any, py::frozenset, Any, Any, Dict, Any>);
   module.def("row_adder", &closure<add_row, Dict, Dict, List, List, Any>);
   module.def("key_adder", &closure<add_key, Dict, Dict, List, Dict, Any, Any, Any>);
   module.def("reducer", &closure<reduce, Any, Dict, py::tuple, Any, Any, Any>);

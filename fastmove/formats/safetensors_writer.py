@@ -12,7 +12,7 @@ import torch
 
 from .. import _torch
 from ..tensors.compact import box_of
-from ..tensors.views import CONJUGATE, NEGATIVE, View
+from ..tensors.views import CONJUGATE, NEGATIVE, View, shape_of
 from ..transfer import boxes, buffers, engine
 from ..transfer.media import Sink
 from ..transfer.spans import counting_from
@@ -60,7 +60,7 @@ def resolve_signs(data: memoryview, dtype: torch.dtype, flags: int) -> None:
 def _view_of(tensor: torch.Tensor) -> View:
     flags = CONJUGATE * tensor.is_conj() | NEGATIVE * tensor.is_neg()
     offset = int(tensor.storage_offset())
-    return View(tensor.dtype, tuple(tensor.shape), tensor.stride(), offset, flags)
+    return View(tensor.dtype, tuple(shape_of(tensor)), tensor.stride(), offset, flags)
 
 
 def _obstacle(value: Any) -> str:

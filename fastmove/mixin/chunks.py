@@ -18,7 +18,7 @@ from typing import Any
 
 from .._wire import session
 from .._wire.objects import same
-from ..rules.context import SESSION, Call, Later, Reduced
+from ..rules.context import SESSION, Later, Reduced
 from ..transfer import buffers
 from ..transfer.checksum import crc32
 
@@ -38,13 +38,23 @@ class Chunked:
         self._crc = 0 if checksum else None
         self._last: tuple[Any, ...] = ()  # the arguments that hold the latest chunk
         self._own_references = 0
+        self._has_begun = False
 
     def reduce(self, location: str, size: int) -> Reduced:
-        filling = Call(session.Filling, SESSION, location, size)
+        filling = Later(self._begin, location, size)
         steps = [Later(self._next, filling) for _ in range(0, size, CHUNK_BYTES)]
         return session.filled, (filling, *steps, Later(self._end))
 
-    def _next(self, filling: Call) -> Reduced:
+    def _begin(self, location: str, size: int) -> Reduced:
+        if self._has_begun:  # then each chunk would load into a storage of its own
+            raise pickle.PicklingError(
+                "the pickler has stopped keeping a memo. Set `fast` before its first dump, or use "
+                "protocol 4."
+            )
+        self._has_begun = True
+        return session.Filling, (SESSION, location, size)
+
+    def _next(self, filling: Later) -> Reduced:
         self._empty_last()
         chunk = next(self._chunks)
         if self._crc is not None:

@@ -15,7 +15,7 @@ from torch.overrides import has_torch_function_unary
 
 from .. import _torch
 from .._wire import tensors as wire
-from ..tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View
+from ..tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View, shape_of
 from ..transfer import engine
 from .context import SESSION, Context, Described, Description, Reduced
 from .objects import amend, overrides, state_of
@@ -73,14 +73,16 @@ def describe_in_python(tensor: Any) -> Described | None:
     flags = tensor.requires_grad * REQUIRES_GRAD | (type(tensor) is not Tensor) * PARAMETER
     try:
         storage = tensor.untyped_storage()  # sparse tensors have none
-        return storage, (dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), flags)
+        return storage, (dtype, shape_of(tensor), tensor.stride(), tensor.storage_offset(), flags)
     except RuntimeError:  # and nested ones have no shape
         return None
 
 
 describe: Callable[[Any], Described | None] = describe_in_python
 if engine.bare:
-    describe = engine.bare.describer(Tensor, _REAL_DTYPES, _HAS_NAMES, has_torch_function_unary, {})
+    describe = engine.bare.describer(
+        Tensor, _REAL_DTYPES, _HAS_NAMES, has_torch_function_unary, {}, shape_of
+    )
 
 
 def reduce_bare(tensor: Tensor, context: Context) -> Any:
@@ -136,7 +138,7 @@ def _reduce_view(tensor: Any, flags: int, context: Context) -> Reduced:
         flags |= CONJUGATE
     if tensor.is_neg():
         flags |= NEGATIVE
-    description = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), flags
+    description = tensor.dtype, shape_of(tensor), tensor.stride(), tensor.storage_offset(), flags
     return context.tensor(tensor.untyped_storage(), description)
 
 

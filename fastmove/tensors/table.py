@@ -151,10 +151,15 @@ class Allocation:
         return engine.allocate_tensors(shapes, sizes, locations, make)
 
     def _new_owner(self, shape: int | None, size: int, device: torch.device) -> torch.Tensor:
-        if shape is None:
-            return torch.empty(size, dtype=torch.uint8, device=device)
-        view = self._table.views[shape]
-        return torch.empty_strided(view.size, view.stride, dtype=view.dtype, device=device)
+        view = View(torch.uint8, (size,), (1,), 0, 0) if shape is None else self._table.views[shape]
+        owner = torch.empty_strided(view.size, view.stride, dtype=view.dtype, device=device)
+        found = owner.untyped_storage().device  # a fake tensor only claims its device
+        if (owner.dtype, found.type) != (view.dtype, device.type):
+            raise RuntimeError(
+                f"a torch mode has allocated {owner.dtype} on {found}, where the load needs "
+                f"{view.dtype} on {device}. Load outside of that mode."
+            )
+        return owner
 
     def storage(self, index: int) -> torch.UntypedStorage:
         moved = self._moved.get(index)

@@ -79,6 +79,11 @@ class View(NamedTuple):
         return tensor
 
 
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """In numbers. Inside `torch.jit.trace`, `tensor.shape` would hold tensors of the trace."""
+    return tuple(torch.ops.aten.size.default(tensor)) if torch.jit.is_tracing() else tensor.shape
+
+
 def dtype_named(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):

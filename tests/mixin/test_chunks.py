@@ -94,6 +94,15 @@ def test_a_persistent_id_may_keep_the_chunks():
     assert_same(Back(io.BytesIO(file.getvalue())).load().value, box.value)
 
 
+@pytest.mark.parametrize("cls", [pickle.Pickler, pickle._Pickler])
+def test_a_pickler_that_gives_up_its_memo_writes_nothing_unloadable(cls):
+    pickler = cls(io.BytesIO(), 5)
+    with pytest.raises(pickle.PicklingError, match="stopped keeping a memo"):
+        for box in (Box(tensors()), Box(tensors())):  # from one line, so they look like one dump
+            pickler.dump(box)
+            pickler.fast = True
+
+
 def dumped_by(pickler, obj):
     """From a frame that does not show how the pickler was made."""
     pickler.dump(obj)

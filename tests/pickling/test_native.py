@@ -11,6 +11,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -294,3 +295,45 @@ def test_a_default_device_or_dtype_changes_nothing():
     finally:
         torch.set_default_dtype(torch.float32)
     assert {(t.device.type, t.dtype) for t in tensors} == {("cpu", torch.float32)}
+
+
+@pytest.mark.parametrize("write", [fastmove.pickle.dumps, saved])
+def test_a_mode_that_allocates_another_dtype_is_refused(write):
+    class Halving(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            halved = {
+                k: torch.bfloat16 if v is torch.float32 else v for k, v in (kwargs or {}).items()
+            }
+            return function(*args, **halved)
+
+    data = write([torch.ones(8192) for _ in range(40)])
+    with Halving(), pytest.raises(RuntimeError, match="outside of that mode"):
+        loaded(data)
+
+
+def test_a_fake_mode_is_refused_by_name():
+    data = fastmove.pickle.dumps(torch.ones(3))
+    with FakeTensorMode(), pytest.raises(RuntimeError, match="outside of that mode"):
+        fastmove.pickle.loads(data)
+
+
+@pytest.mark.skipif(not hasattr(torch._C, "_create_function_from_trace"), reason="no TorchScript")
+@pytest.mark.parametrize("write", [*WRITERS, "safetensors"])
+def test_a_dump_inside_a_trace_loads_and_so_do_later_ones(write, tmp_path):
+    weight, dumps = torch.randn(3, 11 + len(write)), []
+    state = {"p": nn.Parameter(weight.clone()), "t": weight, "column": weight.clone()[:, 1]}
+    state["complex"] = torch.complex(weight, weight).conj()
+
+    def forward(x):
+        if write == "safetensors":
+            fastmove.save(state, path := tmp_path / "f.safetensors")
+        dumps.append(path.read_bytes() if write == "safetensors" else WRITERS[write](state))
+        return x * 2
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.jit.trace(forward, torch.ones(2), check_trace=False)
+    forward(torch.ones(2))
+    for found in map(loaded, dumps):
+        found = found.value if write == "mixin" else found
+        assert all(torch.equal(found[key], tensor) for key, tensor in state.items())
