@@ -236,7 +236,7 @@ class _Mover:
         (index,), (size,) = message.storages, message.sizes
         if self._pieces.devices[index] != HOST:
             return View(torch.uint8, (size,), (1,), message.start, 0).over(self._storage_of(index))
-        view = buffers.view_of(self._pieces.addresses[index] + message.start, size)
+        view = buffers.memory_at(self._pieces.addresses[index] + message.start, size)
         return torch.frombuffer(view, dtype=torch.uint8)
 
     def _through_bucket(self, message: _Message) -> None:

@@ -127,7 +127,9 @@ def test_of_tensors_with_no_dimensions_only_a_parameter_is_converted(kind):
 
 
 @every_format
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e5m2])
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.float8_e5m2, torch.float8_e4m3fn]
+)
 def test_a_value_that_becomes_infinite_is_named(kind, dtype):
     mask = torch.tensor([1, torch.finfo(torch.float32).min])
     data = io.BytesIO(
@@ -136,6 +138,20 @@ def test_a_value_that_becomes_infinite_is_named(kind, dtype):
     with pytest.warns(UserWarning, match=r"mask.*too large") as caught:
         fastmove.load(data, weights_only=False, dtype=dtype)
     assert len(caught) == 1 and "odd" not in str(caught[0].message)
+
+
+@every_format
+def test_a_sparse_tensor_that_overflows_is_named(kind):
+    data = io.BytesIO(WRITERS[kind]({"adjacency": torch.tensor([0, 1e6]).to_sparse()}))
+    with pytest.warns(UserWarning) as caught:
+        fastmove.load(data, weights_only=False, dtype=torch.half)
+    assert sum("too large" in str(each.message) for each in caught) == 1
+
+
+def test_overflows_that_are_not_named_are_counted():
+    torch.save([torch.tensor([1e6]) for _ in range(13)], file := io.BytesIO())
+    with pytest.warns(UserWarning, match="and 3 more had"):
+        fastmove.load(io.BytesIO(file.getvalue()), dtype=torch.half)
 
 
 def live_view():

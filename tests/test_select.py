@@ -298,3 +298,22 @@ def test_a_simple_graph_is_not_cut(monkeypatch, wrap):
     assert_same(found, items)
     assert shares(found[0], found[1])
     assert fastmove.load(io.BytesIO(file.getvalue()), select=("other", 3)) == 1
+
+
+class Positional(dict):
+    """Like the outputs of transformers' models."""
+
+    def __getitem__(self, key):
+        return list(self.values())[key] if type(key) is int else super().__getitem__(key)
+
+
+class PartlyByArguments(dict):
+    def __reduce__(self):
+        return type(self), ({"a": self["a"]},), None, None, iter([("b", self["b"])])
+
+
+@every_format
+@pytest.mark.parametrize("cls, key", [(Positional, 0), (PartlyByArguments, "a")])
+def test_a_key_that_only_the_class_knows(kind, cls, key):
+    data = io.BytesIO(WRITERS[kind]({"out": cls(a=5, b=6)}))
+    assert fastmove.load(data, select=("out", key), weights_only=False) == 5

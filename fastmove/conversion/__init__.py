@@ -24,9 +24,11 @@ from ..listing.lister import Tensor
 from ..listing.survey import Survey, surveying
 from ..transfer.media import Sink, open_source
 from ..unpickling.casts import overflow_message
+from ..unpickling.dtypes import can_convert
 from ..unpickling.limits import MEMORY
+from .blocks import Block
 from .plans import SafetensorsPlan, ZipPlan
-from .tree import ConversionError, Leaf, Omissions, TreeBuilder, can_convert
+from .tree import ConversionError, Leaf, Omissions, TreeBuilder
 
 __all__ = ["ConversionError", "convert", "dtype_for", "format_for"]
 
@@ -77,8 +79,10 @@ def convert(
             plan = ZipPlan(tree, compact, omissions)
         if plan.is_empty:
             raise omissions.nothing_left()
-        if omissions.left_out and _is_same_file(path, output):
-            _refuse_to_lose_data(omissions.left_out)
+        if is_in_place := _is_same_file(survey.readers[0].name, output):
+            _refuse_to_lose_data(omissions.left_out, builder.modules)
+        if any(_is_same_file(shard.name, output) for shard in survey.shards()):
+            raise ConversionError("the output is one of its shards. Write to another path.")
         size = sum(block.size for block in plan.blocks)
         # A few bytes can describe an expanded tensor that would fill any disk.
         folder = "" if is_url(output) else os.path.dirname(path_of(output) or output)
@@ -87,15 +91,17 @@ def convert(
         with Target(output, fsync=None).opened(size) as out:
             with _read_back(out, plan.leaves) as file:
                 plan.write(Sink(file))
+            overflow = _overflow_in(plan.blocks, dtype)
+            if overflow and is_in_place:
+                raise ConversionError(f"nothing was replaced, because in the result {overflow}")
             reading.close()  # OUT may be IN, and Windows cannot replace a file that is open
     warnings = [
         f"{name or 'The file'} is an optimizer's state. It is rounded too, and may not resume. "
         "Pass --select to take only the weights."
         for name in (builder.optimizers if dtype and dtype.itemsize < 4 else ())
     ]
-    overflowed = [name for block in plan.blocks if block.has_overflowed for name in block.names]
-    if dtype and overflowed:
-        warnings.append(overflow_message([name or "the tensor" for name in overflowed], dtype))
+    if overflow:
+        warnings.append(overflow)
     return {
         "format": survey.format,
         "output": shown(output),
@@ -107,15 +113,27 @@ def convert(
     }
 
 
-def _is_same_file(path: str, output: str) -> bool:
-    if is_url(path) or is_url(output):
-        return path == output
-    path, output = path_of(path) or path, path_of(output) or output
-    return os.path.exists(output) and os.path.samefile(path, output)
+def _overflow_in(blocks: Sequence[Block], dtype: torch.dtype | None) -> str | None:
+    spoilt = [block for block in blocks if block.has_overflowed]
+    names = [name or "the tensor" for block in spoilt for name in block.names]
+    return overflow_message(names, len(names), dtype) if dtype and names else None
 
 
-def _refuse_to_lose_data(left_out: Sequence[tuple[str, str]]) -> None:
+def _is_same_file(name: str, output: str) -> bool:
+    """`name` is that of a file that was opened, in which a URL has no credentials."""
+    if is_url(name) or is_url(output):
+        return name == shown(output)
+    output = path_of(output) or output
+    return os.path.exists(output) and os.path.samefile(name, output)
+
+
+def _refuse_to_lose_data(left_out: Sequence[tuple[str, str]], modules: Sequence[str]) -> None:
     """In place, a value that is left out would be gone for good. A global is only a name."""
+    if modules:
+        raise ConversionError(
+            f"{modules[0] or 'it'} is a whole module, and in place all but its state dict would "
+            "be lost. Write to another path."
+        )
     for name, what in left_out:
         if not what.startswith("the global "):
             raise ConversionError(

@@ -55,7 +55,7 @@ class Block:
             if self.source != self.target:
                 values = torch.frombuffer(step, dtype=self.source)
                 step = converted[: len(values) * self.target.itemsize]
-                self.has_overflowed |= casts.convert(
+                self.has_overflowed |= casts.copy_overflows(
                     values, torch.frombuffer(step, dtype=self.target)
                 )
             yield step

@@ -11,9 +11,10 @@ import torch
 
 from ..listing.key_paths import MEMBER_TABLES, joined, label, walk
 from ..listing.lister import Size, Storage, Tensor
-from ..listing.values import UNKNOWN, atom
+from ..listing.values import UNKNOWN, array, atom
 from ..rules.context import Call
 from ..tensors.views import CONJUGATE, PARAMETER, REQUIRES_GRAD, View
+from ..unpickling.dtypes import can_convert
 from ..unpickling.limits import Budget
 from ..unpickling.symbols import Node
 from . import objects
@@ -62,26 +63,24 @@ class Leaf:
     dtype: torch.dtype
 
 
-def can_convert(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2
-
-
 class TreeBuilder:
     """What is left out loses its entry in a dict, and becomes None in a list or a tuple."""
 
     def __init__(self, omissions: Omissions, dtype: torch.dtype | None) -> None:
         self._omissions, self._dtype = omissions, dtype
         self.optimizers: list[str] = []  # the names of their states
+        self.modules: list[str] = []  # the names of those that have become state dicts
         self._built: dict[int, Any] = {}  # by the id of the symbol
         self._open: set[int] = set()  # the symbols that are being built
         self._used: set[int] = set()  # the modules and tensors that are accounted for
-        self._aside: list[tuple[str, Any, str]] = []  # left out, if they hold any other tensor
+        self._aside: list[tuple[str, Any, str]] = []  # left out, if they hold data of their own
 
     def build(self, root: Any) -> Any:
         tree = self._value(root, "")
         seen = set(self._used)
         for name, value, what in self._aside:
-            found = (each for _, each in walk(value, seen) if isinstance(each, Tensor))
+            inside = (each for _, each in walk(value, seen))
+            found = (each for each in inside if isinstance(each, Tensor) or array(each))
             if isinstance(value, Tensor) or [each for each in found if id(each) not in self._used]:
                 self._omissions.leave(name, what)
         return tree
@@ -140,6 +139,7 @@ class TreeBuilder:
             state: Any = collections.OrderedDict()
             state._metadata = collections.OrderedDict()
             self._module(value, found, state, name, "")
+            self.modules.append(name)
             return state
         if objects.is_dict(value) or value.pairs:
             mapping = self._mapping(value, found, name)

@@ -61,7 +61,8 @@ class KeyedReader(Reader):
         if simple.can_run(found, options):
             return Contents(simple.builder(graph, options.placement), unfollowed, *where)
         build = functools.partial(self._build, graph, found, options)
-        return Contents(build, unfollowed, *where, False, _fixed(graph, found, options))
+        fixed = _fixed(graph, found, options)
+        return Contents(build, unfollowed, *where, takes_tensors=False, fixed=fixed)
 
     def _checked_spans(self, keys: Sequence[str], table: Table) -> list[int]:
         if (overrun := table.first_overrun()) is not None:

@@ -95,7 +95,7 @@ class LegacyReader(KeyedReader):
         if identifier[5] is None:
             return typed
         if options.deferred:
-            options.deferred.fill([(typed, None)], options)
+            options.deferred.materialize([(typed, None)], options)
         (_, offset, count), width = identifier[5], typed.dtype.itemsize
         part = typed._untyped_storage[offset * width : (offset + count) * width]
         return typed_storage(options.placement.note(part), typed.dtype)

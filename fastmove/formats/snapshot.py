@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
-from ..transfer.buffers import view_of
+from ..transfer.buffers import memory_at
 from ..transfer.hostcopy import HostBlock, HostCopy
 from ..transfer.media import AddressSource, Source
 from ..transfer.spans import Spans
@@ -39,5 +39,5 @@ class _CopiedSpans(Spans):
         return [self._storage(number) if number in shareable else None for number in numbers]
 
     def _storage(self, number: int) -> torch.UntypedStorage:
-        view = view_of(self.offsets[number], self.sizes[number], self._copy)
+        view = memory_at(self.offsets[number], self.sizes[number], self._copy)
         return torch.frombuffer(view, dtype=torch.uint8).untyped_storage()

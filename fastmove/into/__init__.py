@@ -28,9 +28,9 @@ from .targets import check_target
 from .ties import check_ties
 from .writes import Write, by_file, changing, choose_writes, halved, overwriting, write_all
 
-__all__ = ["KEY", "Filling", "Keys", "fill"]
+__all__ = ["RUN_KEY", "Filling", "Keys", "fill"]
 
-KEY = "_fastmove"  # in a run's checkpoint, beside the keys of the state
+RUN_KEY = "_fastmove"  # in a run's checkpoint, beside the keys of the state
 
 
 def fill(target: Any, reader: Reader, options: LoadOptions, strict: bool, atomic: bool) -> Keys:
@@ -39,8 +39,8 @@ def fill(target: Any, reader: Reader, options: LoadOptions, strict: bool, atomic
     if fill_straight(target, contents := reader.contents(options), options, atomic):
         return Keys([], [])
     filling = Filling(steps.load(contents, options, reader.name), reader.name, options, atomic)
-    is_run = type(filling.saved) is dict and type(filling.saved.get(KEY)) is dict
-    if is_run and not (isinstance(target, dict) and KEY in target):
+    is_run = type(filling.saved) is dict and type(filling.saved.get(RUN_KEY)) is dict
+    if is_run and not (isinstance(target, dict) and RUN_KEY in target):
         filling.take_extras()
     with filling.checked(target, strict) as write:
         return write()
@@ -61,15 +61,15 @@ class Filling:
         return self.options.deferred or Deferred()
 
     def take_extras(self) -> dict[str, Any]:
-        """Of a run's checkpoint: takes out what is under `KEY`, and leaves the state as it was."""
-        extras: dict[str, Any] = self.saved.pop(KEY)
+        """Of a run's checkpoint: takes out what is under `RUN_KEY`, and leaves the state."""
+        extras: dict[str, Any] = self.saved.pop(RUN_KEY)
         origins = extras.get("numpy", {})
         self.saved = numpy_values.decoded(self.saved, origins, lambda ours: self.read(ours, CPU))
         return extras
 
     def read(self, value: Any, device: torch.device | None = None) -> None:
         """Gives the placeholders in a value their data now."""
-        self.deferred.fill([(value, device)], self.options)
+        self.deferred.materialize([(value, device)], self.options)
 
     @contextlib.contextmanager
     def checked(
@@ -108,7 +108,7 @@ class Filling:
     def _read_ahead(self, plan: Plan) -> tuple[list[Write], Progress]:
         """Reads all that overwrites nothing. Returns the writes that remain, and their progress."""
         writes, checksum = choose_writes(plan), self.options.checksum
-        plan.deferred.fill(plan.to_materialize, self.options)
+        plan.deferred.materialize(plan.to_materialize, self.options)
         # Memory that was just allocated has nothing to lose, so it is filled first, in one pass.
         fresh = [write for write in writes if write.tensor in plan.fresh]
         writes = [write for write in writes if write.tensor not in plan.fresh]

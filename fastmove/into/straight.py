@@ -1,8 +1,8 @@
 """The usual case of `load_into`, which needs no plan.
 
 The file is a flat dict of tensors, and the target has the same keys, dtypes and shapes, and no code
-that would see the load. A plan would come to the same writes, but takes ten times as long for each
-tensor as its bytes do. Whatever is not plainly this case is left to the plan, with all errors.
+that would see the load. A plan would come to the same writes, but for a small tensor it takes far
+longer than the read. Whatever is not plainly this case is left to the plan, with all errors.
 """
 
 from __future__ import annotations

@@ -16,6 +16,7 @@ from ..formats.pickles import PickleReader
 from ..formats.reader import Reader
 from ..formats.record.reader import RecordReader
 from ..formats.safetensors import SafetensorsReader
+from ..formats.sharded import ShardedReader
 from ..formats.sniff import next_pickle, reader_for
 from ..transfer.media import Source
 from ..transfer.spans import Tally
@@ -42,10 +43,14 @@ class Survey:
         """The classes and functions that its pickles name."""
         return sorted({name for listing in self.listings for name in listing.globals})
 
-    def metadata(self) -> dict[str, str]:
-        """That of a safetensors file."""
+    def shards(self) -> list[Reader]:
         reader = self.readers[0]
-        return reader.metadata if isinstance(reader, SafetensorsReader) else {}
+        return list(reader.shards().values()) if isinstance(reader, ShardedReader) else []
+
+    def metadata(self) -> dict[str, str]:
+        """That of a safetensors file, or of all such shards."""
+        readers = (r for r in self.shards() or self.readers if isinstance(r, SafetensorsReader))
+        return {key: text for reader in readers for key, text in reader.metadata.items()}
 
     def verify(self) -> Tally:
         tally = Tally()

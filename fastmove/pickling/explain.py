@@ -89,14 +89,14 @@ def _trail(root: object, context: RuleContext) -> list[Any]:
     return []
 
 
-def path_to(root: object, storage: torch.UntypedStorage) -> str | None:
-    """The shortest path to a tensor on this storage."""
+def path_to(root: object, part: object) -> str | None:
+    """The shortest path to this tensor, or to one on this storage."""
     trails, seen = collections.deque([[root]]), {id(root): root}
     while trails:
         trail = trails.popleft()
         if isinstance(last := trail[-1], torch.Tensor):
             with contextlib.suppress(RuntimeError):  # it may have no storage
-                if last.untyped_storage() is storage:
+                if last is part or last.untyped_storage() is part:
                     return _path(trail)
         for _, child in () if isinstance(last, (type, types.ModuleType)) else _members(last):
             if type(child) not in ATOMS and id(child) not in seen:

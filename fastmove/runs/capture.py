@@ -1,4 +1,4 @@
-"""What a checkpoint holds: the state dicts, and under `KEY` all else that the run needs."""
+"""What a checkpoint holds: the state dicts, and under `RUN_KEY` all else that the run needs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..into import KEY, numpy_values
+from ..into import RUN_KEY, numpy_values
 from ..into.containers import Path, Search, dotted
 from ..into.targets import is_stateful, is_target, target_items
 from . import gradients, optimizers, randomness
@@ -56,7 +56,7 @@ def captured(state: State, first: dict[str, Any]) -> dict[Any, Any]:
         "numpy": origins,
         **randomness.captured(parts),  # last, because a data loader's `state_dict` can draw a seed
     }
-    entries = {KEY: extras, **dicts}
+    entries = {RUN_KEY: extras, **dicts}
     dicts.clear()  # it stays the same dict, because a value may lead back to it
     dicts.update(entries)
     return dicts

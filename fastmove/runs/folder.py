@@ -17,7 +17,7 @@ from ..files.names import shown
 from ..files.places import Place
 from ..files.reading import opened
 from ..formats.torchzip.layout import LOCAL_MAGIC
-from ..into import KEY
+from ..into import RUN_KEY
 from .header import RunHeader, read_header
 
 MARK = "fastmove.pt"  # holds the header in a sharded checkpoint, which is a folder
@@ -128,7 +128,10 @@ class Folder:
         assert entry.header
         header, file = entry.header._replace(**changes), self.place / entry.name / MARK
         save(
-            {KEY: {"header": header.stored()}}, file.path, fsync=True, storage_options=file.options
+            {RUN_KEY: {"header": header.stored()}},
+            file.path,
+            fsync=True,
+            storage_options=file.options,
         )
         return entry._replace(header=header)
 

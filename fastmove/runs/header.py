@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from .. import _torch
 from ..files.places import Place
 from ..files.reading import opened
-from ..into import KEY
+from ..into import RUN_KEY
 from ..loading import load
 from ..transfer.checksum import crc32
 
@@ -40,7 +40,7 @@ def _crc_of(fields: dict[str, Any]) -> int:
 def read_header(file: Place) -> RunHeader | None:
     """None if it is of a later version. For somebody else's file this may raise anything."""
     stored = _first_dict(file) or load(
-        file.path, select=(KEY, "header"), storage_options=file.options
+        file.path, select=(RUN_KEY, "header"), storage_options=file.options
     )
     if stored["version"] > _VERSION:
         return None

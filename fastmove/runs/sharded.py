@@ -35,13 +35,13 @@ from ..checkpoint import save
 from ..errors import warn
 from ..files.names import shown
 from ..files.places import Place
-from ..into import KEY
+from ..into import RUN_KEY
 from ..into.containers import Path, Search, dotted
 from ..into.renames import bare
 from ..loading import load
 from ..snapshots import Snapshot
 from ..tensors.placement import Placement
-from ..transfer.buffers import view_of
+from ..transfer.buffers import memory_at
 from . import optimizers
 from .capture import state_dicts
 from .dcp_files import Files, read_metadata, read_tensors
@@ -49,7 +49,7 @@ from .ranks import Ranks
 from .state import State, StateParts, stepped_by
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_OUTLINE, _COPIES = f"{KEY}.outline.", f"{KEY}.copies."  # each followed by a rank
+_OUTLINE, _COPIES = f"{RUN_KEY}.outline.", f"{RUN_KEY}.copies."  # each followed by a rank
 
 
 def _tensors_in(root: Any) -> Search:
@@ -57,7 +57,7 @@ def _tensors_in(root: Any) -> Search:
 
 
 def _prefix(rank: int) -> str:
-    return f"{KEY}.rank{rank}." if rank else ""
+    return f"{RUN_KEY}.rank{rank}." if rank else ""
 
 
 def _as_tensor(data: bytes) -> torch.Tensor:
@@ -105,7 +105,7 @@ def flattened(dicts: dict[Any, Any], rank: int) -> tuple[dict[str, torch.Tensor]
         return _dressed(torch.empty(0, device="cpu"), tensor)
 
     # The extras go last, so that a tensor which is also in the state has its name from there.
-    dicts[KEY] = dicts.pop(KEY)
+    dicts[RUN_KEY] = dicts.pop(RUN_KEY)
     state = _tensors_in(dicts).replaced(take)
     outline = {"state": state, "holes": holes, "views": _views_among(tensors)}
     save(outline, file := io.BytesIO())
@@ -160,7 +160,7 @@ def _digest(tensor: torch.Tensor) -> bytes:
     dense = tensor.resolve_conj().resolve_neg().contiguous()
     digest = hashlib.sha256(repr((dense.dtype, dense.shape)).encode())
     if dense.nbytes:
-        digest.update(view_of(dense.data_ptr(), dense.nbytes))
+        digest.update(memory_at(dense.data_ptr(), dense.nbytes))
     return digest.digest()
 
 
@@ -176,11 +176,11 @@ def read(
         if (key := f"{kind}{ranks.rank % count}") not in saved:
             return default
         read_tensors(place, metadata, {key: (data := _empty(saved[key], None, "cpu"))})
-        return bytes(view_of(data.data_ptr(), data.nbytes))
+        return bytes(memory_at(data.data_ptr(), data.nbytes))
 
     outline = load(io.BytesIO(own_bytes(_OUTLINE)), weights_only=weights_only)
     copies, views = json.loads(own_bytes(_COPIES, b"{}")), outline.get("views", {})
-    like_at, placement = _likes(state, outline["state"][KEY]), Placement(None)
+    like_at, placement = _likes(state, outline["state"][RUN_KEY]), Placement(None)
     tensors: dict[str, torch.Tensor] = {}
     storages: dict[str, torch.UntypedStorage] = {}
 
@@ -224,7 +224,7 @@ def read_file(
 ) -> dict[Any, Any]:
     """The same from the file of a single process, all of which each rank reads."""
     whole = load(place.path, "cpu", weights_only=weights_only, storage_options=place.options)
-    like_at, shards = _likes(state, whole[KEY]), dict[int, torch.Tensor]()
+    like_at, shards = _likes(state, whole[RUN_KEY]), dict[int, torch.Tensor]()
     search = _tensors_in(whole)
     for path, tensor in search:
         if isinstance(like := like_at(path), DTensor) and type(tensor) in _PLAIN:
@@ -247,7 +247,7 @@ def _for_ranks(dicts: dict[Any, Any], place: Place, count: int, ranks: Ranks) ->
             "unreduced gradients are those of one earlier rank, so the run will differ."
         )
     if ranks.rank >= count:  # or two ranks would draw the same numbers
-        dicts[KEY]["random"] = {}
+        dicts[RUN_KEY]["random"] = {}
     return dicts
 
 
@@ -260,10 +260,10 @@ def _likes(state: State, extras: Mapping[str, Any]) -> Callable[[Path], torch.Te
         if not isinstance(part, (torch.utils.data.DataLoader, torch.optim.Optimizer)):
             found |= {(*path, *inner): tensor for inner, tensor in _tensors_in(state_dicts(part))}
     parts = StateParts(state)
-    found |= {(KEY, "gradients", name): p for name, p in parts.parameters.items()}
+    found |= {(RUN_KEY, "gradients", name): p for name, p in parts.parameters.items()}
     for match in optimizers.matches(parts, extras, strict=True):
         parameters = stepped_by(match.optimizer)
-        found |= {(KEY, "gradients", name): p for name, p in match.by_saved_name().items()}
+        found |= {(RUN_KEY, "gradients", name): p for name, p in match.by_saved_name().items()}
         for number, source in match.sources.items():
             found[path := (*match.path, "state", source)] = parameters[number]
             own = _tensors_in(match.optimizer.state.get(parameters[number]))

@@ -9,7 +9,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from ..into import KEY
+from ..into import RUN_KEY
 from ..into.containers import Path, Search, dotted
 from ..into.renames import renames
 from ..into.targets import is_stateful, target_items
@@ -24,8 +24,8 @@ def checked(state: Any) -> State:
         raise TypeError(
             f'the state is a {type(state).__name__}. Pass a dict, such as {{"model": model}}.'
         )
-    if KEY in state:
-        raise ValueError(f"the key {KEY!r} is fastmove's own. Give that part another name.")
+    if RUN_KEY in state:
+        raise ValueError(f"the key {RUN_KEY!r} is fastmove's own. Give that part another name.")
     return state
 
 

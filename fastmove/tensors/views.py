@@ -81,7 +81,9 @@ class View(NamedTuple):
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
     """In numbers. Inside `torch.jit.trace`, `tensor.shape` would hold tensors of the trace."""
-    return tuple(torch.ops.aten.size.default(tensor)) if torch.jit.is_tracing() else tensor.shape
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return tuple(torch.ops.aten.size.default(tensor))
+    return tensor.shape
 
 
 def dtype_named(name: str) -> torch.dtype:

@@ -143,7 +143,7 @@ def _pack(box: Box, base: int, to: int) -> None:
     counts, steps = [count for count, _ in box.axes], [step for _, step in box.axes]
     word = math.gcd(8, base + box.start, to, box.run, *steps)
     source, target = (
-        torch.frombuffer(buffers.view_of(address, size), dtype=_WORDS[word])
+        torch.frombuffer(buffers.memory_at(address, size), dtype=_WORDS[word])
         for address, size in ((base + box.start, box.end - box.start), (to, box.size))
     )
     source = source.as_strided([*counts, box.run // word], [*(s // word for s in steps), 1])

@@ -28,14 +28,14 @@ def new_bytes(size: int) -> tuple[bytes, int]:
     return core.new_bytes(size, settings.current.options)
 
 
-def view_of(address: int, size: int, owner: object = None) -> memoryview:
+def memory_at(address: int, size: int, owner: object = None) -> memoryview:
     return memoryview(core.Span(address, size, owner)).cast("B")
 
 
 def scratch(size: int) -> memoryview:
     """Host memory from the pool, which returns to it with the last view."""
     lease = core.Lease(size, settings.current.options)
-    return view_of(lease.address, size, lease)
+    return memory_at(lease.address, size, lease)
 
 
 def as_bytes_view(buffer: Any) -> memoryview:
@@ -90,7 +90,7 @@ def host_chunks(storage: torch.UntypedStorage, size: int, step: int) -> Iterator
         origins.check()
         if not origins.addresses[0]:
             raise ValueError("a storage has a size but no memory")
-        chunk = bytearray(view_of(origins.addresses[0] + start, min(step, size - start)))
+        chunk = bytearray(memory_at(origins.addresses[0] + start, min(step, size - start)))
         origins.check()
         return chunk
 
@@ -144,7 +144,7 @@ def expose(pieces: Pieces, checksum: bool) -> tuple[list[memoryview], list[int]]
         for i, start in zip(remote, starts):
             addresses[i], owners[i] = lease.address + start, lease
     crcs = engine.copy(pieces, addresses, outward=True, checksum=checksum)
-    return list(map(view_of, addresses, pieces.sizes, owners)), crcs
+    return list(map(memory_at, addresses, pieces.sizes, owners)), crcs
 
 
 def check_not_moved(views: Sequence[memoryview]) -> None:
@@ -188,7 +188,7 @@ class Uploads:
         if size > (SMALL_BYTES if device == HOST else settings.current.chunk_bytes):
             return fill(Pieces([address], [size], [device]), [view], checksum)[0]
         if size and device == HOST:
-            view_of(address, size)[:] = view
+            memory_at(address, size)[:] = view
         elif size:
             if self._uploader is None:
                 self._uploader = core.Uploader(settings.current.options)

@@ -73,7 +73,7 @@ class Sink:
         return crcs
 
     def _write_from(self, offset: int, address: int, size: int) -> int:
-        with buffers.view_of(address, size) as view:
+        with buffers.memory_at(address, size) as view:
             # The buffer is about to be reused, and an unknown `write` may keep its argument.
             borrows = type(self._file) in (io.BytesIO, *_BUFFERED)
             self.write(view if borrows else view.tobytes())
@@ -202,7 +202,7 @@ class Source:
 
     def _read_into(self, offset: int, address: int, size: int) -> int:
         self.seek(offset)
-        with buffers.view_of(address, size) as view:
+        with buffers.memory_at(address, size) as view:
             if not _reads_into(type(self.file)):
                 data = self.read(size)
                 view[: len(data)] = data

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from ..transfer import buffers
 from ..transfer.engine import HOST, Pieces, Progress
 from ..transfer.spans import BATCH_BYTES, Spans
 from .selection import listed
+
+_MOST_NAMED = 10  # each name may take a search through the object
 
 
 class Cast(NamedTuple):
@@ -27,15 +30,22 @@ class Cast(NamedTuple):
     device: int
 
 
-def convert(source: torch.Tensor, target: torch.Tensor) -> bool:
-    """Copies one flat tensor into another. Returns whether a finite value has become infinite."""
+def copy_overflows(source: torch.Tensor, target: torch.Tensor) -> bool:
+    """Copies one flat tensor into another. Returns whether a finite value did not fit."""
     step = BATCH_BYTES // max(source.element_size(), target.element_size())
     if source.numel() > step:
-        return any([*map(convert, source.split(step), target.split(step))])
+        return any([*map(copy_overflows, source.split(step), target.split(step))])
     target.copy_(source)
+    return has_overflowed(source, target)
+
+
+def has_overflowed(source: torch.Tensor, target: torch.Tensor) -> bool:
     if not (source.numel() and _may_overflow(source.dtype, target.dtype)) or target.is_meta:
         return False
-    if target.element_size() > 1 and all(map(math.isfinite, target.aminmax())):  # the quick way
+    if target.element_size() == 1:  # torch clips some of these types at their largest value
+        wide = source.double()
+        return bool((wide.isfinite() & (wide.abs() > torch.finfo(target.dtype).max)).any())
+    if all(map(math.isfinite, target.aminmax())):  # the quick way
         return False
     return bool((source.double().isfinite() & ~target.double().isfinite()).any())
 
@@ -46,10 +56,13 @@ def _may_overflow(source: torch.dtype, target: torch.dtype) -> bool:
     return are_floats and torch.finfo(source).max > torch.finfo(target).max
 
 
-def overflow_message(names: Collection[str], dtype: torch.dtype) -> str:
+def overflow_message(names: Iterable[str], count: int, dtype: torch.dtype) -> str:
+    """Only the first few of the `count` names are asked for."""
+    some = list(itertools.islice(names, _MOST_NAMED))
+    more = f" and {count - len(some):,} more" if count > len(some) else ""
     return (
-        f"{listed(names)} had finite values that are too large for {dtype}, and are now infinite "
-        "or NaN. Choose a dtype with a wider range."
+        f"{listed(some)}{more} had finite values that are too large for {dtype}, and are now "
+        "infinite, NaN or clipped. Choose a dtype with a wider range."
     )
 
 
@@ -74,7 +87,7 @@ def read_casts(spans: Spans, casts: Iterable[Cast], checksum: bool, progress: Pr
                 if cast.device != HOST:
                     address = outbox.room(address, count * new_width, cast.device)
                 source = _elements(base + first - start, count, cast.source)
-                if convert(source, _elements(address, count, cast.target)):
+                if copy_overflows(source, _elements(address, count, cast.target)):
                     overflowed.add(number)
         active = [cast for cast in active if cast.end > end]
         done += len(data)
@@ -85,7 +98,7 @@ def read_casts(spans: Spans, casts: Iterable[Cast], checksum: bool, progress: Pr
 
 
 def _elements(address: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.frombuffer(buffers.view_of(address, count * dtype.itemsize), dtype=dtype)
+    return torch.frombuffer(buffers.memory_at(address, count * dtype.itemsize), dtype=dtype)
 
 
 class _Outbox:

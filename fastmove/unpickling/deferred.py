@@ -74,7 +74,7 @@ class Deferred(dict[torch.UntypedStorage, Stored]):
             self.get(value.untyped_storage()) if is_bare and value.layout is torch.strided else None
         )
 
-    def fill(
+    def materialize(
         self, to_materialize: Iterable[tuple[Any, torch.device | None]], options: LoadOptions
     ) -> None:
         """Turns the placeholders in each value into real tensors, on the given device or else

@@ -12,17 +12,17 @@ from .. import _torch
 from ..pickling.walk import walk
 from ..tensors.table import Table
 from ..tensors.views import NEGATIVE, View
-from .casts import convert
+from .casts import copy_overflows, has_overflowed
 
 
 def checked_dtype(dtype: Any) -> torch.dtype | None:
-    if dtype is None or (isinstance(dtype, torch.dtype) and _is_float(dtype)):
+    if dtype is None or (isinstance(dtype, torch.dtype) and can_convert(dtype)):
         return dtype
     kind = ValueError if isinstance(dtype, torch.dtype) else TypeError
     raise kind(f"dtype is {dtype!r}. Pass a floating-point one, such as torch.bfloat16.")
 
 
-def _is_float(dtype: torch.dtype) -> bool:
+def can_convert(dtype: torch.dtype) -> bool:
     """torch cannot convert its packed pairs of 4-bit numbers."""
     return dtype.is_floating_point and dtype is not torch.float4_e2m1fn_x2
 
@@ -40,7 +40,7 @@ def retyped(
     old = {
         storage: own
         for storage, (own, *others) in seen.items()
-        if _is_float(own) and own != dtype and not others and storage not in fixed
+        if can_convert(own) and own != dtype and not others and storage not in fixed
     }
     sizes = [
         size // old[storage].itemsize * dtype.itemsize if storage in old else size
@@ -64,9 +64,9 @@ def objects_in(root: object, seen: dict[int, object]) -> list[Any]:
 
 def convert_in_place(
     root: object, dtype: torch.dtype, allocated: Container[int] | None
-) -> list[torch.UntypedStorage]:
+) -> list[object]:
     """Converts the tensors that are not yet in the dtype. Those that shared a storage still do.
-    Returns the new storages in which a finite value has become infinite.
+    Returns the new storages, or sparse tensors, in which a finite value did not fit.
 
     A pickle that runs code may link its object to tensors that are not ours to change. Then
     `allocated` has the keys of the storages that are.
@@ -75,23 +75,26 @@ def convert_in_place(
     # What a wrapper is made of, such as a quantized weight's scales, is for it to convert.
     inner = set(map(id, _tensors_in([vars(tensor) for tensor in tensors if _is_wrapper(tensor)])))
     groups: dict[tuple[torch.UntypedStorage, torch.dtype], list[torch.Tensor]] = {}
-    overflowed = []
+    overflowed: list[object] = []
     with _torch.without_subclasses(), torch.no_grad():
         for tensor in tensors:
-            if id(tensor) in inner or tensor.dtype == dtype or not _is_float(tensor.dtype):
+            if id(tensor) in inner or tensor.dtype == dtype or not can_convert(tensor.dtype):
                 continue
             is_count = not (tensor.dim() or isinstance(tensor, torch.nn.Parameter))  # as a `step`
             if is_count or not (allocated is None or _lies_in(tensor, allocated)):
                 continue
             if _is_wrapper(tensor) or tensor.is_nested or tensor.layout is not torch.strided:
-                _replace(tensor, tensor.to(dtype), _is_wrapper(tensor))
+                converted = tensor.to(dtype)
+                if not _is_wrapper(tensor) and has_overflowed(*map(_values, (tensor, converted))):
+                    overflowed.append(tensor)
+                _replace(tensor, converted, _is_wrapper(tensor))
             else:
                 groups.setdefault((tensor.untyped_storage(), tensor.dtype), []).append(tensor)
         while groups:  # one by one, so that each old storage is freed before the next is converted
             (storage, own), views = groups.popitem()
             old = View.contiguous(own, (storage.nbytes() // own.itemsize,)).over(storage)
             storage = (new := torch.empty_like(old, dtype=dtype)).untyped_storage()
-            overflowed += [storage] if convert(old, new) else []
+            overflowed += [storage] if copy_overflows(old, new) else []
             for tensor in views:
                 shape = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
                 tensor.data = View(dtype, *shape, NEGATIVE * tensor.is_neg()).over(storage)
@@ -110,10 +113,15 @@ def _lies_in(tensor: torch.Tensor, allocated: Container[int]) -> bool:
     if _is_wrapper(tensor):
         parts = (part for part in _tensors_in(vars(tensor)) if not _is_wrapper(part))
         return any(_lies_in(part, allocated) for part in parts)
-    if tensor.layout is not torch.strided:
-        tensor = tensor._values() if tensor.is_sparse else tensor.values()
     # One that was saved on the meta device has no storage in the file.
-    return tensor.is_meta or _torch.storage_key(tensor.untyped_storage()) in allocated
+    return tensor.is_meta or _torch.storage_key(_values(tensor).untyped_storage()) in allocated
+
+
+def _values(tensor: torch.Tensor) -> torch.Tensor:
+    """The dense tensor in which a sparse or nested one keeps its elements."""
+    if tensor.layout is torch.strided and not tensor.is_nested:
+        return tensor
+    return tensor._values() if tensor.is_sparse else tensor.values()
 
 
 def _replace(tensor: torch.Tensor, converted: torch.Tensor, is_wrapper: bool) -> None:

@@ -6,7 +6,7 @@ import collections
 import itertools
 import pkgutil
 import reprlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,10 @@ _WRAPPERS: dict[tuple[str, ...], int] = {
     ("fastmove._wire.session", "finish"): 1,
 }
 # Through these a dict's subclass can hold other items than its pickle lists.
-_ITEM_METHODS = {"__new__", "__init__", "__setstate__", "__setitem__", "__getitem__", "__missing__"}
+_ITEM_METHODS = {
+    *("__new__", "__init__", "__reduce__", "__reduce_ex__", "__setstate__"),
+    *("__setitem__", "__getitem__", "__missing__"),
+}
 _PLAIN_BASES = (dict, collections.OrderedDict, object)
 _brief = reprlib.Repr()
 _brief.maxstring = 200
@@ -116,12 +119,6 @@ def _member(outline: Outline, value: Value, path: Path, depth: int, name: str) -
 def indexed(value: Any, path: Path, start: int, name: str) -> Any:
     """Follows the keys from `start` on."""
     for depth in range(start, len(path)):
-        if (
-            isinstance(value, Mapping)
-            and path[depth] not in value
-            and not hasattr(value, "__missing__")
-        ):
-            raise no_key(name, path, depth, value)
         try:
             value = value[path[depth]]
         except (LookupError, TypeError):

@@ -22,7 +22,6 @@ from .contents import Contents, LoadOptions, OldDtypes
 from .deferred import Stored
 from .selection import indexed
 
-_MOST_NAMED = 10  # each name takes a search through the object
 _NOTHING = contextlib.nullcontext()
 
 
@@ -41,8 +40,8 @@ def load(contents: Contents, options: LoadOptions, name: str) -> Any:
         ours = None if contents.is_all_new or options.weights_only else allocated
         overflowed += dtypes.convert_in_place(result, options.dtype, ours)
         if overflowed:
-            paths = (path_to(result, storage) for storage in overflowed[:_MOST_NAMED])
-            warn(overflow_message([path or "a tensor" for path in paths], options.dtype))
+            paths = (path_to(result, part) or "a tensor" for part in overflowed)
+            warn(overflow_message(paths, len(overflowed), options.dtype))
     return result
 
 
@@ -90,14 +89,14 @@ def _allocate(
     allocation = Allocation(table, placement, mapped)
     if options.deferred is not None and spans:
         for i, (now, saved) in enumerate(zip(table.locations, contents.table.locations)):
-            if now != saved:
+            if now != saved:  # it is on the meta device, and its bytes stay in the file
                 options.deferred[allocation.storage(i)] = Stored(spans, numbers[i], saved)
     return allocation
 
 
 def _read(
     contents: Contents, allocation: Allocation, old_dtypes: OldDtypes, options: LoadOptions
-) -> list[torch.UntypedStorage]:
+) -> list[object]:
     """Fills the storages. Returns those in which a conversion made a finite value infinite."""
     pieces, spans, numbers = allocation.destinations, contents.spans, contents.numbers
     casts: dict[int, Cast] = {}

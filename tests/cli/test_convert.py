@@ -325,6 +325,40 @@ def test_in_place_no_object_is_left_out(put, capsys):
     assert torch.load(path, weights_only=False)["args"].lr == 1
 
 
+@pytest.mark.parametrize(
+    "obj, options, cause",
+    [
+        (nn.Linear(2, 2), [], "whole module"),
+        ({"model": nn.Linear(2, 2)}, [], "model is a whole module"),
+        ({"w": torch.tensor([1e6])}, ["--dtype", "fp16"], "too large"),
+        ({"w": torch.ones(2), "mean": np.ones(2)}, [], "mean would be left out"),
+    ],
+)
+@pytest.mark.parametrize("by_folder", [False, True])
+def test_in_place_nothing_is_lost(obj, options, cause, by_folder, run, put, tmp_path):
+    path = put(data := saved(torch.save, obj), "pytorch_model.bin")
+    code, report = run("convert", tmp_path if by_folder else path, path, *options)
+    assert code == 1 and cause in report["error"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [data]
+
+
+def test_a_shard_is_not_overwritten_and_its_metadata_is_kept(run, put, tmp_path):
+    shard = put(data := safetensors.torch.save({"a": torch.ones(1)}, {"k": "v"}), "1.safetensors")
+    put(b'{"weight_map": {"a": "1.safetensors"}}', "model.safetensors.index.json")
+    code, report = run("convert", tmp_path, shard, "--dtype", "bf16")
+    assert code == 1 and "one of its shards" in report["error"]
+    assert (tmp_path / "1.safetensors").read_bytes() == data
+    assert run("convert", tmp_path, tmp_path / "out.safetensors")[0] == 0
+    with safetensors.safe_open(tmp_path / "out.safetensors", "pt") as file:
+        assert file.metadata()["k"] == "v"
+
+
+def test_a_modules_arrays_are_named(run, put, tmp_path):
+    (module := nn.Linear(2, 2)).statistics = {"mean": np.ones(2)}
+    _, report = run("convert", put(saved(torch.save, module)), tmp_path / "out.pt")
+    assert [row["name"] for row in report["left_out"]] == ["statistics"]
+
+
 def doubling(value, wrap):
     for _ in range(60):
         value = wrap(value)

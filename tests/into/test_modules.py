@@ -55,7 +55,7 @@ def same_as_torch(make, state, kind="torch", **keywords):
 @pytest.fixture
 def staged(monkeypatch):
     """The bytes of placeholders that became tensors of their own."""
-    sizes, fill = [], Deferred.fill
+    sizes, fill = [], Deferred.materialize
 
     def counting(self, wishes, options):
         swap = torch.utils.swap_tensors
@@ -65,7 +65,7 @@ def staged(monkeypatch):
             )
             fill(self, wishes, options)
 
-    monkeypatch.setattr(Deferred, "fill", counting)
+    monkeypatch.setattr(Deferred, "materialize", counting)
     return sizes
 
 
