@@ -30,6 +30,21 @@ def _references(arguments: tuple[Any, ...], position: int) -> int:
     return sys.getrefcount(arguments[position])
 
 
+class _Beginning:
+    """Apart from `Chunked`, which holds it: a cycle would keep the storage after a failed write."""
+
+    _has_begun = False
+
+    def __call__(self, location: str, size: int) -> Reduced:
+        if self._has_begun:  # then each chunk would load into a storage of its own
+            raise pickle.PicklingError(
+                "the pickler has stopped keeping a memo. Set `fast` before its first dump, or use "
+                "protocol 4."
+            )
+        self._has_begun = True
+        return session.Filling, (SESSION, location, size)
+
+
 class Chunked:
     """One storage on its way into the pickle."""
 
@@ -38,21 +53,11 @@ class Chunked:
         self._crc = 0 if checksum else None
         self._last: tuple[Any, ...] = ()  # the arguments that hold the latest chunk
         self._own_references = 0
-        self._has_begun = False
 
     def reduce(self, location: str, size: int) -> Reduced:
-        filling = Later(self._begin, location, size)
+        filling = Later(_Beginning(), location, size)
         steps = [Later(self._next, filling) for _ in range(0, size, CHUNK_BYTES)]
         return session.filled, (filling, *steps, Later(self._end))
-
-    def _begin(self, location: str, size: int) -> Reduced:
-        if self._has_begun:  # then each chunk would load into a storage of its own
-            raise pickle.PicklingError(
-                "the pickler has stopped keeping a memo. Set `fast` before its first dump, or use "
-                "protocol 4."
-            )
-        self._has_begun = True
-        return session.Filling, (SESSION, location, size)
 
     def _next(self, filling: Later) -> Reduced:
         self._empty_last()

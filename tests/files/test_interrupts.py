@@ -117,9 +117,10 @@ def test_a_failed_dump_keeps_no_tensor_alive(route, bad, tmp_path):
 
 
 def test_a_failed_write_keeps_no_tensor_alive():
+    stock = [functools.partial(pickle.dump, protocol=protocol) for protocol in (4, 5)]
     gc.disable()
     try:
-        for save in (fastmove.save, fastmove.pickle.dump, pickle.dump):
+        for save in (fastmove.save, fastmove.pickle.dump, *stock):
             box = Box(torch.ones(100_000))
             reference = weakref.ref(box.value.untyped_storage())
             with open("/dev/full", "wb", buffering=0) as file:

@@ -64,8 +64,10 @@ def test_joblib_and_fastmoves_loader():
 
 class Keeping:
     def __init__(self, keep):
-        self.parts = []
-        self.write = lambda data: self.parts.append(keep(data))
+        self.parts, self.keep = [], keep
+
+    def write(self, data):
+        self.parts.append(self.keep(data))
 
 
 @pytest.mark.parametrize("keep", [lambda data: data, memoryview])

@@ -317,7 +317,7 @@ def test_a_fake_mode_is_refused_by_name():
         fastmove.pickle.loads(data)
 
 
-@pytest.mark.skipif(not hasattr(torch._C, "_create_function_from_trace"), reason="no TorchScript")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 @pytest.mark.parametrize("write", [*WRITERS, "safetensors"])
 def test_a_dump_inside_a_trace_loads_and_so_do_later_ones(write, tmp_path):
     weight, dumps = torch.randn(3, 11 + len(write)), []

@@ -272,7 +272,7 @@ def a_signal_to_the_whole_job_ends_in_a_checkpoint(folder):
     def work(is_persistent):
         os.setpgrp()
         loader = torch.utils.data.DataLoader(
-            Slow(), num_workers=2, persistent_workers=is_persistent
+            Slow(), num_workers=2, persistent_workers=is_persistent, multiprocessing_context="fork"
         )
         with fastmove.Checkpoints(folder / str(is_persistent)) as checkpoints:
             (logger := multiprocessing.get_context("fork").Process(target=signal.pause)).start()
