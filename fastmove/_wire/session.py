@@ -54,7 +54,7 @@ def storage(
     if view.nbytes != size:
         raise damaged("the pickle", f"a storage of {size:,} bytes came with {view.nbytes:,}")
     result = torch.UntypedStorage(size, device=device)
-    buffers.warming(result)
+    buffers.warming(result, in_background=False)
     check = crc is not None
     if session.uploads.fill(result, view, check) != crc and check:
         raise damaged("the pickle", f"a storage of {size:,} bytes does not match its checksum")
@@ -69,7 +69,7 @@ class Filling:
         self.filled_bytes = self.crc = 0
         device, self.finish = session.placement.route(location)
         self.storage: torch.UntypedStorage | None = torch.UntypedStorage(size, device=device)
-        self.warming = buffers.warming(self.storage)
+        self.warming = buffers.warming(self.storage, in_background=True)
 
 
 def fill(filling: Filling, chunk: bytearray, *ignored: object) -> None:

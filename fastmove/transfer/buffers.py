@@ -45,16 +45,16 @@ def as_bytes_view(buffer: Any) -> memoryview:
     return view.cast("B") if view.nbytes else memoryview(b"")
 
 
-def warming(storage: torch.UntypedStorage) -> object:
+def warming(storage: torch.UntypedStorage, in_background: bool) -> object:
     """Gets a new host storage ready for being filled, for as long as the result is kept.
 
-    Page faults cost several times the copy. So it asks for huge pages, and for a large storage
-    takes the faults on another thread.
+    Page faults cost several times the copy. So it asks for huge pages, and `in_background` takes
+    the faults on another thread. That pays while the caller is reading chunks and checking them.
     """
     size, chosen = storage.nbytes(), settings.current
     if size < _HUGE_PAGE_BYTES or storage.device != engine.CPU:
         return None
-    if size <= SMALL_BYTES:
+    if not in_background:
         chosen = dataclasses.replace(chosen, threads=1)
     return core.Warming(storage.data_ptr(), size, storage, chosen.options)
 
