@@ -56,6 +56,7 @@ SPEEDS: dict[str, list[tuple]] = {
         (["save-fsync"], ["gpt2"], "fastmove", "torch", 2.6),
         (["load-cold", "save-fsync"], ["gpt2", "5gb"], "fastmove", "raw O_DIRECT", 1 / 1.3),
         (["save-over"], ["gpt2"], "fastmove", "torch", 1),
+        (["save-over"], ["gpt2"], "fastmove", "torch, synced and renamed", 1),
         (["save-over"], ["gpt2"], "fastmove", "fastmove, fsync off", 1 / 1.25),
         (["load-s3"], LARGE, "fastmove", "torch", 3),
         (["select-third"], ["small"], "fastmove", "the whole", 1.3),

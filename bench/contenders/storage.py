@@ -84,16 +84,21 @@ def disk(workload: Workload, directory: Path) -> list[Contender]:
 
 
 def overwrite(workload: Workload, directory: Path) -> list[Contender]:
-    """A save over a file that is already on the disk. Only our default makes the new one last."""
+    """A save over a file that is already on the disk. Plain torch.save is not safe there."""
     obj, path = workload.obj, directory / "old"
 
     def prepare() -> None:
         path.unlink(missing_ok=True)
         fastmove.save({"old": obj}, path, fsync=True)
 
+    def torch_safely(obj: Any, path: Path) -> None:
+        torch.save(obj, temporary := path.with_name("new"))
+        sync(temporary)
+        temporary.replace(path)
+
     return [
         Contender(
-            "peer" if name == "torch" else "ours",
+            "peer" if name.startswith("torch") else "ours",
             Step("save-over", name, partial(save, obj, path)),
             (Step(None, name, lambda _: fastmove_load(path)),),
             partial(check, expected=obj),
@@ -103,6 +108,7 @@ def overwrite(workload: Workload, directory: Path) -> list[Contender]:
             ("fastmove", fastmove.save),
             ("fastmove, fsync off", partial(fastmove.save, fsync=False)),
             ("torch", torch.save),
+            ("torch, synced and renamed", torch_safely),
         )
     ]
 
