@@ -17,7 +17,6 @@ from .plans import FULL, PLANS, Part
 CHECKOUT = Path(__file__).parents[1]
 PUBLISHED = CHECKOUT / "bench" / "results"
 PAGES = CHECKOUT / "README.md", CHECKOUT / "docs" / "benchmarks.md"
-PART_LIMIT_S = 300  # a part that hangs must leave time for the others
 MODES = {
     "quick": "the headline against stock (the default)",
     "full": "every workload and peer, and first calls; needs 12 GB of memory and 6 GB of disk",
@@ -130,7 +129,7 @@ def measure(options: argparse.Namespace) -> None:
         try:
             if start >= deadline:
                 raise runner.UnfinishedError("ran out of time")
-            found = runner.run(part, plan, folder, min(deadline, start + PART_LIMIT_S))
+            found = runner.run(part, plan, folder, deadline)
         except runner.UnfinishedError as error:
             found = {**part._asdict(), "unfinished": str(error)}
         results["parts"][str(part)] = found | machine.circumstances(folder)

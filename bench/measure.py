@@ -8,7 +8,7 @@ import random
 import statistics
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from timeit import default_timer
 from typing import Any
 
@@ -163,7 +163,7 @@ def entries(contender: Contender, failure: str | None, probe: Stopwatch | Counte
 
 def race(contenders: list[Contender], workload: Workload, plan: Plan) -> list[list[Entry]]:
     """Each contender's entries. All take turns, in a new order each round, after one to warm up."""
-    stopwatch, order = Stopwatch(workload), random.Random(0)
+    stopwatch, order = Stopwatch(workload), random.Random()
     failures = [contender.not_run for contender in contenders]
     spent_s = [0.0] * len(contenders)
     with arena(contenders):
@@ -175,6 +175,14 @@ def race(contenders: list[Contender], workload: Workload, plan: Plan) -> list[li
                     failures[index] = attempt(contender, stopwatch)
                     spent_s[index] += default_timer() - start
     return [entries(*pair, stopwatch) for pair in zip(contenders, failures)]
+
+
+def pooled(entries: Sequence[Entry]) -> Entry:
+    """One step's entries from several processes, with the median of their medians."""
+    if untimed := [entry for entry in entries if "median_s" not in entry]:
+        return untimed[0]
+    ways = {"median_s": statistics.median, "min_s": min, "max_s": max, "calls": sum}
+    return entries[0] | {key: way(entry[key] for entry in entries) for key, way in ways.items()}
 
 
 def count(contender: Contender) -> list[Entry]:

@@ -87,6 +87,7 @@ class Plan:
     budget_s: float  # for each contender, once it has had its least rounds
     shrink: int = 1
     is_thorough: bool = True  # with every peer on the CPU, and with first calls
+    module_processes: int = 1  # that time a Module of the headline, one after the other
 
     def is_enough(self, rounds: int, spent_s: float, is_central: bool) -> bool:
         """Whether a contender stops. One that is not in the headline or a goal needs only one."""
@@ -103,6 +104,6 @@ QUICK = (
 )
 PLANS = {
     "quick": Plan("quick", QUICK, 25, 1, 0.5, is_thorough=False),
-    "full": Plan("full", FULL, 50, 3, 1.0),
+    "full": Plan("full", FULL, 50, 3, 1.0, module_processes=5),
     "smoke": Plan("smoke", tuple(p for p in FULL if p.heat not in DOWNLOADING), 1, 1, 0, 1000),
 }

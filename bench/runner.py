@@ -18,6 +18,8 @@ from .contenders import HEATS
 from .contenders.base import Contender
 from .plans import MAIN, Part, Plan
 
+_PROCESS_LIMIT_S = 300  # one that hangs must leave time for the others
+
 # The server has imported torch and done nothing else, so its children are new, but start at once.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload([__name__])
@@ -38,7 +40,7 @@ def in_new_process(deadline: float, function: Callable, *arguments: Any) -> Any:
     process.start()
     theirs.close()
     try:
-        if not ours.poll(min(max(deadline - default_timer(), 0), 3600)):
+        if not ours.poll(min(max(deadline - default_timer(), 0), _PROCESS_LIMIT_S)):
             raise UnfinishedError("ran out of time")
         return ours.recv()
     except EOFError:
@@ -86,6 +88,11 @@ def run(part: Part, plan: Plan, parent: Path | None, deadline: float) -> dict[st
     with tempfile.TemporaryDirectory(prefix="fastmove-bench-", dir=parent) as name:
         arguments = part, plan, Path(name).resolve()
         about, found, central = in_new_process(deadline, _race, *arguments)
+        # Whether malloc keeps a pickler's freed pages differs by process, and can halve a time.
+        is_pooled = is_headline and (part.device, part.heat) == ("cpu", "module")
+        count = plan.module_processes if is_pooled else 1
+        others = [in_new_process(deadline, _race, *arguments)[1] for _ in range(count - 1)]
+        found = [list(map(measure.pooled, zip(*same))) for same in zip(found, *others)]
         for index in central if is_headline and plan.is_thorough and part.device != "pure" else ():
             firsts = in_new_process(deadline, _first_calls, *arguments, index)
             found[index] = [entry | first for entry, first in zip(found[index], firsts)]

@@ -251,3 +251,9 @@ def test_a_peer_that_copies_nothing_gets_no_time():
     cheat = Contender("peer", *steps, lambda result: check(result, tensor))
     entry, _ = race([cheat])
     assert "differs" in entry["not_run"] and "median_s" not in entry
+
+
+def test_several_processes_give_the_median_of_their_medians():
+    timed = [{"median_s": s, "min_s": s - 1, "max_s": s + 1, "calls": 3} for s in (9, 2, 4)]
+    assert measure.pooled(timed) == {"median_s": 4, "min_s": 1, "max_s": 10, "calls": 9}
+    assert measure.pooled([*timed, {"not_run": "why"}]) == {"not_run": "why"}
