@@ -17,7 +17,7 @@ from .engine import HOST, Pieces
 from .extension import core
 
 # malloc reuses blocks up to this size. Those are seldom fresh pages, and without page faults to
-# share out, one thread has copied them sooner than several.
+# share out, one thread has filled them sooner than several.
 SMALL_BYTES = 32 << 20
 _HUGE_PAGE_BYTES = 2 << 20
 _THREADED_CRC_BYTES = 4 << 20
@@ -62,7 +62,7 @@ def warming(storage: torch.UntypedStorage, in_background: bool) -> object:
 def copy_of(storage: torch.UntypedStorage) -> tuple[bytes, int]:
     """The contents and CRC of a host storage."""
     size = storage.nbytes()
-    if size > SMALL_BYTES:
+    if size >= _THREADED_CRC_BYTES:
         return copies_of([storage])[0]
     engine.await_pinned([storage])
     data, _ = new_bytes(size)
