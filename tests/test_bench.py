@@ -116,6 +116,7 @@ def test_simulated_devices_give_counts_and_no_times(tmp_path):
     assert [step["host_waits"] for step in steps] == [10, 10, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_part_that_crashes_or_hangs_is_reported():
     with pytest.raises(runner.UnfinishedError, match="exit code 3"):
         runner.in_new_process(math.inf, os._exit, 3)
@@ -161,6 +162,7 @@ def test_a_peak_is_judged_beyond_the_result(results, extra, verdict):
         assert verdicts(results, "peak", f"cpu gpt2 {job}") == [verdict]
 
 
+@pytest.mark.slow
 def test_only_a_first_call_finds_the_heap_trimmed(monkeypatch, tmp_path):
     trims = []
     monkeypatch.setattr(machine, "_trim_heap", lambda: trims.append(None))

@@ -148,6 +148,7 @@ def points_of(call, count):
 @unraisable
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("save", [fastmove.save_async, fastmove.save])
+@pytest.mark.slow
 def test_an_interrupt_anywhere_leaves_saving_and_sharing_usable(tmp_path, save):
     path, tensor, errors = tmp_path / "f", torch.zeros(4), []
     for point in points_of(
@@ -183,6 +184,7 @@ class Marker:
 
 @pytest.mark.parametrize("inner", [fastmove.save, awaited])
 @pytest.mark.parametrize("outer", [fastmove.save_async, fastmove.save])
+@pytest.mark.slow
 def test_a_handler_may_save_at_any_point_and_its_file_wins(tmp_path, outer, inner):
     path, tensor, won = tmp_path / "f", torch.zeros(4), []
 

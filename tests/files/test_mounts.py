@@ -22,6 +22,7 @@ from ..support import assert_same, mixed, python
 
 @pytest.mark.processes
 @pytest.mark.parametrize("direct", ["auto", "1"])
+@pytest.mark.slow
 def test_a_mount_that_takes_writes_only_in_order(tmp_path, direct):
     shim, source = tmp_path / "mount.so", Path(__file__).with_name("mount.c")
     subprocess.run(["gcc", "-shared", "-fPIC", "-o", shim, source, "-ldl"], check=True)

@@ -76,6 +76,7 @@ def test_every_entry_point(options, url, fs):
 
 @pytest.mark.parametrize("write", [*WRITERS.values(), pickle.dumps, safetensors.torch.save])
 @pytest.mark.parametrize("most", [1 << 20, 64 << 20], ids=["large", "small"])
+@pytest.mark.slow
 def test_each_byte_is_fetched_once(options, url, fs, fetched, write, most, monkeypatch):
     monkeypatch.setattr("fastmove.files.ranges._MOST_BYTES", most)
     obj = {f"t{i:02}": torch.randn(10 if i % 2 else 300_000) for i in range(20)}

@@ -172,6 +172,7 @@ def test_saving_as_safetensors_may_run_code_that_writes_to_a_tensor(tmp_path):
 
 
 @needs_segments
+@pytest.mark.slow
 def test_many_hand_overs_reuse_a_few_segments():
     model, target, used = Net(), Net(), set()
     for step in range(300):
@@ -250,6 +251,7 @@ def test_under_fork():
 
 @pytest.mark.processes
 @pytest.mark.parametrize("method", ["forkserver", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_under_another_start_method(method):
     code = """
         import multiprocessing, sys

@@ -44,7 +44,7 @@ def play(server, tmp_path):
 @pytest.mark.parametrize(
     "scenario",
     [
-        "the_example_survives_kills",
+        pytest.param("the_example_survives_kills", marks=pytest.mark.slow),
         pytest.param("fsdp_survives_kills", marks=pytest.mark.slow),
         "ranks_resume_inside_an_accumulation",
         "another_number_of_ranks_resumes",
@@ -53,7 +53,7 @@ def play(server, tmp_path):
         "four_ddp_ranks_resume_exactly_if_the_buckets_stay",
         "sharded_moments_follow_their_parameters",
         "a_save_on_one_rank_alone_is_an_error",
-        "finished_runs_leave_nothing_open",
+        pytest.param("finished_runs_leave_nothing_open", marks=pytest.mark.slow),
         "a_failure_on_one_rank_leaves_the_folder_as_it_was",
         pytest.param("a_signal_to_the_whole_job_ends_in_a_checkpoint", marks=pytest.mark.linux),
         pytest.param("a_run_is_live_until_it_is_killed", marks=pytest.mark.linux),
