@@ -250,7 +250,7 @@ def test_under_fork():
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("method", ["forkserver", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
 @pytest.mark.slow
 def test_under_another_start_method(method):
     code = """

@@ -107,7 +107,6 @@ def two_ranks(tmp_path_factory, one_thread):
 
 
 @pytest.mark.processes
-@pytest.mark.slow
 def test_ddp_workers_go_on_from_what_spawn_handed_them(two_ranks):
     _, results, history = two_ranks
     assert results[0]["spawn"] == results[1]["spawn"] == history[:3]
