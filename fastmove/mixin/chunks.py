@@ -38,8 +38,8 @@ class _Beginning:
     def __call__(self, location: str, size: int) -> Reduced:
         if self._has_begun:  # then each chunk would load into a storage of its own
             raise pickle.PicklingError(
-                "the pickler has stopped keeping a memo. Set `fast` before its first dump, or use "
-                "protocol 4."
+                "the pickler has stopped keeping a memo in the middle of a dump. Set `fast` before "
+                "the dump, or use protocol 4."
             )
         self._has_begun = True
         return session.Filling, (SESSION, location, size)

@@ -172,6 +172,8 @@ class InlineContext(RuleContext):
     def use(self, ledger: Ledger) -> None:
         if ledger.classes.marks_made != marks.made:  # between two dumps of one pickler
             ledger.classes, ledger.walked = _Classes(), {}
+        if ledger.takes_chunks:  # asked anew for each root: `fast` may have been set since
+            ledger.takes_chunks = None
         self.ledger, self._classes = ledger, ledger.classes
 
     def discover(self, root: object) -> list[Any]:

@@ -96,13 +96,31 @@ def test_a_persistent_id_may_keep_the_chunks():
     assert_same(Back(io.BytesIO(file.getvalue())).load().value, box.value)
 
 
-@pytest.mark.parametrize("cls", [pickle.Pickler, pickle._Pickler])
-def test_a_pickler_that_gives_up_its_memo_writes_nothing_unloadable(cls):
-    pickler = cls(io.BytesIO(), 5)
-    with pytest.raises(pickle.PicklingError, match="stopped keeping a memo"):
-        for box in (Box(tensors()), Box(tensors())):  # from one line, so they look like one dump
+@pytest.mark.parametrize("cls", PICKLERS)
+@pytest.mark.parametrize("same_line", [True, False])
+def test_a_pickler_may_give_up_its_memo_between_dumps(cls, same_line):
+    """Dumps from one line look like a single dump to the mixin."""
+    boxes, file = [Box(tensors()), Box(tensors())], io.BytesIO()
+    pickler = cls(file, 5)
+    for box in boxes:
+        if pickler.fast and not same_line:
+            dumped_by(pickler, box)
+        else:
             pickler.dump(box)
-            pickler.fast = True
+        pickler.fast = True
+    unpickler = pickle.Unpickler(io.BufferedReader(io.BytesIO(file.getvalue())))
+    for box in boxes:
+        assert_same(unpickler.load().value, box.value)
+
+
+@pytest.mark.parametrize("cls", [pickle.Pickler, pickle._Pickler])
+def test_a_pickler_that_gives_up_its_memo_inside_a_root_writes_nothing_unloadable(cls):
+    def give_up(data):
+        pickler.fast |= len(data) == STEP
+
+    pickler = cls(Keeping(give_up), 5)
+    with pytest.raises(pickle.PicklingError, match="stopped keeping a memo"):
+        pickler.dump(Box(tensors()))
 
 
 def dumped_by(pickler, obj):
