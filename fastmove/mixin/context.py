@@ -65,7 +65,7 @@ class Ledger:
 
     def _start(self, written: Handles | None = None) -> None:
         self.written = {} if written is None else written
-        self.takes_chunks: bool | None = None  # found out at the first large storage
+        self.takes_chunks: bool | None = None  # found out at a large storage; a no is final
         self.walked: dict[int, object] = {}
         self.prefetcher = Prefetcher()
         self.classes = _Classes()
