@@ -38,7 +38,7 @@ def sftp(root):
 
     async def listen():
         keys = [asyncssh.generate_private_key("ssh-ed25519")]
-        files = functools.partial(asyncssh.SFTPServer, chroot=root)
+        files = functools.partial(asyncssh.SFTPServer, chroot=os.fsencode(root))
         return await asyncssh.create_server(
             Server, "127.0.0.1", 0, server_host_keys=keys, sftp_factory=files
         )
