@@ -13,11 +13,18 @@ add_compile_options(-Wall -Wextra $<$<BOOL:${FASTMOVE_WERROR}>:-Werror>)
 
 find_package(Threads REQUIRED)
 
+# The driver compiles the kernel from this text at run time.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/cuda/copy_rows.ptx)
+file(READ csrc/cuda/copy_rows.ptx ptx)
+file(CONFIGURE OUTPUT copy_rows_ptx.h @ONLY
+  CONTENT "constexpr char kCopyRowsPtx[] = R\"ptx(@ptx@)ptx\";\n")
+
 add_library(engine STATIC
   csrc/capture.cpp
-  csrc/cuda/copies.cpp
+  csrc/copier.cpp
   csrc/cuda/driver.cpp
   csrc/cuda/handles.cpp
+  csrc/kernel.cpp
   csrc/lanes.cpp
   csrc/medium.cpp
   csrc/pages.cpp
@@ -27,14 +34,14 @@ add_library(engine STATIC
   csrc/ring.cpp
   csrc/scan.cpp
   csrc/uploader.cpp)
-target_include_directories(engine PUBLIC csrc)
+target_include_directories(engine PUBLIC csrc PRIVATE ${PROJECT_BINARY_DIR})
 target_compile_options(engine PRIVATE -Wconversion -Wshadow)
 target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(engine PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 if(FASTMOVE_EXTENSION)
   # fastmove/transfer/compiled.py computes the same hash, to notice a stale build in a checkout.
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp csrc/*.h)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp csrc/*.h csrc/*.ptx)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
   foreach(source IN LISTS sources)
     file(SHA256 ${source} digest)

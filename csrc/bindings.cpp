@@ -10,7 +10,7 @@
 
 #include "bare/bare.h"
 #include "capture.h"
-#include "cuda/copies.h"
+#include "copier.h"
 #include "pages.h"
 #include "pipeline.h"
 #include "pool.h"
@@ -363,12 +363,13 @@ PYBIND11_MODULE(_core, module) {
   });
   module.def("driver_info", [] {
     const cuda::Driver& driver = cuda::probe_driver();
-    return py::make_tuple(driver.problem, driver.version, cuda::has_batch_call());
+    return py::make_tuple(driver.problem, driver.version);
   });
   module.def("copy_counts", [] {
-    cuda::CopyCounts counts = cuda::copy_counts();
+    CopyCounts counts = copy_counts();
     return py::make_tuple(counts.batches, counts.refused, counts.singles);
   });
+  module.def("latest_refusal", &latest_refusal);
   module.def("empty_pool", &empty_pool, py::call_guard<WithoutGil>());
   module.def("pool_usage", [] {
     PoolUsage usage = pool_usage();

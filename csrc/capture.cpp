@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
-#include "cuda/copies.h"
-
 namespace fastmove {
 
 Capture::Capture(const std::vector<Piece>& pieces, size_t size, const cuda::CallerStreams& streams,
-                 const Options& options, size_t deferred, Mapping* into) {
+                 const Options& options, size_t deferred, Mapping* into)
+    : copier_(options) {
   if (deferred > pieces.size()) throw std::invalid_argument("more is deferred than is copied");
   for (auto [device, caller] : streams) own_.try_emplace(device, device, caller);
   if (own_.empty()) return;
@@ -18,37 +17,41 @@ Capture::Capture(const std::vector<Piece>& pieces, size_t size, const cuda::Call
   const Piece* end = pieces.data() + pieces.size();
   try {
     for (auto& [device, stream] : own_) {
-      if (queue(pieces.data(), end - deferred, device, options)) {
+      if (queue(pieces.data(), end - deferred, device)) {
         cuda::Event held(device);
         held.record(stream.handle());
         held.hold_back(streams.at(device));
       }
-      queue(end - deferred, end, device, options);
+      queue(end - deferred, end, device);
       copied_.try_emplace(device, device, /*sleeps=*/true).first->second.record(stream.handle());
     }
   } catch (...) {
     for (auto& [device, stream] : own_) {
-      if (!stream.drain()) lease_.condemn();
+      if (!stream.drain()) condemn();
     }
     throw;
   }
 }
 
 // Queues those of the pieces that are on the device, and returns whether there are any.
-bool Capture::queue(const Piece* first, const Piece* last, int device, const Options& options) {
-  cuda::Copies copies;
-  bool any = false;
+bool Capture::queue(const Piece* first, const Piece* last, int device) {
+  std::vector<Copy> copies;
   for (const Piece* piece = first; piece != last; piece++) {
     for (size_t done = 0, part = 0; piece->device == device && done < piece->size; done += part) {
       part = std::min(piece->size - done, lease_.contiguous_from(piece->offset + done));
       if (part == 0) throw std::invalid_argument("a piece lies outside the block");
-      copies.add(piece->address + done, data() + piece->offset + done, part);
-      any = true;
+      copies.push_back({piece->address + done, data() + piece->offset + done, part});
     }
   }
-  copies.queue(cuda::Direction::kToHost, device, stream_of(device), lease_.kind(),
-               options.batch_call);
-  return any;
+  if (copies.empty()) return false;
+  copier_.queue(std::move(copies), Direction::kToHost, device, own_.at(device).handle(),
+                lease_.kind());
+  return true;
+}
+
+void Capture::condemn() {
+  lease_.condemn();
+  copier_.condemn();
 }
 
 void Capture::hold_back(const cuda::CallerStreams& streams) const {
@@ -62,7 +65,7 @@ Capture::~Capture() {
   try {
     wait();
   } catch (const cuda::Error&) {
-    lease_.condemn();
+    condemn();
   }
 }
 

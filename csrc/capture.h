@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "copier.h"
 #include "cuda/handles.h"
 #include "pool.h"
 
@@ -29,11 +30,13 @@ class Capture {
   void wait() const;
 
  private:
-  bool queue(const Piece* first, const Piece* last, int device, const Options& options);
+  bool queue(const Piece* first, const Piece* last, int device);
+  void condemn();
 
   // Kept, so that no other transfer is queued behind this copy.
   std::map<int, cuda::PrivateStream> own_;
   Lease lease_;
+  Copier copier_;
   std::map<int, cuda::Event> copied_;
 };
 

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 
+#include "copier.h"
 #include "lanes.h"
 #include "pages.h"
 #include "ring.h"
@@ -27,7 +28,8 @@ char* as_address(uint64_t offset) { return reinterpret_cast<char*>(offset); }
 // heap, for the reason given in lanes.h.
 class Pipeline {
  public:
-  Pipeline(const Job& job, Medium& medium, bool writing) : job_(job), medium_(medium) {
+  Pipeline(const Job& job, Medium& medium, bool writing)
+      : job_(job), medium_(medium), copier_(job.options) {
     size_t total_bytes = 0;
     for (const Piece& piece : job.pieces) {
       total_bytes += piece.size;
@@ -73,7 +75,9 @@ class Pipeline {
       run_lanes(lanes_, *tickets_, [this](size_t lane) { run_lane(lane, *tickets_); });
     } catch (...) {
       for (auto& [device, stream] : streams_) {
-        if (!stream.drain()) ring_->condemn();
+        if (stream.drain()) continue;
+        ring_->condemn();
+        copier_.condemn();
       }
       throw;
     }
@@ -93,17 +97,18 @@ class Pipeline {
     return slots;
   }
 
-  void queue_device_copies(const Chunk& chunk, Slot* slot, cuda::Direction direction) {
+  void queue_device_copies(const Chunk& chunk, Slot* slot, Direction direction) {
     if (streams_.empty()) return;
-    std::map<int, cuda::Copies> by_device;
+    std::map<int, std::vector<Copy>> by_device;
     for (size_t i = chunk.first; i < chunk.last; i++) {
       const Segment& segment = plan_.segments[i];
       if (segment.device == kHost) continue;
-      by_device[segment.device].add(segment.address, slot->data() + segment.staged, segment.size);
+      by_device[segment.device].push_back(
+          {segment.address, slot->data() + segment.staged, segment.size});
     }
     for (auto& [device, copies] : by_device) {
       cuda::StreamHandle stream = streams_.at(device).handle();
-      copies.queue(direction, device, stream, slot->lease().kind(), job_.options.batch_call);
+      copier_.queue(std::move(copies), direction, device, stream, slot->lease().kind());
       slot->mark(device, stream);
     }
   }
@@ -152,6 +157,7 @@ class Pipeline {
   std::optional<Ring> ring_;
 
  private:
+  Copier copier_;
   std::optional<Tickets> tickets_;
   std::vector<uint32_t> segment_crcs_;  // each written by the lane that has its chunk
   std::atomic<uint64_t> done_bytes_{0};
@@ -185,7 +191,7 @@ class Writer : public Pipeline {
       while (!free.empty()) {
         auto ticket = tickets.take();
         if (!ticket) break;
-        queue_device_copies(plan_.chunks[*ticket], free.front(), cuda::Direction::kToHost);
+        queue_device_copies(plan_.chunks[*ticket], free.front(), Direction::kToHost);
         downloading.emplace_back(&plan_.chunks[*ticket], free.front());
         free.pop_front();
       }
@@ -251,7 +257,7 @@ class OrderedWriter final : public Writer {
       while (downloading.size() < depth) {
         auto item = sequence_.claim(!writes_all && downloading.empty());
         if (!item) break;
-        queue_device_copies(plan_.chunks[*item], slot_of(*item), cuda::Direction::kToHost);
+        queue_device_copies(plan_.chunks[*item], slot_of(*item), Direction::kToHost);
         downloading.push_back(*item);
       }
       if (downloading.empty()) {
@@ -308,7 +314,7 @@ class Reader final : public Pipeline {
       for (size_t i = chunk.first; i < chunk.last;) {
         i = fetch(i, chunk.last, slot ? slot->data() : nullptr, sectors.data());
       }
-      queue_device_copies(chunk, slot, cuda::Direction::kToDevice);
+      queue_device_copies(chunk, slot, Direction::kToDevice);
       report(lane, chunk);
     }
     for (Slot* slot : slots) {

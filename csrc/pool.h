@@ -7,14 +7,14 @@
 #include <utility>
 #include <vector>
 
-#include "cuda/copies.h"
+#include "cuda/driver.h"
 #include "options.h"
 #include "plan.h"
 
 namespace fastmove {
 
 struct Block {
-  using Kind = cuda::HostMemory;
+  enum class Kind { kPageable, kRegistered, kDriverAllocated };
   char* data = nullptr;
   size_t size = 0;
   Kind kind = Kind::kPageable;

@@ -4,7 +4,6 @@
 #include <map>
 #include <vector>
 
-#include "cuda/copies.h"
 #include "cuda/handles.h"
 #include "pool.h"
 

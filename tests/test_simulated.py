@@ -1,4 +1,4 @@
-"""Runs tests/gpu on simulated devices, in both orders and with each kind of driver."""
+"""Runs tests/gpu on simulated devices, in both orders and on both copy paths."""
 
 import os
 import subprocess
@@ -25,20 +25,22 @@ def needs_cuda_13():
         pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
 
 
-ALIKE = "not counts and not processes"  # those behave alike under every driver, and so run once
+ALIKE = (
+    "not counts and not processes"  # those behave alike in each of these settings, and so run once
+)
 
 
 @pytest.mark.parametrize(
-    ("eager", "driver", "selection"),
+    ("eager", "copy", "selection"),
     [
-        ("0", "13000", "not processes and not slow"),
-        pytest.param("0", "13000", "processes or slow", marks=pytest.mark.slow),
-        pytest.param("1", "12080", ALIKE, marks=pytest.mark.slow),
-        pytest.param("0", "12060", ALIKE, marks=pytest.mark.slow),
-        pytest.param("1", "12060", ALIKE, marks=pytest.mark.slow),
+        ("0", "loop", "not processes and not slow"),
+        pytest.param("0", "loop", "processes or slow", marks=pytest.mark.slow),
+        pytest.param("1", "loop", ALIKE, marks=pytest.mark.slow),
+        pytest.param("0", "batch", ALIKE, marks=pytest.mark.slow),
+        pytest.param("1", "batch", ALIKE, marks=pytest.mark.slow),
     ],
 )
-def test_gpu(eager, driver, selection, subtests, tmp_path):
+def test_gpu(eager, copy, selection, subtests, tmp_path):
     """Each test that fails there is reported here under its own name."""
     report = tmp_path / "report.xml"
     options = ["-v", "-p", "no:cacheprovider", f"--junitxml={report}", "--slow"]
@@ -46,7 +48,7 @@ def test_gpu(eager, driver, selection, subtests, tmp_path):
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "tests/gpu", *options],
         cwd=ROOT,
-        env=cudasim.environment(CUDASIM_EAGER=eager, CUDASIM_DRIVER_VERSION=driver),
+        env=cudasim.environment(CUDASIM_EAGER=eager, FASTMOVE_COPY=copy),
         capture_output=True,
         text=True,
     )

@@ -33,11 +33,6 @@ std::string load(Driver& table) {
 #undef X
   if (Result result = table.cuInit(0)) return "cuInit gave error " + std::to_string(result);
   table.cuDriverGetVersion(&table.version);
-  if (table.version >= 13000) {
-    resolve(find, "cuMemcpyBatchAsync", 13000, table.batch_13000);
-  } else if (table.version >= 12080) {
-    resolve(find, "cuMemcpyBatchAsync", 12080, table.batch_12080);
-  }
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
   return "";
 }
@@ -67,13 +62,18 @@ const Driver& driver() {
 
 bool forked_after_use() { return forked; }
 
-void check(Result result, const char* function) {
-  if (result == kSuccess) return;
+std::string failure(Result result, const char* function) {
+  if (result == kSuccess) return "";
   const char* name = nullptr;
   probe_driver().cuGetErrorName(result, &name);
-  throw Error(std::string("CUDA error: ") + function + " gave " + (name ? name : "error") + " (" +
-              std::to_string(result) +
-              "). It may come from earlier work on the device: run with CUDA_LAUNCH_BLOCKING=1 "
+  return std::string(function) + " gave " + (name ? name : "error") + " (" +
+         std::to_string(result) + ")";
+}
+
+void check(Result result, const char* function) {
+  if (result == kSuccess) return;
+  throw Error("CUDA error: " + failure(result, function) +
+              ". It may come from earlier work on the device: run with CUDA_LAUNCH_BLOCKING=1 "
               "to find that, or with FASTMOVE_COPY=torch to let torch make the copies.");
 }
 

@@ -26,7 +26,7 @@ _TIMING_SECONDS = 2.0  # for all devices together
 
 
 def report() -> Report:
-    problem, version, _ = engine.driver_info()
+    problem, version = engine.driver_info()
     devices = ["cpu"]
     for kind in ("cuda", "xpu"):
         module = getattr(torch, kind)
@@ -53,7 +53,7 @@ def report() -> Report:
 
 def _copy_path(counts: engine.CopyCounts) -> tuple[str, str]:
     """The path that the trials really took, and why."""
-    problem, _, has_batch = engine.driver_info()
+    problem, _ = engine.driver_info()
     if not torch.cuda.is_available():
         if torch.xpu.is_available():
             return "torch", "the engine drives only CUDA devices"
@@ -66,12 +66,11 @@ def _copy_path(counts: engine.CopyCounts) -> tuple[str, str]:
         return "torch", f"the CUDA driver cannot be used directly ({problem})"
     if settings.current.copy != "batch":
         return settings.current.copy, f"FASTMOVE_COPY is {settings.current.copy}"
-    if not has_batch:
-        return "loop", "the driver does not offer cuMemcpyBatchAsync, which came with CUDA 12.8"
-    tried = f"of {counts.batches + counts.refused:,} calls of cuMemcpyBatchAsync"
-    if not counts.batches:
-        return "loop", f"the driver or the device took none {tried}"
-    return "batch", f"the driver took {counts.batches:,} {tried}"
+    if not counts.refused:
+        return "batch", f"the kernel was launched {counts.batches:,} times"
+    tried = f"{counts.refused:,} of {counts.batches + counts.refused:,} launches"
+    path = "batch" if counts.batches else "loop"
+    return path, f"single copies stood in for {tried} of the kernel: {engine.latest_refusal()}"
 
 
 def _try_device(device: str, seconds: float) -> Report:

@@ -29,7 +29,7 @@ except ImportError as error:
 
 def _source_hash() -> str:
     """The hash that CMakeLists.txt compiles in."""
-    sources = (path for path in (_ROOT / "csrc").rglob("*") if path.suffix in (".cpp", ".h"))
+    sources = (p for p in (_ROOT / "csrc").rglob("*") if p.suffix in (".cpp", ".h", ".ptx"))
     digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in sources)
     return hashlib.sha256(";".join(digests).encode()).hexdigest()
 

@@ -25,7 +25,7 @@ Progress = Callable[[int], object] | None
 NAME, MAX_THREADS = core.NAME, core.MAX_THREADS
 # None on the pure engine. unpickling/scan.py gives its result a shape.
 scan_pickle: Callable[[bytes, bool], tuple[Any, ...]] | None = core.scan
-only_for = core.only_for
+only_for, latest_refusal = core.only_for, core.latest_refusal
 bare = core.bare  # the native path for bare tensors, or None on the pure engine
 # None there too, and on a torch that lacks the C calls for it.
 allocate_tensors = bare.allocate if bare and bare.has_shim() else None
@@ -80,16 +80,16 @@ def drives_cuda() -> bool:
     return settings.current.copy != "torch" and not torch.version.hip and not driver_info()[0]
 
 
-def driver_info() -> tuple[str, int, bool]:
-    """Why the driver is unusable (or ""), its version, and whether it has the batch call."""
+def driver_info() -> tuple[str, int]:
+    """Why the driver is unusable (or ""), and its version."""
     return core.driver_info()
 
 
 class CopyCounts(NamedTuple):
     """The engine's calls of the driver."""
 
-    batches: int = 0
-    refused: int = 0  # batches that the driver or the device would not take
+    batches: int = 0  # launches of the kernel
+    refused: int = 0  # launches that had to be single copies instead: see `latest_refusal`
     singles: int = 0
 
     @staticmethod

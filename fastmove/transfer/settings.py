@@ -33,7 +33,7 @@ def from_environment(environment: Mapping[str, str]) -> Settings:
             raise ValueError(f"{name} is {text!r}. Set it to a whole number, {least} to {most}.")
         return int(text)
 
-    copy = environment.get("FASTMOVE_COPY", "").strip().lower() or "batch"
+    copy = environment.get("FASTMOVE_COPY", "").strip().lower() or "loop"
     if copy not in ("batch", "loop", "torch"):
         raise ValueError(f"FASTMOVE_COPY is {copy!r}. Set it to batch, loop or torch.")
     direct = environment.get("FASTMOVE_DIRECT_IO", "").strip().lower() or "auto"

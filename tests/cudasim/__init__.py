@@ -10,10 +10,11 @@ import subprocess
 from pathlib import Path
 
 HERE = Path(__file__).parent
+KERNEL = HERE.parents[1] / "csrc/cuda/copy_rows.cu"
 COUNTERS = (
-    *("copy_calls", "batch_calls", "host_waits", "device_syncs", "d2h_bytes", "h2d_bytes"),
+    *("copy_calls", "launches", "host_waits", "device_syncs", "d2h_bytes", "h2d_bytes"),
     *("pageable_bytes", "pinned_allocs", "pinned_bytes", "live_streams", "live_events"),
-    "spun_behind",
+    *("spun_behind", "module_loads"),
 )
 
 
@@ -30,12 +31,14 @@ def include_flags():
 @functools.cache
 def library():
     sources = sorted(HERE.glob("*.cpp"))
-    digest = hashlib.sha256(b"".join(p.read_bytes() for p in [*sources, HERE / "machine.h"]))
+    included = *sorted(HERE.glob("*.h")), KERNEL, KERNEL.with_name("row.h")
+    digest = hashlib.sha256(b"".join(p.read_bytes() for p in [*sources, *included]))
     built = HERE.parents[1] / "build" / f"cudasim-{digest.hexdigest()[:12]}" / "libcuda.so.1"
     if not built.exists():
         built.parent.mkdir(parents=True, exist_ok=True)
         partial = built.with_name(f"{os.getpid()}.so")
-        flags = "-std=c++17 -O2 -Wall -Wextra -Werror -shared -fPIC -pthread"
+        flags = "-std=c++17 -O2 -Wall -Wextra -Werror -shared -fPIC -pthread -fno-strict-aliasing"
+        flags += " -fsanitize=alignment -fsanitize-undefined-trap-on-error"  # as a device faults
         link = "-Wl,-soname,libcuda.so.1,-Bsymbolic,-z,defs"
         command = ["g++", *flags.split(), link, *include_flags(), *sources, "-o", partial]
         subprocess.run(command, check=True)

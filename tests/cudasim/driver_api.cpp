@@ -6,33 +6,10 @@
 #include <cstdio>
 #include <utility>
 
+#include "entry.h"
 #include "machine.h"
 
 using namespace cudasim;
-
-#define REQUIRE(condition, error) \
-  if (!(condition)) return CUDA_ERROR_##error
-#define ENTER         \
-  Lock lock(mutex()); \
-  if (CUresult error = admit(__func__)) return error
-#define ENTER_DEVICE(device) \
-  ENTER;                     \
-  REQUIRE(is_device(device), INVALID_DEVICE)
-#define ENTER_CONTEXT                            \
-  ENTER;                                         \
-  REQUIRE(!contexts().empty(), INVALID_CONTEXT); \
-  REQUIRE(is_active(current()), CONTEXT_IS_DESTROYED)
-// These declare `stream` and `event`.
-#define FIND_STREAM(handle)                        \
-  Stream* stream = find_stream(handle, current()); \
-  REQUIRE(stream, INVALID_HANDLE)
-#define FIND_EVENT(handle)           \
-  Event* event = find_event(handle); \
-  REQUIRE(event, INVALID_HANDLE)
-#define ENTER_STREAM(handle) \
-  ENTER_CONTEXT;             \
-  FIND_STREAM(handle);       \
-  REQUIRE(!stream->capturing, STREAM_CAPTURE_UNSUPPORTED)
 
 namespace {
 
@@ -354,55 +331,6 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstr
   return CUDA_SUCCESS;
 }
 
-// CUDA 12.8's signature, then CUDA 13's. A batch has no inner order, so it runs backwards here,
-// and a source that may be read out of stream order is read at once.
-#undef cuMemcpyBatchAsync
-CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t copies,
-                            CUmemcpyAttributes* attributes, size_t* first, size_t kinds,
-                            size_t* failed, CUstream handle) {
-  ENTER_STREAM(handle);
-  give(failed, SIZE_MAX);
-  REQUIRE(handle && handle != CU_STREAM_LEGACY && kinds > 0 && first[0] == 0, INVALID_VALUE);
-  for (size_t k = 0; k < kinds; k++) {
-    CUmemcpySrcAccessOrder order = attributes[k].srcAccessOrder;
-    REQUIRE(order >= CU_MEMCPY_SRC_ACCESS_ORDER_STREAM && order <= CU_MEMCPY_SRC_ACCESS_ORDER_ANY,
-            INVALID_VALUE);
-    REQUIRE(first[k] < (k + 1 < kinds ? first[k + 1] : copies), INVALID_VALUE);
-  }
-  for (size_t i = 0; i < copies; i++) {
-    if (sizes[i] && is_valid_range(pointer(to[i]), sizes[i]) &&
-        is_valid_range(pointer(from[i]), sizes[i]))
-      continue;
-    give(failed, i);
-    return CUDA_ERROR_INVALID_VALUE;
-  }
-  REQUIRE(!lacks(CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING), NOT_SUPPORTED);
-  // As on WSL2: the call succeeds, and the device then faults on the address.
-  for (size_t i = 0; i < copies; i++) {
-    for (CUdeviceptr address : {to[i], from[i]}) {
-      if (region_of(pointer(address)).kind == Memory::kRegistered &&
-          lacks(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM)) {
-        ruin_context();
-        return CUDA_SUCCESS;
-      }
-    }
-  }
-  count("copy_calls");
-  count("batch_calls");
-  count_peak("batch_peak", copies);
-  for (size_t i = copies, k = kinds - 1; i--;) {
-    if (i < first[k]) k--;
-    bool read_now = attributes[k].srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
-    copy(pointer(to[i]), pointer(from[i]), sizes[i], stream, read_now);
-  }
-  return CUDA_SUCCESS;
-}
-CUresult cuMemcpyBatchAsync_v2(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t copies,
-                               CUmemcpyAttributes* attributes, size_t* first, size_t kinds,
-                               CUstream handle) {
-  return cuMemcpyBatchAsync(to, from, sizes, copies, attributes, first, kinds, nullptr, handle);
-}
-
 CUresult cuStreamCreate(CUstream* handle, unsigned flags) {
   ENTER_CONTEXT;
   REQUIRE(flags <= CU_STREAM_NON_BLOCKING, INVALID_VALUE);
@@ -423,7 +351,7 @@ CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
 CUresult cuStreamSynchronize(CUstream handle) {
   ENTER_STREAM(handle);
   host_wait(stream);
-  return CUDA_SUCCESS;
+  return context_error();
 }
 CUresult cuStreamQuery(CUstream handle) {
   ENTER_STREAM(handle);
@@ -486,7 +414,7 @@ CUresult cuEventSynchronize(CUevent handle) {
   ENTER;
   FIND_EVENT(handle);
   host_wait(event->mark, !event->sleeps);
-  return CUDA_SUCCESS;
+  return context_error();
 }
 CUresult cuEventQuery(CUevent handle) {
   ENTER;
@@ -500,23 +428,6 @@ CUresult cuEventElapsedTime(float* milliseconds, CUevent first, CUevent last) {
     REQUIRE(event && event->timed && event->mark.stream, INVALID_HANDLE);
   REQUIRE(reached(start->mark) && reached(end->mark), NOT_READY);
   return give(milliseconds, end->recorded_ms - start->recorded_ms);
-}
-
-// Kernels do not run here, so no module loads.
-CUresult cuModuleLoadData(CUmodule*, const void*) {
-  ENTER_CONTEXT;
-  return CUDA_ERROR_NOT_SUPPORTED;
-}
-CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned, CUjit_option*, void**) {
-  return cuModuleLoadData(module, image);
-}
-CUresult cuModuleUnload(CUmodule) { return CUDA_ERROR_INVALID_HANDLE; }
-CUresult cuModuleGetFunction(CUfunction*, CUmodule, const char*) {
-  return CUDA_ERROR_INVALID_HANDLE;
-}
-CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                        unsigned, CUstream, void**, void**) {
-  return CUDA_ERROR_INVALID_HANDLE;
 }
 
 }  // extern "C"

@@ -6,10 +6,6 @@
 
 #include "machine.h"
 
-#undef cuMemcpyBatchAsync
-extern "C" CUresult cuMemcpyBatchAsync(CUdeviceptr*, CUdeviceptr*, size_t*, size_t,
-                                       CUmemcpyAttributes*, size_t*, size_t, size_t*, CUstream);
-
 namespace {
 
 struct Entry {
@@ -84,12 +80,11 @@ CUdriverProcAddressQueryResult look_up(const char* name, int version, int driver
                                   ENTRY(cuModuleGetFunction, 2000),
                                   ENTRY(cuLaunchKernel, 4000),
                                   ENTRY(cuGetProcAddress, 12000),
-                                  ENTRY(cuMemcpyBatchAsync, 12080),
+
                                   // Changed signatures come after the ones that they replace. Null
                                   // is one that is not simulated.
                                   REVISED(cuCtxGetDevice, 13000),
                                   REVISED(cuCtxSynchronize, 13000),
-                                  REVISED(cuMemcpyBatchAsync, 13000),
                                   {"cuStreamGetCtx", 12050, nullptr}};
   bool known = false;
   *function = nullptr;

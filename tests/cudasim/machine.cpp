@@ -38,6 +38,7 @@ struct Failure {
 struct State {
   Phase phase = Phase::kFresh;
   Failure failure;
+  CUresult context_error = CUDA_SUCCESS;
   std::map<int, Device> devices;
   std::map<const char*, Region> regions;
   // These only grow, so a stale handle cannot name a new object and a stack outlives its thread.
@@ -48,9 +49,9 @@ struct State {
   std::set<Event*> events;
   std::set<Stream*> busy;  // streams with pending work, destroyed ones too
   std::map<std::string, int64_t> counters = {
-      {"copy_calls", 0},    {"batch_calls", 0},  {"batch_peak", 0},  {"host_waits", 0},
-      {"device_syncs", 0},  {"d2h_bytes", 0},    {"h2d_bytes", 0},   {"pageable_bytes", 0},
-      {"pinned_allocs", 0}, {"pinned_bytes", 0}, {"pinned_peak", 0}, {"live_streams", 0},
+      {"copy_calls", 0},    {"launches", 0},     {"module_loads", 0}, {"host_waits", 0},
+      {"device_syncs", 0},  {"d2h_bytes", 0},    {"h2d_bytes", 0},    {"pageable_bytes", 0},
+      {"pinned_allocs", 0}, {"pinned_bytes", 0}, {"pinned_peak", 0},  {"live_streams", 0},
       {"live_events", 0},   {"spun_behind", 0}};
 };
 
@@ -58,11 +59,6 @@ struct State {
 State& state() {
   static auto* instance = new State;
   return *instance;
-}
-
-size_t setting(const char* name, size_t fallback) {
-  const char* text = std::getenv(name);
-  return text && *text ? std::strtoull(text, nullptr, 10) : fallback;
 }
 
 // As on a real driver, the list ends at its first entry that is not a device.
@@ -177,6 +173,11 @@ void drain() {
 
 }  // namespace
 
+size_t setting(const char* name, size_t fallback) {
+  const char* text = std::getenv(name);
+  return text && *text ? std::strtoull(text, nullptr, 10) : fallback;
+}
+
 std::recursive_mutex& mutex() {
   static auto* instance = new std::recursive_mutex;
   return *instance;
@@ -201,6 +202,7 @@ CUresult initialize() {
 CUresult admit(const char* function) {
   if (state().phase == Phase::kExiting) return CUDA_ERROR_DEINITIALIZED;
   if (state().phase != Phase::kReady) return CUDA_ERROR_NOT_INITIALIZED;
+  if (context_error()) return context_error();
   Failure& failure = state().failure;
   if (!failure.times || std::strncmp(function, failure.prefix.c_str(), failure.prefix.size()))
     return CUDA_SUCCESS;
@@ -225,7 +227,8 @@ bool lacks(int attribute) {
   return false;
 }
 
-void ruin_context() { state().failure = {"", CUDA_ERROR_ILLEGAL_ADDRESS, 0, -1}; }
+void ruin_context() { state().context_error = CUDA_ERROR_ILLEGAL_ADDRESS; }
+CUresult context_error() { return state().context_error; }
 
 int driver_version() { return setting("CUDASIM_DRIVER_VERSION", CUDA_VERSION); }
 size_t device_capacity() { return setting("CUDASIM_MEMORY", size_t{16} << 30); }

@@ -1,4 +1,4 @@
-// A model of a machine with CUDA devices that can copy memory but cannot run kernels.
+// A model of a machine with CUDA devices that can copy memory, and run no kernel but fastmove's.
 //
 // It is built to expose missing synchronisation: queued work runs as late as the CUDA
 // contract allows, fresh memory is poisoned, and a device address faults on the host.
@@ -61,12 +61,15 @@ struct Region {
 using Lock = std::lock_guard<std::recursive_mutex>;
 std::recursive_mutex& mutex();
 
+size_t setting(const char* name, size_t fallback);  // from the environment
+
 CUresult initialize();
 CUresult admit(
     const char* function);  // fails before cuInit, after fork, at exit, or by cudasim_fail
 int driver_version();
 bool lacks(int attribute);  // it is listed in CUDASIM_LACKS
 void ruin_context();        // every later call fails
+CUresult context_error();   // which a wait reports if the work that it waited for has ruined it
 int device_count();
 size_t device_capacity();
 size_t device_used(int device);

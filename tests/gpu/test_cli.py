@@ -22,7 +22,7 @@ def test_doctor_tries_each_device(copy, tune, capsys):
     tune(copy=copy)
     assert main(["doctor", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["copy_path"] == copy or "cuMemcpyBatchAsync" in report["copy_reason"]
+    assert report["copy_path"] == copy, report["copy_reason"]
     assert len(report["devices"]) == 1 + torch.cuda.device_count()
     for device in report["devices"][1:]:
         assert device["simulated"] == cudasim.is_active() == (device["speed"] is None)

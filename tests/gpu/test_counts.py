@@ -9,7 +9,7 @@ from torch import nn
 import fastmove
 from fastmove import pickle as fast
 
-from ..cudasim import counter, counting
+from ..cudasim import counting
 from ..support import Box, assert_same, shares
 
 pytestmark = pytest.mark.counts
@@ -20,7 +20,9 @@ def many_threads(tune):
     tune(threads=16)
 
 
-def test_ten_thousand_small_tensors():
+@pytest.mark.parametrize(("copy", "most_calls"), [("loop", 10_020), ("batch", 20)])
+def test_ten_thousand_small_tensors(tune, copy, most_calls):
+    tune(copy=copy)
     tensors = [row.cuda() for row in torch.randn(10_000, 1024)]
     fast.loads(fast.dumps(tensors))
     with counting() as stock:
@@ -31,9 +33,8 @@ def test_ten_thousand_small_tensors():
         loaded = fast.loads(data)
     assert stock["host_waits"] == stock["copy_calls"] == 10_000
     for counts in (out, back):
-        assert 0 < counts["host_waits"] <= 50 and counts["copy_calls"] <= 200
+        assert 0 < counts["host_waits"] <= 50 and counts["copy_calls"] <= most_calls
         assert counts["pageable_bytes"] == counts["pinned_allocs"] == counts["device_syncs"] == 0
-    assert counter("batch_peak") <= 1024
     assert_same(loaded[::97], tensors[::97])
 
 

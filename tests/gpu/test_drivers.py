@@ -1,21 +1,13 @@
-"""What differs between drivers and machines, and the pinned memory of snapshots."""
-
-import json
+"""How threads wait, and the pinned memory of snapshots."""
 
 import pytest
 import torch
 
 import fastmove
-from fastmove.cli import main
 from fastmove.integrations.distributed import SnapshotStager
-from fastmove.transfer.engine import CopyCounts, driver_info
 
 from ..cudasim import counting, failing
-from ..support import ROUTES, assert_same, every_route
-
-
-def small_tensors():
-    return [row.cuda() for row in torch.randn(50, 100)]
+from ..support import ROUTES, assert_same
 
 
 @pytest.fixture
@@ -23,39 +15,6 @@ def empty_pool():
     fastmove.empty_cache()
     yield
     fastmove.empty_cache()
-
-
-@pytest.mark.faults
-@every_route
-@pytest.mark.parametrize(("lacks", "batches"), [("91", False), ("41", False), ("91,99", True)])
-def test_a_device_is_asked_what_it_can_do(trip, monkeypatch, empty_pool, lacks, batches):
-    monkeypatch.setenv("CUDASIM_LACKS", lacks)
-    tensors = small_tensors()
-    with counting() as counts:
-        loaded = trip(tensors)
-    assert_same(loaded, tensors)
-    assert bool(counts["batch_calls"]) == (batches and driver_info()[2])
-
-
-@pytest.mark.faults
-def test_doctor_names_the_path_that_ran(capsys):
-    with failing("cuMemcpyBatch", 1):
-        assert main(["doctor", "--json"]) == 0
-    report = json.loads(capsys.readouterr().out)
-    assert report["copy_path"] == "loop" and report["copy_calls"]["batches"] == 0
-    assert bool(report["copy_calls"]["refused"]) == driver_info()[2]
-
-
-def test_only_many_small_pieces_are_batched():
-    for tensors, tried in (
-        (small_tensors(), driver_info()[2]),
-        (small_tensors()[:2], False),
-        ([torch.ones(100_000).cuda() for _ in range(8)], False),
-    ):
-        before = CopyCounts.since()
-        assert_same(ROUTES["record"](tensors), tensors)
-        counts = CopyCounts.since(before)
-        assert bool(counts.batches + counts.refused) == tried
 
 
 @pytest.mark.counts

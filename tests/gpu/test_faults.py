@@ -54,14 +54,6 @@ def test_pinning_falls_back(trip, function, skip, pageable):
         assert bool(counts["pageable_bytes"]) == pageable
 
 
-def test_a_refused_batch_is_sent_one_by_one():
-    obj = mixed("cuda")
-    with counting() as counts, failing("cuMemcpyBatch", 1):
-        loaded = ROUTES["record"](obj)
-    assert_same(loaded, obj)
-    assert counts["batch_calls"] == 0
-
-
 def test_running_out_of_device_memory_is_an_error():
     data = fast.dumps(torch.ones(1 << 24))
     torch.cuda.empty_cache()

@@ -90,21 +90,3 @@ def test_fork_and_exit():
         assert torch.equal(snapshot.restore("cpu"), values)
     """
     python(code)
-
-
-@pytest.mark.processes
-def test_a_soak_of_the_batch_call():
-    """Some drivers hang after many batches, so it has a process and a time limit of its own."""
-    code = """
-        from fastmove.transfer.engine import CopyCounts, driver_info
-        from tests import cudasim
-        values = torch.randn(2000, 256)
-        tensors = [row.cuda() for row in values]
-        for _ in range(5 if cudasim.is_active() else 100):
-            tensors = fastmove.pickle.loads(fastmove.pickle.dumps(tensors))
-            tensors = fastmove.snapshot(tensors).restore()
-        assert torch.equal(torch.stack([tensor.cpu() for tensor in tensors]), values)
-        counts = CopyCounts.since()
-        assert counts.batches + counts.refused >= 30 or not driver_info()[2]
-    """
-    python(code, timeout=100, FASTMOVE_COPY="batch")

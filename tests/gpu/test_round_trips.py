@@ -18,7 +18,7 @@ DEVICES = ["cpu", *(f"cuda:{i}" for i in range(min(2, torch.cuda.device_count())
 
 
 @every_route
-@pytest.mark.parametrize("copy", ["batch", "torch"])
+@pytest.mark.parametrize("copy", ["loop", "batch", "torch"])
 def test_several_devices_in_one_object(trip, tune, copy):
     obj = [mixed(device) for device in DEVICES]
     for chunk_bytes in (50_000, 4 << 20):

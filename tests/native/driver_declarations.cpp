@@ -46,19 +46,16 @@ struct Spelling<Return(Parameters...)> {
 SPELL(CUcontext, ContextHandle);
 SPELL(CUstream, StreamHandle);
 SPELL(CUevent, EventHandle);
-SPELL(CUmemcpyAttributes, CopyAttributes);
+SPELL(CUmodule, ModuleHandle);
+SPELL(CUfunction, FunctionHandle);
 
 // A typedef exists only for the version that introduced its signature.
 #define X(name, version, ...) \
   static_assert(std::is_same_v<Spelt<PFN_##name##_v##version>, Ours_##name>, #name);
 FASTMOVE_DRIVER_FUNCTIONS(X)
 #undef X
-static_assert(std::is_same_v<Spelt<PFN_cuMemcpyBatchAsync_v12080>, decltype(Driver::batch_12080)>);
-static_assert(std::is_same_v<Spelt<PFN_cuMemcpyBatchAsync_v13000>, decltype(Driver::batch_13000)>);
 
 static_assert(kSuccess == CUDA_SUCCESS);
-static_assert(kInvalidValue == CUDA_ERROR_INVALID_VALUE);
-static_assert(kNotSupported == CUDA_ERROR_NOT_SUPPORTED);
 static_assert(kStreamNonBlocking == CU_STREAM_NON_BLOCKING);
 static_assert(kEventDisableTiming == CU_EVENT_DISABLE_TIMING);
 static_assert(kHostPortable == CU_MEMHOSTALLOC_PORTABLE);
@@ -69,14 +66,5 @@ static_assert(kDeviceUnifiedAddressing == CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING
 static_assert(kDeviceUsesRegisteredAddresses ==
               CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM);
 static_assert(kDeviceCanRegister == CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED);
-static_assert(kSourceOrderStream == CU_MEMCPY_SRC_ACCESS_ORDER_STREAM);
-
-static_assert(sizeof(CopyAttributes) == sizeof(CUmemcpyAttributes));
-#define SAME_PLACE(ours, theirs) \
-  static_assert(offsetof(CopyAttributes, ours) == offsetof(CUmemcpyAttributes, theirs))
-SAME_PLACE(source_order, srcAccessOrder);
-SAME_PLACE(source_hint, srcLocHint);
-SAME_PLACE(target_hint, dstLocHint);
-SAME_PLACE(flags, flags);
 
 }  // namespace

@@ -30,6 +30,12 @@ constexpr size_t kMiB = size_t{1} << 20;
 const cuda::CallerStreams kDefaultStreams{{0, nullptr}, {1, nullptr}};
 const std::vector<int> kEverywhere{kHost, 0, 1};
 
+bool use_kernel = false;  // from the command line
+
+Options tuned(size_t chunk_bytes = 4 * kMiB, size_t threads = 1) {
+  return {chunk_bytes, threads, use_kernel};
+}
+
 [[noreturn]] void fail(int line, const char* condition) {
   std::fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, line, condition);
   std::abort();
@@ -166,6 +172,7 @@ struct Case {
     job.streams = kDefaultStreams;
     job.crc = {sum, combine};
     job.options = options;
+    job.options.use_kernel = use_kernel;
   }
 
   void add_gap(const std::string& bytes) { gaps += bytes, image += bytes; }
@@ -260,16 +267,49 @@ void test_plans(Random& random) {
 
 void test_tiny_chunks(Random& random) {
   for (int round = 0; round < 24; round++) {
-    Options options{1 + random() % 300, 4, round % 2 == 0};
+    Options options{1 + random() % 300, 4};
     auto devices = round % 4 ? kEverywhere : std::vector{kHost};
     Case(random, devices, round % 12, 200, options, round % 3 * 4 - 1).round_trips();
   }
 }
 
-void test_more_pieces_than_a_batch_holds(Random& random) {
-  Case sample(random, {0}, 1500, 16, {});
-  sample.write(Via::kFile), sample.read(Via::kFile);
-  CHECK(cudasim_counter("batch_peak") <= 1024);
+// As in a load of 10,000 small tensors: all lanes queue on one stream, and reuse their slots.
+void test_many_small_pieces_on_sixteen_lanes(Random& random) {
+  Case sample(random, {0}, 3800, 4096, {64 << 10, 16});
+  CopyCounts before = copy_counts();
+  for (Via via : {Via::kMemory, Via::kFile}) sample.write(via), sample.read(via);
+  CHECK((copy_counts().batches > before.batches) == use_kernel);
+  CHECK(copy_counts().refused == before.refused);
+}
+
+// Each pair of alignments with each short size and some long ones, to the device and back.
+void test_kernel_copies_its_rows_and_nothing_else(Random& random) {
+  std::vector<size_t> sizes{4095, 4096, 4097, 9001};
+  for (size_t size = 1; size < 50; size++) sizes.push_back(size);
+  cuda::ContextGuard guard(0);
+  for (size_t size : use_kernel ? sizes : std::vector<size_t>()) {
+    size_t stride = (size + 31) / 16 * 16, total = 256 * stride;
+    std::string source = noise(random, total), expected(total, '?');
+    Storage device(0, total);
+    device.set(expected);
+    Lease up = lease_pinned(total, 0, {}), down = lease_pinned(total, 0, {});
+    source.copy(up.data(), total), expected.copy(down.data(), total);
+    std::string expected_back = expected;
+    std::vector<Copy> uploads, downloads;
+    for (size_t i = 0; i < 256; i++) {
+      size_t here = i * stride + i % 16, there = i * stride + i / 16;
+      uploads.push_back({device.piece(0).address + there, up.data() + here, size});
+      downloads.push_back({device.piece(0).address + there, down.data() + here, size});
+      expected.replace(there, size, source, here, size);
+      expected_back.replace(here, size, source, here, size);
+    }
+    Copier copier(tuned());
+    size_t singles = copy_counts().singles;
+    copier.queue(uploads, Direction::kToDevice, 0, nullptr, up.kind());
+    copier.queue(downloads, Direction::kToHost, 0, nullptr, down.kind());
+    CHECK(device.get() == expected && std::string(down.data(), total) == expected_back);
+    CHECK(copy_counts().singles == singles);
+  }
 }
 
 // A transfer gets a thread per MiB.
@@ -313,8 +353,9 @@ void test_cancellation_and_failing_media(Random& random) {
 // an error.
 template <class Call>
 void with_each_driver_error(Call call) {
-  for (const char* prefix : {"cuMemcpy", "cuEventCreate", "cuEventRecord", "cuEventSynchronize",
-                             "cuStreamWaitEvent", "cuStreamIsCapturing", "cuCtxPush"}) {
+  for (const char* prefix :
+       {"cuMemcpy", "cuLaunchKernel", "cuEventCreate", "cuEventRecord", "cuEventSynchronize",
+        "cuStreamWaitEvent", "cuStreamIsCapturing", "cuCtxPush"}) {
     for (int skip : {0, 1, 2, 5}) {
       cudasim_fail(prefix, CUDA_ERROR_UNKNOWN, skip, 1);
       throws<cuda::Error>(call);
@@ -390,7 +431,7 @@ void test_capture_lies_between_the_callers_work(Random& random) {
 }
 
 void test_capture_in_slabs_that_grow(Random& random) {
-  Options options;
+  Options options = tuned();
   options.slab_bytes = 64 << 10;
   char* block = nullptr;
   for (size_t size = 1'000'001; size < 1'500'000; size += 99'000) {
@@ -422,7 +463,9 @@ void test_prefaulter(Random&) {
 
 void test_capture_errors(Random& random) {
   Case sample(random, {0, 1}, 10, 1000, {});
-  auto start = [&] { return Capture(sample.job.pieces, sample.image.size(), kDefaultStreams, {}); };
+  auto start = [&] {
+    return Capture(sample.job.pieces, sample.image.size(), kDefaultStreams, tuned());
+  };
   with_each_driver_error([&] {
     Capture capture = start();
     capture.wait();
@@ -459,12 +502,14 @@ void test_scan_of_mutated_pickles(Random& random) {
 
 }  // namespace
 
-int main() {
+int main(int count, char** arguments) {
+  CHECK(count == 2);
+  use_kernel = arguments[1] == "batch"s;
   for (auto test :
-       {test_plans, test_tiny_chunks, test_more_pieces_than_a_batch_holds, test_many_threads,
-        test_concurrent_transfers, test_cancellation_and_failing_media, test_driver_errors,
-        test_pinning_fallbacks, test_pool, test_uploader,
-        test_capture_lies_between_the_callers_work, test_capture_in_slabs_that_grow,
+       {test_plans, test_tiny_chunks, test_many_small_pieces_on_sixteen_lanes,
+        test_kernel_copies_its_rows_and_nothing_else, test_many_threads, test_concurrent_transfers,
+        test_cancellation_and_failing_media, test_driver_errors, test_pinning_fallbacks, test_pool,
+        test_uploader, test_capture_lies_between_the_callers_work, test_capture_in_slabs_that_grow,
         test_prefaulter, test_capture_errors, test_scan_of_mutated_pickles}) {
     Random random(1);
     test(random);

@@ -23,7 +23,7 @@ scan = None  # formats/pure_scan.py takes its place
 class Options(NamedTuple):
     chunk_bytes: int
     threads: int
-    batch: bool
+    use_kernel: bool
     huge_pages: bool
     direct_io: bool | None
 
@@ -48,12 +48,16 @@ def crc() -> Callable[[memoryview, int], int]:
     return crc32
 
 
-def driver_info() -> tuple[str, int, bool]:
-    return "the pure engine does not use it", 0, False
+def driver_info() -> tuple[str, int]:
+    return "the pure engine does not use it", 0
 
 
 def copy_counts() -> tuple[int, int, int]:
     return 0, 0, 0
+
+
+def latest_refusal() -> str:
+    return ""
 
 
 def empty_pool() -> None:
