@@ -18,7 +18,7 @@ from .transfer.engine import empty_cache
 if TYPE_CHECKING:
     from .runs import Checkpoints
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Checkpoints",
