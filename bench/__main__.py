@@ -7,6 +7,7 @@ import json
 import math
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from timeit import default_timer
 from typing import Any
@@ -19,6 +20,7 @@ PUBLISHED = CHECKOUT / "bench" / "results"
 PAGES = CHECKOUT / "README.md", CHECKOUT / "docs" / "benchmarks.md"
 MODES = {
     "quick": "the headline against stock (the default)",
+    "gpu": "the headline on a GPU, then load_into and a 7B model; needs 48 GB on device and host",
     "full": "every workload and peer, and first calls; needs 12 GB of memory and 6 GB of disk",
     "smoke": "tiny workloads, to check that the suite works",
 }
@@ -71,10 +73,13 @@ def _write(results: dict[str, Any], output: Path) -> None:
     (output / "results.md").write_text(report.full(results), encoding="utf-8")
 
 
-def _draw(results: dict[str, Any], output: Path) -> None:
-    (picture := output / "results.png").unlink(missing_ok=True)
-    if reason := chart.draw(results, picture):
-        print(f"No chart: {reason}.", file=sys.stderr)
+def _draw(results: dict[str, Any], output: Path, names: Iterable[str] = chart.CHARTS) -> None:
+    for name in names:
+        (picture := output / name).unlink(missing_ok=True)
+        try:
+            chart.CHARTS[name](results, picture)
+        except ImportError as error:
+            print(f"No chart: {error}.", file=sys.stderr)
 
 
 def _read(folder: Path) -> dict[str, Any]:
@@ -84,16 +89,24 @@ def _read(folder: Path) -> dict[str, Any]:
     return results
 
 
-def publish(folder: Path, pages: tuple[Path, ...]) -> None:
+def _rewrite(folder: Path, modes: tuple[str, ...], picture: str) -> dict[str, Any]:
+    """Rewrites the folder's report and chart, without the parts that the suite no longer has."""
     results = _read(folder)
-    if results["setting"]["mode"] != "full":
-        sys.exit(f"Only the results of --full are published, and {folder} has others.")
+    if results["setting"]["mode"] not in modes:
+        sys.exit(f"Only results of --{' or --'.join(modes)} are published from {folder}.")
     results["parts"] = {key: p for key in map(str, FULL) if (p := results["parts"].get(key))}
     _write(results, folder)
-    _draw(results, folder)
+    _draw(results, folder, [picture])
+    return results
+
+
+def publish(folder: Path, pages: tuple[Path, ...]) -> None:
+    """The CPU's results are in the folder, and those of another machine's GPU in its `gpu`."""
+    cpu = _rewrite(folder, ("full",), "results.png")
+    gpu = _rewrite(folder / "gpu", ("full", "gpu"), "batching.png")
     for page in pages:
-        report.update_page(page, results)
-    print(report.console(results))
+        report.update_page(page, cpu, gpu)
+    print(report.console(cpu))
 
 
 def measure(options: argparse.Namespace) -> None:

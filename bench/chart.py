@@ -1,22 +1,55 @@
-"""One chart: how many times faster than stock."""
+"""The charts. Each writes a PNG, or nothing if the results lack its rows."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
 from .plans import MAIN
-from .report import HEADLINE_CALLS, speedups, times
+from .report import HEADLINE_CALLS, duration, speedups, times
 from .targets import Results
 
+# From tensors that batching is for, to those that do not need it.
+BATCHING_JOBS = ("copy 10,000 of 4 KiB", "copy 1,000 of 64 KiB", "copy 100 of 1,024 KiB")
+WAYS = {
+    "1 blocking": "A blocking copy each",
+    "2 pinned": "The same, through pinned memory",
+    "3 async": "An async copy each, one wait",
+    "4 ring, loop": "fastmove, FASTMOVE_COPY=loop",
+    "5 ring, batch": "fastmove, FASTMOVE_COPY=batch",
+    # Only in the published results, from a version that used cuMemcpyBatchAsync.
+    "4 batch": "One batch call of the driver",
+    "5 ring": "fastmove at commit 795673e",
+}
 
-def draw(results: Results, path: Path) -> str | None:
-    """Writes a PNG, or returns why it did not."""
+
+def draw_batching(results: Results, path: Path) -> None:
+    found = results["parts"].get("cuda sweep batching", {}).get("entries", ())
+    jobs = [[e for e in found if e["job"] == job and "median_s" in e] for job in BATCHING_JOBS]
+    if not all(jobs):
+        return
+    from matplotlib.figure import Figure
+
+    figure = Figure((10, 2.8), layout="constrained")
+    for axes, entries in zip(figure.subplots(1, len(jobs), sharey=True), jobs):
+        seconds = [e["median_s"] for e in entries]
+        colors = ["#0072b2" if e["role"] == "ours" else "#999999" for e in entries]
+        bars = axes.barh([WAYS[e["name"]] for e in entries], seconds, 0.6, color=colors)
+        axes.bar_label(bars, list(map(duration, seconds)), padding=3, size=9)
+        title = entries[0]["job"].removeprefix("copy ").replace(" of ", " tensors of ")
+        axes.set_title(title, size=11, loc="left", weight="bold")
+        axes.set(xticks=(), xlim=(0, 1.35 * max(seconds)), ylim=(len(entries) - 0.5, -0.5))
+        axes.tick_params(labelsize=9, length=0)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    where = results["setting"]["gpu"] or "a simulated device"
+    figure.suptitle(f"From {where} to pageable memory. Each panel has its own scale.", size=11)
+    figure.savefig(path, dpi=100)
+
+
+def draw_speedups(results: Results, path: Path) -> None:
     if not (rows := speedups(results, HEADLINE_CALLS, MAIN)):
-        return "no row to draw"
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        return "matplotlib is not installed"
+        return
+    from matplotlib.figure import Figure
+
     figure = Figure((1.6 + 2.8 * len(rows), 3.6), layout="constrained")
     panels = figure.subplots(1, len(rows), sharex=True, sharey=True, squeeze=False)[0]
     calls = [title.replace("`", "") for title in HEADLINE_CALLS]
@@ -38,4 +71,6 @@ def draw(results: Results, path: Path) -> str | None:
     where = f"{results['setting']['cpu']}, {results['setting']['cores']} cores"
     figure.suptitle(f"Times faster than stock, on a used heap. {where}.", size=11)
     figure.savefig(path, dpi=100)
-    return None
+
+
+CHARTS = {"results.png": draw_speedups, "batching.png": draw_batching}

@@ -32,19 +32,32 @@ def _parts(device: str, *groups: tuple[str, str]) -> tuple[Part, ...]:
     )
 
 
-# Time may run out, so what matters most goes first. "pure" is the CPU without the extension, and
-# "simulated" gives counts of calls and waits instead of times.
+# Time may run out, so what matters most goes first. A Module's heat is the longest, since it runs
+# stock pickle four ways.
+GPU_HEADLINE = _parts(
+    "cuda",
+    ("gpt2 small", "bytes"),
+    ("small", "copy-paths"),
+    ("gpt2", "files into"),
+    ("7b", "bytes files"),
+    ("gpt2", "module"),
+    ("mixed", "bytes files"),
+    ("small", "files"),
+    ("mixed small", "module"),
+    ("sweep", "batching"),
+)
+# "pure" is the CPU without the extension, and "simulated" gives counts of calls and waits instead
+# of times.
 FULL = (
+    *GPU_HEADLINE,
     *_parts(
         "cuda",
-        ("sweep", "batching"),
-        ("gpt2 mixed small", "bytes module"),
-        ("gpt2 small", "tuning"),
-        ("gpt2", "step"),
-        ("gpt2 mixed small", "files snapshot"),
-        ("gpt2 small", "select dtype into"),
+        ("gpt2", "step copy-paths"),
+        ("gpt2 mixed small", "snapshot"),
+        ("small", "into"),
+        ("gpt2 small", "select dtype tuning"),
         ("resnet50 trainer one", "bytes files"),
-        ("7b", "bytes files snapshot step"),
+        ("7b", "snapshot step"),
     ),
     *_parts(
         "cpu",
@@ -69,7 +82,7 @@ FULL = (
     *_parts(
         "simulated",
         ("sweep", "batching"),
-        ("small", "bytes into"),
+        ("small", "bytes into copy-paths"),
         ("module-1k", "module"),
         ("mixed", "snapshot"),
         ("1gib", "bytes"),
@@ -86,7 +99,7 @@ class Plan:
     least_rounds: int
     budget_s: float  # for each contender, once it has had its least rounds
     shrink: int = 1
-    is_thorough: bool = True  # with every peer on the CPU, and with first calls
+    is_thorough: bool = True  # with every peer, and with first calls
     module_processes: int = 1  # that time a Module of the headline, one after the other
 
     def is_enough(self, rounds: int, spent_s: float, is_central: bool) -> bool:
@@ -99,11 +112,12 @@ class Plan:
 
 
 QUICK = (
-    *(part for part in FULL if part.device == "cuda" and part.workload != "7b"),
+    *(part for part in GPU_HEADLINE if part.workload != "7b"),
     *_parts("cpu", ("gpt2 mixed small", "bytes files module")),
 )
 PLANS = {
     "quick": Plan("quick", QUICK, 25, 1, 0.5, is_thorough=False),
+    "gpu": Plan("gpu", GPU_HEADLINE, 25, 1, 2.0, is_thorough=False),
     "full": Plan("full", FULL, 50, 3, 1.0, module_processes=5),
     "smoke": Plan("smoke", tuple(p for p in FULL if p.heat not in DOWNLOADING), 1, 1, 0, 1000),
 }

@@ -5,10 +5,11 @@ from __future__ import annotations
 import collections
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from .plans import HEADLINE, MAIN
-from .targets import Entry, Results, Target, find, judge, least, lost_s, speedup
+from .targets import LARGE, Entry, Results, Target, find, judge, least, lost_s, speedup
 
 # A column's title, and its job, our contender and the rival.
 CALLS = {job: (job, "fastmove", "stock") for job in ("dumps", "loads")}
@@ -109,6 +110,37 @@ def headline(results: Results) -> str:
     return _ratios(results, HEADLINE_CALLS, MAIN)
 
 
+def _gpu_headline(results: Results) -> str:
+    """The headline, with small tensors on the default copy path only.
+
+    Where their `bytes` heat did not finish, the same calls come from other heats: ours from the
+    comparison of copy paths, and stock's from the plain module that holds the same dict.
+    """
+
+    def small(job: str, ours: str, rival: str) -> str:
+        found = partial(find, results, "cuda", "small")
+        own = found(job, ours) or found(f"tune-{job}", "FASTMOVE_COPY=loop")
+        other = found(job, rival) or found(f"{job}-4", rival) + found(f"{job}-5", rival)
+        return times(speedup([e for e in own if e.get("copy_path") != "batch"], other))
+
+    large = speedups(results, HEADLINE_CALLS, LARGE)
+    lines = [(label, *map(times, ratios)) for label, ratios in large.items()]
+    labels = {_label(p) for p, _ in _entries(results, "median_s") if p["workload"] == "small"}
+    lines += [(label, *(small(*call) for call in HEADLINE_CALLS.values())) for label in labels]
+    return _table(("Workload", *HEADLINE_CALLS), lines)
+
+
+def _by_contender(results: Results, workload: str, heats: Sequence[str]) -> str:
+    """A line for each contender, and a column for each job."""
+    rows: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for part, e in _entries(results, "median_s"):
+        if part["heat"] in heats and (part["device"], part["workload"]) == ("cuda", workload):
+            rows[e["name"]][f"`{e['job']}`"] = duration(e["median_s"])
+    jobs = dict.fromkeys(job for cells in rows.values() for job in cells)
+    lines = ((name, *(cells.get(job, "-") for job in jobs)) for name, cells in rows.items())
+    return _table(("Contender", *jobs), lines)
+
+
 def _side_by_side(results: Results, jobs: Sequence[str], peaks: bool = False) -> str:
     """A line for each job and workload, and a column for each contender."""
     rows: dict[tuple[str, str], dict[str, str]] = collections.defaultdict(dict)
@@ -194,7 +226,7 @@ def _steps(results: Results) -> str:
 def _best_settings(results: Results) -> str:
     totals: dict = collections.defaultdict(collections.Counter)
     for part, e in _entries(results, "median_s"):
-        if part["heat"] == "tuning":
+        if e["job"].startswith("tune-"):
             totals[part["title"], e["name"].partition("=")[0]][e["name"]] += e["median_s"]
     lines = (
         (title, f"`{min(s, key=s.get)}`", duration(min(s.values())), duration(max(s.values())))
@@ -225,7 +257,18 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "pure": lambda results: _ratios(results, HEADLINE_CALLS, MAIN, ("pure",)),
     "tally": tally,
 }
-ON_A_GPU = {"What a training step loses": _steps, "Best settings": _best_settings}
+# Each is the manual's block "gpu-NAME", and comes from the GPU's results.
+GPU_BLOCKS: dict[str, Callable[[Results], str]] = {
+    "setting": setting,
+    "headline": _gpu_headline,
+    "gpt2": lambda results: _by_contender(results, "gpt2", ("bytes", "files", "into", "snapshot")),
+    "tally": tally,
+}
+ON_A_GPU = {
+    "7B parameters in bf16": lambda results: _by_contender(results, "7b", ("bytes", "files")),
+    "What a training step loses": _steps,
+    "Best settings": _best_settings,
+}
 
 
 def full(results: Results) -> str:
@@ -240,7 +283,7 @@ def full(results: Results) -> str:
         "Counts from simulated devices, which say nothing about speed": _counts,
         "Not run": _not_run,
     }
-    note = "[The manual](../../docs/benchmarks.md) explains the jobs and the method."
+    note = "docs/benchmarks.md explains the jobs and the method."
     return f"# Benchmark results\n\n{setting(results)} {note}\n\n{_sections(results, sections)}\n"
 
 
@@ -257,10 +300,12 @@ def console(results: Results) -> str:
     return _sections(results, sections)
 
 
-def update_page(page: Path, results: Results) -> None:
+def update_page(page: Path, cpu: Results, gpu: Results) -> None:
     """Rewrites all of the page's blocks, so that no figure outlives the results that gave it."""
 
     def rewritten(block: re.Match) -> str:
-        return f"{block[1]}\n\n{BLOCKS[block[2]](results) or 'Not measured.'}\n\n{block[3]}"
+        name = block[2].removeprefix("gpu-")
+        text = BLOCKS[name](cpu) if name == block[2] else GPU_BLOCKS[name](gpu)
+        return f"{block[1]}\n\n{text or 'Not measured.'}\n\n{block[3]}"
 
     page.write_text(BLOCK.sub(rewritten, page.read_text(encoding="utf-8")), encoding="utf-8")

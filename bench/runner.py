@@ -58,8 +58,10 @@ def build(part: Part, plan: Plan, directory: Path) -> tuple[workloads.Workload, 
     device = "cpu" if part.device in ("cpu", "pure") else "cuda:0"
     workload = workloads.build(part.workload, plan.shrink, device)
     contenders = HEATS[part.heat](workload, directory)
-    if part.device == "cuda" or (part.device == "cpu" and plan.is_thorough):
+    if plan.is_thorough and part.device in ("cpu", "cuda"):
         return workload, contenders
+    if part.workload == "7b":  # stock would take minutes
+        return workload, [c for c in contenders if c.role == "ours"]
     if part.workload == "1gib":  # it only shows how much we pin
         return workload, contenders[:1]
     return workload, [c for c in contenders if c.is_central or part.heat == "batching"]

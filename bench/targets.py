@@ -109,7 +109,7 @@ AMOUNTS: dict[str, list[tuple]] = {
     "simulated": [
         ((*BYTES, "load-into"), "small", "fastmove", "host_waits", 50, 0),
         ((*BYTES, "load-into"), "small", "fastmove", "pageable_bytes", 0, 0),
-        (BYTES, "small", "fastmove", "copy_calls", 200, 0),
+        (("tune-dumps", "tune-loads"), "small", "FASTMOVE_COPY=batch", "copy_calls", 200, 0),
         (BYTES, "small", "fastmove", "pinned_allocs", 0, 0),
         (["load-into"], "small", "fastmove", "device_bytes", 0, 0),
         (MODULE_4[:2] + MODULE_5[:2], "module-1k", "Module", "host_waits", 10, 0),

@@ -6,6 +6,7 @@ import fcntl
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -16,7 +17,7 @@ import torch
 
 import fastmove
 from bench import machine, measure, report, runner, targets, workloads
-from bench.__main__ import PAGES, publish
+from bench.__main__ import PAGES, PUBLISHED, publish
 from bench.contenders import limits, loading, memory, storage
 from bench.contenders.base import Contender, Step
 from bench.equality import WrongResultError, check
@@ -111,9 +112,10 @@ def test_simulated_devices_give_counts_and_no_times(tmp_path):
     assert not any(k.endswith("_s") for p in results["parts"].values() for k in p["entries"][0])
     measured = [t for t in targets.judge(results) if t.measured is not None]
     assert len(measured) == sum(len(jobs) for jobs, *_ in targets.AMOUNTS["simulated"])
-    steps = results["parts"]["simulated sweep batching"]["entries"][-5:-1]
-    assert [step["copy_calls"] for step in steps] == [10, 10, 10, 1]
-    assert [step["host_waits"] for step in steps] == [10, 10, 1, 1]
+    *loops, single, batch = results["parts"]["simulated sweep batching"]["entries"][-5:]
+    assert [step["copy_calls"] for step in loops] == [10, 10, 10]
+    assert [step["host_waits"] for step in loops] == [10, 10, 1]
+    assert batch["copy_calls"] <= 1 < single["copy_calls"]
 
 
 @pytest.mark.slow
@@ -124,15 +126,40 @@ def test_a_part_that_crashes_or_hangs_is_reported():
         runner.in_new_process(0, time.sleep, 60)
 
 
-def test_the_gpu_half_asks_the_main_question_first():
-    parts = PLANS["full"].parts
-    assert parts[:2] == (Part("cuda", "sweep", "batching"), Part("cuda", "gpt2", "bytes"))
+def test_a_gpu_run_reaches_load_into_and_the_7b_model_before_the_long_heats():
+    parts = PLANS["gpu"].parts
+    early = parts[: [part.heat for part in parts].index("module")]
+    assert early[0] == Part("cuda", "gpt2", "bytes")
+    assert {Part("cuda", "gpt2", "into"), Part("cuda", "7b", "bytes")} <= set(early)
+    assert PLANS["full"].parts[: len(parts)] == parts
+
+
+def test_the_manual_has_the_figures_of_the_published_results(tmp_path):
+    for page in PAGES:
+        copy = Path(shutil.copy(page, tmp_path))
+        report.update_page(copy, stored(PUBLISHED), stored(PUBLISHED / "gpu"))
+        assert copy.read_bytes() == page.read_bytes(), "Run ./dev bench --publish."
+
+
+def test_small_tensors_are_published_on_the_default_copy_path_only():
+    def part(heat, *timed):
+        fields = "job", "name", "median_s", "copy_path"
+        about = {"device": "cuda", "workload": "small", "heat": heat, "title": "small", "bytes": 1}
+        return about | {"entries": [dict(zip(fields, entry)) for entry in timed]}
+
+    def first_cell(path):
+        timed = ("dumps", "fastmove", 1, path), ("dumps", "pickle 5", 8, "-")
+        table = report.GPU_BLOCKS["headline"]({"parts": {"": part("bytes", *timed)}})
+        return table.splitlines()[-1].split(" | ")[1]
+
+    assert (first_cell("loop"), first_cell("batch")) == ("8.0x", "-")
 
 
 @pytest.mark.slow
 def test_publishing_leaves_no_stale_row(results, tmp_path):
     results["parts"]["cpu gone bytes"] = {**results["parts"]["cpu one bytes"], "title": "stale"}
     (tmp_path / "results.json").write_text(json.dumps(results))
+    shutil.copytree(PUBLISHED / "gpu", tmp_path / "gpu")
     pages = tuple(tmp_path / page.name for page in PAGES)
     for original, page in zip(PAGES, pages):
         text = original.read_text(encoding="utf-8")

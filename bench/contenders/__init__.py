@@ -39,5 +39,6 @@ HEATS = {
     "libraries": hugging_face.checkpoints,
     "batching": batching.contenders,
     "tuning": tuning.contenders,
+    "copy-paths": tuning.copy_paths,
     "step": steps.contenders,
 }

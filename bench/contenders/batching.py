@@ -1,12 +1,11 @@
 """The case for batching: five ways to gather device tensors in one pageable buffer.
 
-Each step adds one idea to the one before. Buffers and addresses are prepared outside the timing.
+The first three are loops of torch's copies, and the last two are fastmove's engine on each of its
+copy paths. Buffers and addresses are prepared outside the timing.
 """
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Callable
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -18,21 +17,7 @@ from fastmove.transfer import engine
 from ..equality import check
 from ..workloads import Workload, uniform
 from .base import Contender, Step
-
-CUDA_13 = 13000
-STREAM_ORDER = 1  # CU_MEMCPY_SRC_ACCESS_ORDER_STREAM
-
-
-def _batch_function() -> Callable[..., int] | None:
-    """cuMemcpyBatchAsync with CUDA 13's signature, if the driver has it."""
-    driver, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-    if engine.driver_info()[1] >= CUDA_13:
-        flags = ctypes.c_uint64(0)
-        driver.cuGetProcAddress_v2(
-            b"cuMemcpyBatchAsync", ctypes.byref(address), CUDA_13, flags, None
-        )
-    p, n = ctypes.c_void_p, ctypes.c_size_t
-    return address.value and ctypes.CFUNCTYPE(ctypes.c_int, p, p, p, n, p, p, n, p)(address.value)
+from .tuning import with_setting
 
 
 def contenders(workload: Workload, directory: Path) -> list[Contender]:
@@ -55,12 +40,6 @@ def _ways(job: str, sources: list[torch.Tensor]) -> list[Contender]:
     pageable = torch.zeros_like(expected)
     pinned = torch.zeros(expected.shape, pin_memory=True)
     pageable_rows, pinned_rows = pageable.unbind(), pinned.unbind()
-    stream, batch_function = torch.cuda.Stream(), _batch_function()
-
-    column = ctypes.c_uint64 * len(sources)
-    columns = [column(*(t.data_ptr() for t in side)) for side in (pinned_rows, sources)]
-    sizes = column(*(source.nbytes for source in sources))
-    attributes, first_index = (ctypes.c_int * 6)(STREAM_ORDER), (ctypes.c_size_t * 1)(0)
 
     pieces = engine.outgoing([source.untyped_storage() for source in sources])
     pieces.offsets = [row.data_ptr() - pageable.data_ptr() for row in pageable_rows]
@@ -75,13 +54,6 @@ def _ways(job: str, sources: list[torch.Tensor]) -> list[Contender]:
         torch.cuda.current_stream().synchronize()
         pageable.copy_(pinned)
 
-    def batch() -> None:
-        arguments = *columns, sizes, len(sources), attributes, first_index, 1, stream.cuda_stream
-        if error := batch_function(*arguments):
-            raise RuntimeError(f"cuMemcpyBatchAsync returned {error}")
-        stream.synchronize()
-        pageable.copy_(pinned)
-
     def ring() -> None:
         engine.move(pieces, None, pageable.data_ptr(), writing=True, checksum=False)
 
@@ -89,17 +61,16 @@ def _ways(job: str, sources: list[torch.Tensor]) -> list[Contender]:
         "1 blocking": blocking,
         "2 pinned": partial(through_pinned, False),
         "3 async": partial(through_pinned, True),
-        "4 batch": batch,
-        "5 ring": ring,
+        "4 ring, loop": with_setting("copy", "loop", ring),
+        "5 ring, batch": with_setting("copy", "batch", ring),
     }
     return [
         Contender(
-            "ours" if call is ring else "peer",
+            "ours" if "ring" in name else "peer",
             Step(job, name, call),
             (Step(None, "result", lambda _: pageable),),
             partial(check, expected=expected),
             discard=lambda _: (pageable.zero_(), pinned.zero_()),
-            not_run="needs a CUDA 13 driver" if call is batch and not batch_function else None,
         )
         for name, call in steps.items()
     ]

@@ -17,29 +17,36 @@ from ..workloads import Workload
 from .base import Contender, Step
 
 
+def with_setting(field: str, value: object, function: Callable[..., Any]) -> Callable[..., Any]:
+    default = settings.current
+    chosen = dataclasses.replace(default, **{field: value})
+
+    def call(*arguments: Any) -> Any:
+        settings.current = chosen
+        try:
+            return function(*arguments)
+        finally:
+            settings.current = default
+
+    return call
+
+
+def _contender(workload: Workload, field: str, value: object) -> Contender:
+    name, dumps = f"FASTMOVE_{field.upper()}={value}", partial(fastmove.pickle.dumps, workload.obj)
+    write = Step("tune-dumps", name, with_setting(field, value, dumps))
+    read = Step("tune-loads", name, with_setting(field, value, fastmove.pickle.loads))
+    return Contender("ours", write, (read,), partial(check, expected=workload.obj))
+
+
 def contenders(workload: Workload, directory: Path) -> list[Contender]:
-    default, cores = settings.current, len(os.sched_getaffinity(0))
-    choices: dict[str, Any] = {
+    cores = len(os.sched_getaffinity(0))
+    choices = {
         "chunk_bytes": [megabytes << 20 for megabytes in (1, 2, 4, 8, 16)],
         "threads": [count for count in (1, 2, 4, 8, 16, 32) if count <= cores],
-        "copy": ["batch", "loop"],
     }
+    return [_contender(workload, field, value) for field in choices for value in choices[field]]
 
-    def entry(field: str, value: object) -> Contender:
-        name, chosen = (
-            f"FASTMOVE_{field.upper()}={value}",
-            dataclasses.replace(default, **{field: value}),
-        )
 
-        def tuned(function: Callable[[Any], Any], argument: Any) -> Any:
-            settings.current = chosen
-            try:
-                return function(argument)
-            finally:
-                settings.current = default
-
-        write = Step("tune-dumps", name, partial(tuned, fastmove.pickle.dumps, workload.obj))
-        read = Step("tune-loads", name, partial(tuned, fastmove.pickle.loads))
-        return Contender("ours", write, (read,), partial(check, expected=workload.obj))
-
-    return [entry(field, value) for field, values in choices.items() for value in values]
+def copy_paths(workload: Workload, directory: Path) -> list[Contender]:
+    """A heat of its own, so that a CUDA error on one path costs no other figure."""
+    return [_contender(workload, "copy", path) for path in ("loop", "batch")]
