@@ -2,20 +2,34 @@
 
 GPU data goes to one pinned block from the pool, so the host need not wait. If that much cannot be
 pinned, it is copied through the ring, and the call blocks.
+
+A reference to a storage does not hold its block. After `storage.resize_(0)`, as FSDP calls it,
+torch's allocator hands the block to other work on the block's own stream, which need not wait for
+the copy. `record_stream` would prevent that, but it asserts on foreign memory, and its mark makes
+a forked child abort when it frees the block. So the first copy that is left running wraps
+`UntypedStorage.resize_`, which from then on waits for the copies that read its storage.
 """
 
 from __future__ import annotations
 
+import functools
 import os
+import weakref
 from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 
+from .. import _system
 from . import buffers, engine, hold_storages, segments, settings
 from .boxes import Box, outgoing
 from .engine import HOST, Pieces
 from .extension import core
+
+_Storages = set[torch.UntypedStorage]
+
+_started: set[weakref.ref[HostCopy]] = set()  # the copies from devices
+_kept_over_a_fork: dict[int, list[_Storages]] = {}  # by the process that forks
 
 
 def packed(pieces: Pieces) -> int:
@@ -27,17 +41,6 @@ def packed(pieces: Pieces) -> int:
         pieces.offsets.append(end)
         end += size
     return end
-
-
-def _keep_blocks(
-    capture: core.Capture, storages: list[torch.UntypedStorage], devices: list[int]
-) -> None:
-    """Tells torch's allocator of the copy. After `resize_(0)` it would otherwise give the block at
-    once to other work on the block's own stream, which need not be one that is held back."""
-    streams = {d: torch.cuda.ExternalStream(capture.stream_of(d), d) for d in set(devices)}
-    probes = {d: torch.empty(0, dtype=torch.uint8, device=f"cuda:{d}") for d in streams}
-    for storage, device in zip(storages, devices):
-        probes[device].set_(storage).record_stream(streams[device])
 
 
 class HostCopy:
@@ -74,7 +77,8 @@ class HostCopy:
         self._process = os.getpid()
         # Declared first, so that it has waited for its copies before their sources are freed.
         self._capture: core.Capture | None = None
-        self._sources: object = None
+        self._sources: _Storages = set()  # until the copy has been waited for
+        self._is_spoilt = False
         self._lease: core.Lease | None = None
         self._pinned: list[int] = []
         self.segment: segments.Segment | None = None
@@ -94,9 +98,10 @@ class HostCopy:
         mapping = self.segment.mapping if self.segment else None
         if remote and self._capture_into(mapping, on_devices, device_bytes, len(later)):
             assert self._capture
-            self._sources, self._pinned = [storages[i] for i in remote], remote
+            self._sources, self._pinned = {storages[i] for i in remote if live.sizes[i]}, remote
             self._place(remote, self._capture.address, on_devices)
-            _keep_blocks(self._capture, [storages[i] for i in remote], on_devices.devices)
+            _guard_resizing()
+            _started.add(weakref.ref(self, _started.discard))
             for origins in live.origins:
                 origins.check()
             host_start *= is_shared
@@ -133,7 +138,7 @@ class HostCopy:
     @property
     def is_copying(self) -> bool:
         """Whether copies were left running, in this process, and have not been waited for."""
-        return self._sources is not None and os.getpid() == self._process
+        return bool(self._sources) and os.getpid() == self._process
 
     def hold_back(self) -> None:
         """Makes later work on the current streams wait for the whole copy. The host does not."""
@@ -163,14 +168,54 @@ class HostCopy:
             return
         if os.getpid() != self._process:
             raise RuntimeError("a snapshot of GPU tensors cannot be used in a forked child")
+        self._finish()
+        if self._is_spoilt:
+            raise RuntimeError(
+                "compiled code or an extension freed a storage while a snapshot was copying it, so "
+                "the snapshot may be wrong and cannot be used. Call snapshot.wait(), or the "
+                "future's result(), before that code runs."
+            )
+
+    def _finish(self) -> None:
+        assert self._capture
         self._capture.wait()
-        self._sources = None
+        sources = self._sources
+        # Asked again afterwards, because `resize_` lets go of the sources before it frees one.
+        if not all(map(torch.UntypedStorage.nbytes, sources)) and self._sources:
+            self._is_spoilt = True
+        self._sources = set()
 
     def pieces(self) -> Pieces:
         """The copies, once they are complete."""
         self.wait()
         count = len(self._sizes)
         return Pieces(list(self._addresses), list(self._sizes), [HOST] * count, owners=[self])
+
+
+def _running() -> list[HostCopy]:
+    return [copy for ref in _started.copy() if (copy := ref()) and copy.is_copying]
+
+
+@functools.cache
+def _guard_resizing() -> None:
+    resize = torch.UntypedStorage.resize_
+
+    @functools.wraps(resize)
+    def resize_(storage: torch.UntypedStorage, size: int) -> Any:
+        for copy in _running():
+            if storage in copy._sources:
+                copy._finish()
+        return resize(storage, size)
+
+    torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign, assignment]
+
+
+# A child drops the pending saves, which may be the last to hold their sources. Freeing one can be
+# a CUDA call, as under cudaMallocAsync, and that would abort the child. So it keeps them for good.
+_system.at_fork(
+    before=lambda: _kept_over_a_fork.update({os.getpid(): [c._sources for c in _running()]}),
+    after_in_parent=lambda: _kept_over_a_fork.pop(os.getpid(), None),
+)
 
 
 class HostBlock:

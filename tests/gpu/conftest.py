@@ -4,6 +4,9 @@ import pytest
 import torch
 
 from .. import cudasim
+from . import support
+
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for results that repeat bit for bit
 
 
 def pytest_runtest_setup(item):
@@ -26,5 +29,4 @@ def pytest_runtest_logfinish():
 
 @pytest.fixture
 def busy():
-    """Makes the current stream lag behind the host. Simulated streams do so by themselves."""
-    return (lambda: None) if cudasim.is_active() else (lambda: torch.cuda._sleep(200_000_000))
+    return lambda: support.busy(100)

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +11,18 @@ import fastmove
 
 from ..files.test_interrupts import ROOTS, SWEPT, sweep_a_dump, unraisable
 from ..support import Box, every_route
+from .support import (
+    MAIN_WRITERS,
+    WRITERS,
+    assert_values,
+    assign,
+    busy,
+    deterministic,
+    kernels,
+    on_gpu,
+    values,
+    writers,
+)
 
 
 class Merges(torch.nn.Module):
@@ -31,7 +44,7 @@ def stream(request):
 
 
 @every_route
-def test_a_write_sees_queued_work(trip, stream, busy):
+def test_a_write_sees_queued_work(trip, stream):
     tensors, ones = [torch.zeros(1000).cuda() for _ in range(3)], torch.ones(1000).pin_memory()
     busy()
     for tensor in tensors:
@@ -39,20 +52,52 @@ def test_a_write_sees_queued_work(trip, stream, busy):
     assert [tensor.cpu().sum() for tensor in trip(tensors)] == [1000] * 3
 
 
-@every_route
-def test_a_write_sees_a_pending_copy_into_a_pinned_tensor(trip, stream, busy):
+def check_order(write, folder):
+    old, new, later, state = (on_gpu(values(seed)) for seed in (1, 2, 3, 1))
+    other = torch.cuda.Stream()
+    # The second round finds the pools warm, so that nothing waits by accident.
+    for stream in (other, torch.cuda.current_stream()):
+        assign(state, old)
+        busy()
+        assign(state, new)
+        read = write(state, folder)
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            assign(state, later)
+        stream.synchronize()
+        assert_values(read(), values(2), "cuda")
+
+
+@writers()
+def test_a_write_sees_earlier_work_and_no_later_work(write, stream, tmp_path):
+    check_order(write, tmp_path)
+
+
+@pytest.mark.slow
+def test_four_threads_with_their_own_streams(tmp_path):
+    def work(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for name in WRITERS.keys() - {"patch_torch"}:
+                check_order(WRITERS[name], tmp_path)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+
+
+@writers()
+def test_a_write_sees_a_pending_copy_into_a_pinned_tensor(write, stream, tmp_path):
     pinned, ones = torch.zeros(1000).pin_memory(), torch.ones(1000).cuda()
     busy()
     pinned.copy_(ones, non_blocking=True)
-    assert trip(pinned).sum() == 1000
+    assert write({"pinned": pinned}, tmp_path)()["pinned"].sum() == 1000
 
 
 @every_route
 def test_a_loaded_tensor_is_safe_on_any_stream(trip, stream):
-    values = torch.randn(1000)
-    loaded = trip([values.cuda(), values.cuda()])
+    host = torch.randn(1000)
+    loaded = trip([host.cuda(), host.cuda()])
     with torch.cuda.stream(torch.cuda.Stream()):
-        assert all(torch.equal(tensor.cpu(), values) for tensor in loaded)
+        assert all(torch.equal(tensor.cpu(), host) for tensor in loaded)
 
 
 def test_an_unpickler_that_stays_alive_has_finished_its_uploads():
@@ -62,7 +107,7 @@ def test_an_unpickler_that_stays_alive_has_finished_its_uploads():
         assert loaded.value.cpu().sum() == 36
 
 
-def test_a_load_waits_for_work_on_a_recycled_block(stream, busy):
+def test_a_load_waits_for_work_on_a_recycled_block(stream):
     data = fastmove.pickle.dumps(torch.ones(1000).cuda())
     old, zeros = torch.ones(1000).cuda(), torch.zeros(1000).pin_memory()
     busy()
@@ -72,6 +117,30 @@ def test_a_load_waits_for_work_on_a_recycled_block(stream, busy):
     loaded = [fastmove.pickle.loads(data) for _ in range(8)]
     assert address in [tensor.data_ptr() for tensor in loaded]
     assert all(tensor.cpu().sum() == 1000 for tensor in loaded)
+
+
+def check_recycling(write, folder):
+    read, seen, junk = write(on_gpu(values(1)), folder), on_gpu(values(0)), on_gpu(values(9))
+    assert_values(read(), values(1))
+    dying = on_gpu(values(5))
+    busy()
+    assign(seen, dying)  # still to be read,
+    assign(dying, junk)  # and still to be written, when the load takes the blocks
+    del dying
+    loaded = read()
+    assert_values([seen, loaded], [values(5), values(1)])
+
+
+@writers()
+def test_a_load_into_blocks_that_queued_work_still_uses(write, tmp_path):
+    check_recycling(write, tmp_path)
+
+
+@kernels
+@writers(*MAIN_WRITERS)
+def test_a_load_comes_after_the_fill_of_a_deterministic_allocation(write, stream, tmp_path):
+    with deterministic():
+        check_recycling(write, tmp_path)
 
 
 @every_route
