@@ -97,11 +97,11 @@ class Snapshot:
         assert self._held
         return self._held[0].skeleton()
 
-    def _staged(self) -> Any:
-        """The object on the CPU, in the snapshot's own memory, for a writer of ours. A child that
-        is forked meanwhile gets no copy of pinned memory, and so must never see the result."""
+    def _staged(self, with_children: bool = False) -> Any:
+        """The object on the CPU, in the snapshot's own memory, for a writer on any thread. Unless
+        `with_children`, a forked child gets no copy of pinned memory, and must never see it."""
         graph, copy = self._complete(is_writable=True)  # a `__setstate__` may write to a tensor
-        reader = SnapshotReader(graph.joined(), copy, with_children=False)
+        reader = SnapshotReader(graph.joined(), copy, with_children, is_idle=True)
         return reader.load(LoadOptions(placement_for("cpu"), mmap=True))
 
     def restore_into(self, target: Any, *, strict: bool = True) -> Keys:
@@ -198,7 +198,7 @@ def snapshot(
 ) -> Snapshot:
     """Captures an object as it is now. Training may change all of it on the next line.
 
-    The host does not wait for GPU tensors: later work on the current streams runs after the copy.
+    The copy of GPU tensors is queued, and later work on the current streams runs after it.
     `overlap` is one optimizer or several, whose parameters and state you promise to change only in
     `step()`. Then only `step()` waits for those, and forward and backward run beside their copy.
     `compact` is as for `save`. With `shared`, the snapshot lies in memory that multiprocessing can

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from ..transfer.buffers import memory_at
+from ..transfer.engine import mark_idle
 from ..transfer.hostcopy import HostBlock, HostCopy
 from ..transfer.media import AddressSource, Source
 from ..transfer.spans import Spans
@@ -17,21 +18,28 @@ class SnapshotReader(KeyedReader):
     format = "snapshot"
 
     def __init__(
-        self, graph: bytes, copy: HostCopy | HostBlock, with_children: bool = True
+        self,
+        graph: bytes,
+        copy: HostCopy | HostBlock,
+        with_children: bool = True,
+        is_idle: bool = False,
     ) -> None:
-        """`with_children` says whether forked children need the storages that it maps."""
+        """Of the storages that it maps, `with_children` says whether forked children need them,
+        and `is_idle` whether they are safe from copies on a stream."""
         super().__init__(AddressSource(None, "the snapshot"))
-        self.graph, self.spans = graph, _CopiedSpans(self.source, copy, with_children)
+        self.graph, self.spans = graph, _CopiedSpans(self.source, copy, with_children, is_idle)
 
     def span_of(self, key: str) -> int:
         return int(key)
 
 
 class _CopiedSpans(Spans):
-    def __init__(self, source: Source, copy: HostCopy | HostBlock, with_children: bool) -> None:
+    def __init__(
+        self, source: Source, copy: HostCopy | HostBlock, with_children: bool, is_idle: bool
+    ) -> None:
         pieces = copy.pieces()
         super().__init__(source, pieces.addresses, pieces.sizes, "storage {}".format)
-        self._copy, self._with_children = copy, with_children
+        self._copy, self._with_children, self._is_idle = copy, with_children, is_idle
 
     def mapped(self, numbers: Iterable[int]) -> list[torch.UntypedStorage | None]:
         """Storages on the copy's own memory, which each of them keeps alive."""
@@ -40,4 +48,7 @@ class _CopiedSpans(Spans):
 
     def _storage(self, number: int) -> torch.UntypedStorage:
         view = memory_at(self.offsets[number], self.sizes[number], self._copy)
-        return torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
+        storage = torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
+        if self._is_idle:
+            mark_idle(storage)
+        return storage

@@ -55,7 +55,7 @@ class _Staged(Future[dict[str, Any]]):
     def complete(self, snapshot: Snapshot) -> None:
         try:
             self._select_device()
-            self.set_result(snapshot.restore("cpu", share=True))
+            self.set_result(snapshot._staged(with_children=True))
         except BaseException as error:
             self.set_exception(error)
 

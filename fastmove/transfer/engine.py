@@ -17,6 +17,7 @@ from .hold_storages import Origins, moved
 
 HOST = -1
 CPU = torch.device("cpu")
+_IDLE = "fastmove_is_idle"  # an attribute of a storage
 _FAULTED_BY_MALLOC_BYTES = 16 << 10  # its headers lie on many of the pages of such blocks
 
 Medium = int | Callable[[int, int, int], int] | None
@@ -137,9 +138,18 @@ def devices_of(storages: Iterable[torch.UntypedStorage]) -> list[torch.device]:
     return devices
 
 
+def mark_idle(storage: torch.UntypedStorage) -> None:
+    """Promises that no stream will ever copy into this host storage. A thread that saves it then
+    leaves torch's streams alone: to wait for one would break another thread's graph capture."""
+    setattr(storage, _IDLE, True)
+
+
 def await_pinned(storages: Iterable[torch.UntypedStorage]) -> None:
     """Waits for the current streams if they may still be copying into one of these."""
-    if torch.xpu.is_initialized():
+    if not (torch.cuda.is_initialized() or torch.xpu.is_initialized()):
+        return
+    storages = [storage for storage in storages if not hasattr(storage, _IDLE)]
+    if storages and torch.xpu.is_initialized():
         for index in range(torch.xpu.device_count()):
             torch.xpu.current_stream(index).synchronize()
     if not torch.cuda.is_initialized():
