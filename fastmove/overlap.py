@@ -8,11 +8,12 @@ than the one that was named. The hook is there only while a snapshot needs it.
 from __future__ import annotations
 
 import collections
+import functools
 import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -64,7 +65,7 @@ class Overlap:
         if self._promised:
             with _lock:
                 _started.append(weakref.ref(self))
-                _hook[:] = _hook or [register_optimizer_step_pre_hook(_before_step)]
+                _hook[:] = _hook or [register_optimizer_step_pre_hook(_untraced_hook())]
             weakref.finalize(self, _remove_hook, threading.get_ident()).atexit = False
 
     def wait(self) -> HostCopy:
@@ -126,6 +127,14 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
         # torch is iterating over its hooks, and tolerates only the last one's removal.
         if _hook and next(reversed(_torch.step_hooks)) == _hook[0].id:
             _remove_hook(threading.get_ident())
+
+
+@functools.cache
+def _untraced_hook() -> Callable[..., None]:
+    """A compiled step has to run the hook, and not trace it. This imports torch's compiler, which
+    takes a second, so it waits for an optimizer to have done that."""
+    reason = "fastmove's overlap= needs a graph break here. Leave out overlap or fullgraph=True."
+    return torch.compiler.disable(_before_step, reason=reason)
 
 
 def _remove_hook(training_thread: int | None) -> None:

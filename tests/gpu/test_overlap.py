@@ -108,6 +108,41 @@ def test_a_removed_wait_is_caught(monkeypatch):
     assert values(snapshot.restore()) == {0, 1}
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_step_waits_without_tracing_the_hook_or_compiling_again(monkeypatch):
+    class Traced(Counting):
+        """One graph holds all of its step, until the hook comes."""
+
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.detach().copy_(source)
+
+    def watched(copy):
+        traced.append(torch.compiler.is_compiling())
+        hold_back(copy)
+
+    hold_back, traced = HostCopy.hold_back, []
+    monkeypatch.setattr(HostCopy, "hold_back", watched)
+    model, source = Model(), torch.zeros(1000).cuda()
+    optimizer = Traced(model.parameters())
+    step = torch.compile(lambda: optimizer.step(), backend="eager")
+    try:
+        step()
+        for number in range(3):
+            assign(source, number + 1)
+            with (
+                fastmove.snapshot(model.state_dict(), overlap=optimizer) as snapshot,
+                torch.compiler.set_stance("fail_on_recompile" if number else "default"),
+            ):
+                step()
+                assert model.first.cpu()[0] == number + 1
+                assert snapshot.restore("cpu")["first"][0] == number
+    finally:
+        torch.compiler.reset()
+    assert traced == [False] * 3
+
+
 @pytest.mark.parametrize("skipped", [False, True])
 def test_through_a_scaler_with_the_whole_objects_saved(skipped):
     model, scaler, host = Model(), torch.amp.GradScaler("cpu"), nn.Parameter(torch.ones(1000))
