@@ -85,6 +85,10 @@ def allocated(plan: Plan, placement: Placement) -> Iterator[set[torch.Tensor]]:
         yield tensors
         undo.pop_all()
     _tie_again(plan.modules, tensors)
+    for module in plan.modules if tensors else ():
+        # cuDNN wants one block. An RNN sees to that only when its weights become other objects.
+        if isinstance(module, torch.nn.RNNBase) and not tensors.isdisjoint(module.parameters()):
+            module.flatten_parameters()
 
 
 def _exchange(tensor: Any, contents: torch.Tensor) -> None:

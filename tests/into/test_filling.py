@@ -62,6 +62,20 @@ def test_a_filled_rnn_and_a_filled_spectral_norm_run():
 
 
 @without_weights
+def test_a_filled_rnn_is_flattened_once_it_has_its_values(empty, tmp_path, monkeypatch):
+    """Only cuDNN does anything in that call, and tests/gpu checks the result."""
+    source, flattened = nn.Sequential(nn.LSTM(2, 3)), []
+    targets = [built(lambda: nn.Sequential(nn.LSTM(2, 3)), empty) for _ in range(2)]
+    monkeypatch.setattr(nn.LSTM, "flatten_parameters", lambda rnn: flattened.append(values(rnn)))
+    into(targets[0], source.state_dict())
+    with fastmove.Checkpoints(tmp_path, signals=()) as checkpoints:
+        checkpoints.save({"model": source}, 1)
+        checkpoints.restore({"model": targets[1]})
+    into(targets[0], source.state_dict())  # which must leave it where a CUDA graph has seen it
+    assert flattened == [values(source[0])] * 2
+
+
+@without_weights
 @pytest.mark.parametrize("written", ["embedding.weight", "head.weight"])
 def test_a_tie_that_was_written_once_is_kept(empty, written):
     weight = torch.randn(4, 2)
