@@ -38,22 +38,23 @@ def broadcast(
     """Gives every rank of the group the object of the global rank `src`. All have to call it.
 
     `src` gets `obj` itself back, and the others a copy as from `fastmove.pickle`, with GPU tensors
-    on their own current device unless `map_location` says otherwise. If it fails on any rank, all
-    raise, and the group stays usable.
+    on their own device unless `map_location` says otherwise. That is the group's `device_id`, or
+    else the current one. If it fails on any rank, all raise, and the group stays usable.
     """
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("broadcast needs a process group. Call init_process_group first.")
-    if dist.get_rank(group) < 0 or src not in dist.get_process_group_ranks(
-        group or dist.group.WORLD
-    ):
+    group = group or dist.group.WORLD
+    if dist.get_rank(group) < 0 or src not in dist.get_process_group_ranks(group):
         raise ValueError(
             f"src is {src}, and this is rank {dist.get_rank()}. Both have to be global ranks of "
             "members of the group."
         )
-    link = _Link(group, src)
-    if dist.get_rank() != src:
-        return _receive(link, map_location)
-    _send(link, obj)
+    link, bound = _Link(group, src), group.bound_device_id
+    # NCCL refuses tensors on any other device, and torch's object collectives use the current one.
+    with torch.accelerator.device_index(None if bound is None else bound.index):
+        if not link.is_source:
+            return _receive(link, map_location)
+        _send(link, obj)
     return obj
 
 
