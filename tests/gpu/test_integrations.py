@@ -12,6 +12,8 @@ from fastmove.integrations.distributed import SnapshotStager
 from .. import cudasim
 from ..integrations.test_out_of_band import send
 from ..support import Net, assert_same, mixed, python, shares
+from . import support
+from .support import assert_values, cloned, deterministic, gpt2, mlp, noisy, rehearsed
 
 
 def test_the_stager_sees_earlier_work_and_no_later_work(busy):
@@ -152,3 +154,66 @@ def test_a_rank_leaves_other_gpus_without_a_context(tmp_path):
         dist.destroy_process_group()
     """
     python(code, tmp_path, GLOO_SOCKET_IFNAME="lo")
+
+
+@noisy
+@rehearsed
+def test_the_hugging_face_trainer_resumes_under_patch_torch(device, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(0, 128, (32, 16))]
+
+    def run(name, resume=None):
+        options = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 4}
+        options |= {"bf16": device == "cuda", "use_cpu": device == "cpu", "report_to": "none"}
+        arguments = transformers.TrainingArguments(str(tmp_path / name), **options)
+        trainer = transformers.Trainer(gpt2(device, 0), arguments, train_dataset=data)
+        trainer.train(resume_from_checkpoint=resume and str(tmp_path / resume / "checkpoint-2"))
+        optimizer = torch.load(tmp_path / name / "checkpoint-4" / "optimizer.pt")
+        assert_values(optimizer["state"], trainer.optimizer.state_dict()["state"])
+        return {"model": trainer.model.state_dict(), "optimizer": optimizer}
+
+    with deterministic():
+        expected = run("stock"), run("stock-resumed", "stock")
+        with fastmove.patch_torch():
+            assert_values((run("patched"), run("patched-resumed", "patched")), expected)
+
+
+@noisy
+@rehearsed
+def test_lightning_with_mixed_precision_saves_in_the_background_and_resumes(device, tmp_path):
+    lightning = pytest.importorskip("lightning.pytorch")
+    from fastmove.integrations.lightning import CheckpointIO
+
+    class Model(lightning.LightningModule):
+        def __init__(self, seed):
+            super().__init__()
+            self.net, self.seen = mlp(device, seed).cpu(), {}
+
+        def training_step(self, rows, _):
+            return self.net(rows).float().square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 1e-3)
+
+        def on_save_checkpoint(self, checkpoint):
+            support.busy(100)
+            parts = {key: checkpoint[key] for key in ("state_dict", "optimizer_states")}
+            self.seen[checkpoint["global_step"]] = cloned(parts)
+
+    def fit(seed, name, resume=None):
+        saver = lightning.callbacks.ModelCheckpoint(tmp_path / name, "{step}", save_top_k=-1)
+        options = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        options |= {"accelerator": device, "devices": 1, "max_epochs": 3, "callbacks": [saver]}
+        options |= {"precision": "16-mixed" if device == "cuda" else "bf16-mixed"}
+        plugin = CheckpointIO(background=True)
+        trainer = lightning.Trainer(plugins=plugin, default_root_dir=tmp_path, **options)
+        rows = torch.utils.data.DataLoader(support.batch("cpu", 0), 8)
+        trainer.fit(model := Model(seed), rows, ckpt_path=resume)
+        return model.seen
+
+    seen = fit(0, "first")
+    assert sorted(seen) == [4, 8, 12]
+    for step, expected in seen.items():
+        saved = torch.load(tmp_path / "first" / f"step={step}.ckpt", weights_only=False)
+        assert_values({key: saved[key] for key in expected}, expected)
+    assert_values(fit(1, "second", tmp_path / "first" / "step=4.ckpt")[12], seen[12])

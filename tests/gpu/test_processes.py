@@ -1,6 +1,7 @@
-"""Loading where there are fewer devices, and leaving devices alone."""
+"""Loading where there are fewer devices, leaving devices alone, and exits and interrupts."""
 
 import pickle
+import signal
 
 import pytest
 import torch
@@ -10,6 +11,18 @@ import fastmove
 from ..mixin.test_mixin import PICKLERS
 from ..support import Net, python
 from ..training import SCHEDULERS, Trainer
+from .support import (
+    MIB,
+    WRITERS,
+    Holder,
+    assert_values,
+    assign,
+    busy,
+    cloned,
+    in_a_process,
+    on_gpu,
+    values,
+)
 
 pytestmark = pytest.mark.processes
 
@@ -137,3 +150,55 @@ def test_checkpoints_keep_the_random_state_of_a_gpu_in_use_and_start_no_other(tm
     """
     python(saving, tmp_path)
     python(resuming, tmp_path)
+
+
+def exit_early(folder):
+    global left_open
+    state, new, later = (on_gpu(values(seed)) for seed in range(3))
+    busy(800)
+    assign(state, new)
+    fastmove.save_async(state, folder / "f.pt")
+    fastmove.Checkpoints(folder / "run").save({"state": state}, 1)
+    busy(500)
+    fastmove.save_async(state, folder / "f.safetensors")
+    left_open = fastmove.snapshot(state), fastmove.snapshot(state, shared=True)
+    assign(state, later)
+
+
+def test_exit_finishes_pending_saves_with_work_in_flight(tmp_path):
+    in_a_process(exit_early, tmp_path)
+    assert_values(torch.load(tmp_path / "f.pt"), values(1), "cuda")
+    assert_values(torch.load(tmp_path / "run" / "step-00000001.pt")["state"], values(1))
+    assert_values(fastmove.load(tmp_path / "f.safetensors"), values(1))
+
+
+def interrupt_transfers(folder):
+    expected = values(1, [2 * MIB] * 8 + [1000] * 8)
+    state, other = on_gpu(expected), on_gpu({name: -t for name, t in expected.items()})
+    record, plain = fastmove.pickle.dumps(state), pickle.dumps(Holder(state), 5)
+    fastmove.save(state, folder / "f")
+    calls = (
+        lambda: fastmove.pickle.dumps(state),
+        lambda: fastmove.pickle.loads(record),
+        lambda: pickle.dumps(Holder(state), 5),
+        lambda: pickle.loads(plain),
+        lambda: fastmove.save(state, folder / "f", fsync=False),
+        lambda: fastmove.load(folder / "f"),
+    )
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for call in calls:
+        for seconds in (0.001, 0.004, 0.015):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, seconds, 1)  # again, if a finalizer took it
+                while True:
+                    call()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            canaries = cloned(other)  # in the freed blocks, where a stray upload would land
+            assert_values(WRITERS["dumps"](on_gpu(values(2)), folder)(), values(2))
+            assert_values(canaries, other)
+            del canaries
+    assert_values([torch.load(folder / "f"), pickle.loads(record), state], [expected] * 3)
+
+
+def test_interrupts_in_large_transfers_leave_everything_usable(tmp_path):
+    in_a_process(interrupt_transfers, tmp_path)

@@ -5,6 +5,7 @@ import fastmove
 
 from ..cudasim import counting
 from ..support import assert_same, mixed
+from . import support
 
 
 @pytest.mark.parametrize("side", [False, True])
@@ -33,6 +34,18 @@ def test_a_snapshot_outlives_its_tensors_and_restores_anywhere():
     torch.cuda.empty_cache()
     for device in ("cpu", *(f"cuda:{i}" for i in range(min(2, torch.cuda.device_count())))):
         assert_same(snapshot.restore(device)["t4"], obj["t4"].to(device))
+
+
+@pytest.mark.kernels
+def test_a_snapshot_of_a_few_hundred_tensors_returns_before_the_queued_work_ends():
+    """With thousands the driver's queue fills, and the call waits for room."""
+    state = [torch.full((1 << 18,), float(i), device="cuda") for i in range(300)]
+    fastmove.snapshot(state).wait()
+    support.busy(2000)
+    (ended := torch.cuda.Event()).record()
+    with fastmove.snapshot(state) as snapshot:
+        assert not ended.query()
+        assert_same(snapshot.restore(), state)
 
 
 @pytest.mark.counts
