@@ -171,9 +171,9 @@ class HostCopy:
         self._finish()
         if self._is_spoilt:
             raise RuntimeError(
-                "compiled code or an extension freed a storage while a snapshot was copying it, so "
-                "the snapshot may be wrong and cannot be used. Call snapshot.wait(), or the "
-                "future's result(), before that code runs."
+                "an extension freed a storage while a snapshot was copying it, so the snapshot may "
+                "be wrong and cannot be used. Call snapshot.wait(), or the future's result(), "
+                "before that code runs."
             )
 
     def _finish(self) -> None:
@@ -197,7 +197,8 @@ def _running() -> list[HostCopy]:
 
 
 @functools.cache
-def _guard_resizing() -> None:
+def _guard_resizing() -> torch.library.Library:
+    """Compiled code resizes through an operator, whose new kernel lasts as long as the result."""
     resize = torch.UntypedStorage.resize_
 
     @functools.wraps(resize)
@@ -207,7 +208,13 @@ def _guard_resizing() -> None:
                 copy._finish()
         return resize(storage, size)
 
+    def resize_storage_of(tensor: torch.Tensor, size: int) -> None:
+        resize_(tensor.untyped_storage(), size)
+
     torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign, assignment]
+    library = torch.library.Library("inductor", "IMPL")
+    library.impl("resize_storage_bytes_", resize_storage_of, "CUDA", allow_override=True)
+    return library
 
 
 # A child drops the pending saves, which may be the last to hold their sources. Freeing one can be

@@ -56,19 +56,25 @@ def test_memory_may_be_freed_and_reused_straight_after_the_call(write, resizes, 
 
 @pytest.mark.parametrize("side", [False, True])
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_storage_that_gets_its_own_block_back(side, overlap):
+@pytest.mark.parametrize(
+    "resize",
+    [lambda t, size: t.untyped_storage().resize_(size), torch.ops.inductor.resize_storage_bytes_],
+    ids=["eager", "compiled"],
+)
+def test_a_storage_that_gets_its_own_block_back(side, overlap, resize):
     gc.collect()  # so that no block which fits better is freed meanwhile
     stream = torch.cuda.Stream() if side else torch.cuda.current_stream()
     twos = torch.full((1000,), 2.0).pin_memory()
     with torch.cuda.stream(stream):
         weight = torch.ones(1000).cuda()
-    storage, address = weight.untyped_storage(), weight.data_ptr()
+    address = weight.data_ptr()
     stream.synchronize()
     busy()
     optimizer = torch.optim.SGD([weight]) if overlap else None
     with fastmove.snapshot(weight, overlap=optimizer) as snapshot:
         with torch.cuda.stream(stream):
-            assert storage.resize_(0).resize_(4000).data_ptr() == address
+            resize(weight, 0), resize(weight, 4000)
+            assert weight.data_ptr() == address
             weight.data.copy_(twos, non_blocking=True)
         stream.synchronize()
         assert snapshot.restore("cpu").sum() == 1000 and weight.cpu().sum() == 2000
@@ -83,11 +89,11 @@ def test_resizing_another_storage_does_not_wait():
     assert counts["host_waits"] == 0 and snapshot.restore("cpu").sum() == 1000
 
 
-def test_a_storage_that_compiled_code_frees_fails_the_snapshot(tmp_path):
+def test_a_storage_that_an_extension_frees_fails_the_snapshot(tmp_path):
     tensor = torch.ones(1000).cuda()
     snapshot, finished = fastmove.snapshot(tensor), fastmove.snapshot(tensor)
     finished.wait()
-    torch.ops.inductor.resize_storage_bytes_(tensor, 0)
+    torch._C.StorageBase.resize_(tensor.untyped_storage(), 0)
     for use in (snapshot.wait, snapshot.restore, lambda: snapshot.save(tmp_path / "f")):
         with pytest.raises(RuntimeError, match="freed a storage while a snapshot was copying it"):
             use()
