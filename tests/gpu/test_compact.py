@@ -21,7 +21,7 @@ def on_host(tensor):
 
 
 @every_route
-@pytest.mark.parametrize("copy", ["batch", "torch"])
+@pytest.mark.parametrize("copy", ["loop", "batch", "torch"])
 def test_random_views(trip, copy, tune, monkeypatch):
     tune(copy=copy)
     monkeypatch.setattr(boxes, "_WINDOW_BYTES", 64)

@@ -15,7 +15,7 @@ from ..support import assert_same, mixed, python
 from .support import LOOPBACK, WRITERS, assert_values, assign, busy, on_gpu, values
 
 
-@pytest.mark.parametrize("copy", ["batch", "torch"])
+@pytest.mark.parametrize("copy", ["loop", "batch", "torch"])
 def test_a_shared_snapshot_has_the_values_of_its_moment(tune, copy):
     tune(copy=copy)
     for size in (10, 200_000, 230_000):  # the last takes over a segment, and pins more of it
