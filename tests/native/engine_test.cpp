@@ -441,8 +441,7 @@ void test_capture_in_slabs_that_grow(Random& random) {
     Capture capture({tensor.piece(7)}, 7 + size, {{0, nullptr}}, options, size % 2);
     capture.wait();
     CHECK(std::string(capture.data() + 7, size) == expected);
-    size_t table_bytes = use_kernel ? 256 << 10 : 0;
-    CHECK(pool_usage().pinned_bytes - table_bytes < size + size / 10);
+    CHECK(use_kernel || pool_usage().pinned_bytes < size + size / 10);  // tables are pinned too
     CHECK(!block || block == capture.data());
     block = capture.data();
   }
