@@ -326,8 +326,6 @@ PYBIND11_MODULE(_core, module) {
       .def_property_readonly("address", [](Capture& capture) { return as_integer(capture.data()); })
       .def("contiguous_from", &Capture::contiguous_from)
       .def("pass_to_children", &Capture::pass_to_children)
-      .def("stream_of",
-           [](Capture& capture, int device) { return as_integer(capture.stream_of(device)); })
       .def("hold_back",
            [](Capture& capture, const Streams& streams) { capture.hold_back(to_handles(streams)); })
       .def("wait", &Capture::wait, py::call_guard<WithoutGil>());

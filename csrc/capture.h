@@ -22,8 +22,6 @@ class Capture {
   char* data() const { return lease_.data(); }
   size_t contiguous_from(size_t offset) const { return lease_.contiguous_from(offset); }
   bool pass_to_children() { return lease_.pass_to_children(); }
-  // The stream that makes a device's copies. It stays valid for as long as the process lives.
-  cuda::StreamHandle stream_of(int device) const { return own_.at(device).handle(); }
   // Later work on these streams starts after the whole copy.
   void hold_back(const cuda::CallerStreams& streams) const;
   // Thread-safe. The pieces must stay allocated until this or the destructor has returned.

@@ -63,8 +63,7 @@ class PrivateStream {
   StreamHandle handle() const { return handle_; }
   // Sleeps until the caller's earlier work is done, which may take a whole training step.
   void wait_for_caller() const { queued_so_far_.wait(); }
-  // After a failed drain the stream is not reused. It is never destroyed, because torch's allocator
-  // may yet record an event on it.
+  // After a failed drain the stream is not reused.
   bool drain() noexcept { return reusable_ = cuda::drain(device_, handle_); }
 
  private:

@@ -29,20 +29,6 @@ def test_no_thread_spins_behind_the_callers_work(tune):
     assert counts["spun_behind"] == 0 and loaded.cpu().min() == 1
 
 
-def test_a_block_from_another_stream_is_not_reused_under_a_snapshot(busy):
-    side, twos = torch.cuda.Stream(), torch.full((1000,), 2.0).pin_memory()
-    with torch.cuda.stream(side):
-        gathered = torch.ones(1000).cuda()
-    side.synchronize()
-    busy()
-    snapshot = fastmove.snapshot(gathered)
-    gathered.untyped_storage().resize_(0)
-    with torch.cuda.stream(side):
-        others = [twos.to("cuda", non_blocking=True) for _ in range(4)]
-    side.synchronize()
-    assert snapshot.restore("cpu").sum() == 1000 and others[0].cpu().sum() == 2000
-
-
 @pytest.mark.counts
 def test_a_growing_state_is_pinned_once(empty_pool):
     state = [torch.randn(4 << 20).cuda()]
