@@ -3,6 +3,9 @@
 A KeyboardInterrupt or a signal handler can arrive between any two steps of a caller. So callers
 hold no lock that anyone else needs for long, and hand a job over in one call that cannot be split.
 A thread of our own, which gets no signals, does the rest.
+
+Every wait is made in short turns, and looks again after each. A handler that runs in the middle of
+one can take its wake-up, and that may then cost a turn, but never the rest of the process's life.
 """
 
 from __future__ import annotations
@@ -12,11 +15,14 @@ import collections
 import contextlib
 import itertools
 import multiprocessing.util
+import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
 from .. import _system
@@ -52,10 +58,11 @@ class Outcome(Future[None]):
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
-        return super().result(timeout)
+        return super().result(0)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
+        queue.wait_until_done(self, timeout)
+        error = super().exception(0)
         if self._unseen:
             self._unseen.cancel()
         return error
@@ -67,7 +74,10 @@ class _Job:
         self.caller = threading.get_ident()
         self.capturing = threading.Lock()  # a `with` block frees it whatever happens
         self.queued = False  # from the hand-over until its file is complete
-        self.ended: SimpleQueue[None] = SimpleQueue()  # wakes one waiter. Others look again soon.
+        # Held until then, and each waiter passes it on. Not a SimpleQueue: up to Python 3.12, its
+        # `get` blocks for ever if it is woken in vain after its time has passed.
+        self.unwritten = threading.Lock()
+        self.unwritten.acquire()
         self.work: tuple[Callable[[], None], Outcome] | None = None
 
     def can_be_awaited(self) -> bool:
@@ -81,6 +91,8 @@ class _Queue:
         self._captured: collections.deque[_Job] = collections.deque()
         self._writing = threading.RLock()
         self._writer: int | None = None
+        self._current: Outcome | None = None  # that of the job which the writer has in hand
+        self._at_exit: object = None
         self._is_mid_write = False  # and not in a future's callback
         self._has_thread = False  # one that will still take what is added to `_captured`
         self._staffing = threading.Lock()  # guards that flag. Only our own threads take it.
@@ -90,6 +102,8 @@ class _Queue:
     ) -> Outcome:
         """Waits for room, then calls `capture`, whose result does the writing."""
         job, future = _Job(path), Outcome()
+        if not self._at_exit:  # only now, because a worker process starts by forgetting these
+            self._at_exit = multiprocessing.util.Finalize(None, self._end, exitpriority=1)
         if not can_cancel:
             future.set_running_or_notify_cancel()
         with job.capturing:
@@ -112,6 +126,39 @@ class _Queue:
     def wait_for_all(self) -> None:
         self._await(self._pending(), 0)
 
+    def wait_until_done(self, future: Future[None], timeout: float | None = None) -> None:
+        """For a future that the background thread will end. An error in it stays unseen."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while not future.done() and (left := deadline - time.monotonic()) > 0:
+            if self._writer != threading.get_ident():
+                self._let_writer_pass()
+                with contextlib.suppress(futures.TimeoutError, futures.CancelledError):
+                    Future.exception(future, min(left, _RECHECK_S))
+            elif self._captured and not self._is_mid_write:
+                self._run(self._captured.popleft())
+            else:
+                raise RuntimeError(
+                    "a callback of a background save is waiting for a save that cannot end before "
+                    "the callback does. Use add_done_callback on that save instead."
+                )
+
+    def _let_writer_pass(self) -> None:
+        """A handler may have interrupted a method of a future, whose lock the writer needs."""
+        condition: Any = (future := self._current) and future._condition
+        if condition and condition._is_owned():
+            condition.wait(_RECHECK_S)
+
+    def _end(self) -> None:
+        """At exit. The main process has by now waited for the background thread, unless that was
+        interrupted. A worker process is yet to, and would run none of our code afterwards."""
+        try:
+            if multiprocessing.parent_process():
+                self.wait_for_all()
+        finally:
+            for job in self._pending():
+                lost = f"the process ended before {shown(job.path)} was saved in the background"
+                print(f"fastmove: {lost}, so that save is lost.", file=sys.stderr, flush=True)
+
     def _pending(self) -> list[_Job]:
         for job in self._jobs[:]:
             if not (job.capturing.locked() or job.queued):
@@ -122,8 +169,9 @@ class _Queue:
     def _await(self, jobs: list[_Job], allowed: int) -> None:
         while len(jobs := [job for job in jobs if job.can_be_awaited()]) > allowed:
             if self._writer != threading.get_ident():
-                with contextlib.suppress(Empty):
-                    jobs[0].ended.get(timeout=_RECHECK_S)
+                self._let_writer_pass()
+                if jobs[0].unwritten.acquire(timeout=_RECHECK_S):
+                    jobs[0].unwritten.release()
             elif self._captured:  # a callback runs on the writer, which cannot wait for itself
                 self._run(self._captured.popleft())
             else:
@@ -180,6 +228,7 @@ class _Queue:
     def _run(self, job: _Job) -> None:
         assert job.work
         (write, future), job.work, error = job.work, None, None
+        self._current = future
         started = future.running() or future.set_running_or_notify_cancel()
         was_mid_write, self._is_mid_write = self._is_mid_write, True
         try:
@@ -191,11 +240,12 @@ class _Queue:
         del write
         self._is_mid_write = was_mid_write
         job.queued = False
-        job.ended.put(None)
+        job.unwritten.release()
         if error is not None:
             future.fail(job.path, error)
         elif started:
             future.set_result(None)
+        self._current = None
         del future, error  # the traceback holds this frame
 
 

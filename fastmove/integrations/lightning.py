@@ -14,6 +14,7 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from .. import load, save, save_async
+from ..files.background import queue
 
 __all__ = ["CheckpointIO"]
 
@@ -117,7 +118,7 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
             self._process, self._pending = os.getpid(), []
         if block:
             for future in self._pending:
-                Future.exception(future)
+                queue.wait_until_done(future)
         while self._pending and self._pending[0].done():
             self._pending.pop(0).result()
 
