@@ -7,10 +7,12 @@ import copyreg
 import importlib
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, TypeVar
+
+import torch
 
 from . import handover
 from .checkpoint import Writer
@@ -30,6 +32,8 @@ from .tensors.placement import MapLocation, placement_for
 from .transfer import segments
 from .transfer.hostcopy import HostBlock, HostCopy
 from .unpickling.contents import LoadOptions
+
+_Self = TypeVar("_Self", bound="Snapshot")
 
 
 class Snapshot:
@@ -58,6 +62,10 @@ class Snapshot:
         graph = splitter.graph(obj).frozen()
         copy = Overlap(obj, splitter.storages, overlap, splitter.boxes, shared)
         self._held = graph, Shared.sending(copy, graph, self._unpickler_name()) if shared else copy
+        self._note(splitter.storages)
+
+    def _note(self, storages: Sequence[torch.UntypedStorage]) -> None:
+        """Shows a subclass the live storages, in the order of their copies."""
 
     def _unpickler_name(self) -> str:
         unpickler = self._unpickling.Unpickler
@@ -139,7 +147,7 @@ class Snapshot:
         """Returns the memory to the pool. `fastmove.empty_cache()` releases it from there."""
         self._held = None
 
-    def __enter__(self) -> Snapshot:
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *exception: object) -> None:

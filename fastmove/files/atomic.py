@@ -99,8 +99,9 @@ def replacing(path: str, turn: Turn, fsync: bool | None, size: int) -> Iterator[
 
 def _begin(turn: Turn, folder: str, exists: bool, size: int) -> tuple[BinaryIO, str | None]:
     """The file to write, and the reason why it will not be renamed, if that is known."""
+    leftovers.sweep(folder)  # even a file without a name gets one, just before it is renamed
     if flags := _system.unnamed_file_flags():
-        with _unless_refused():  # without a name, not even `kill -9` leaves it
+        with _unless_refused():  # not even `kill -9` leaves it half written
             return open_own(folder, "r+b", flags), None
     try:
         return _create(turn.temporary), None
@@ -110,6 +111,7 @@ def _begin(turn: Turn, folder: str, exists: bool, size: int) -> tuple[BinaryIO, 
         refusal = f"its folder takes no new file ({error.strerror})"
     with contextlib.suppress(OSError):
         if shutil.disk_usage(scratch := tempfile.gettempdir()).free > size:
+            leftovers.sweep(scratch)
             turn.temporary = os.path.join(scratch, os.path.basename(turn.temporary))
             file = _create(turn.temporary)
             os.chmod(turn.temporary, 0o600)
@@ -118,7 +120,6 @@ def _begin(turn: Turn, folder: str, exists: bool, size: int) -> tuple[BinaryIO, 
 
 
 def _create(path: str) -> BinaryIO:
-    leftovers.sweep(os.path.dirname(path))
     file = open_own(path, "x+b")
     leftovers.claim(file.fileno())
     return file

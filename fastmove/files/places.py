@@ -38,6 +38,7 @@ class Place(NamedTuple):
             if remote := self._remote():
                 return remote.versions()
             for name in os.listdir(self.path):
+                found[name] = None  # stays if it has just been removed, or is a dangling link
                 with contextlib.suppress(FileNotFoundError):
                     facts = os.stat(os.path.join(self.path, name))
                     found[name] = facts.st_ino, facts.st_size, facts.st_mtime_ns

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
-import math
 import operator
 import os
 import pathlib
@@ -23,21 +23,27 @@ from ..files.places import Place
 from ..files.saving import StorageOptions
 from ..overlap import Optimizers
 from . import restoring
-from .folder import Folder, name_for
+from .folder import MOST_RETRIES, Folder, best_first, by_step, name_for, outrun
 from .header import RunHeader
 from .preemption import Preemption, checked_signals
 from .ranks import Ranks, is_distributed
 from .rotation import Rotation
-from .state import checked
+from .state import State, checked
 from .writing import Writing
+
+_TURN_S = 0.5
+
+
+class _RotatedError(Exception):
+    """A live run has saved since its folder was listed."""
 
 
 class Checkpoints:
     """The checkpoints of one run, in a folder or under a URL.
 
     It keeps the newest `keep`, or all for None, and the `keep_best` with the lowest loss.
-    `signals` are those that set `preempted`. Under torch.distributed every rank has to make it, and
-    to call `save`, `restore`, `due` and `preempted` in the same order.
+    `signals` are those that set `preempted`. Under torch.distributed every rank has to call `save`,
+    `restore`, `due` and `preempted` in the same order. One rank alone may use the rest.
     """
 
     __module__ = "fastmove"
@@ -47,7 +53,7 @@ class Checkpoints:
         folder: str | os.PathLike[str],
         *,
         keep: int | None = 3,
-        keep_best: int = 0,
+        keep_best: int = 1,
         signals: Iterable[int] = (signal.SIGTERM,),
         storage_options: StorageOptions = None,
     ) -> None:
@@ -57,22 +63,17 @@ class Checkpoints:
         self._folder = Folder(self._place)
         keep = None if keep is None else _at_least(1, "keep", keep)
         self._rotation = Rotation(self._folder, keep, _at_least(0, "keep_best", keep_best))
-        self._writing = Writing(self._folder, self._rotation)
         self._signals = checked_signals(signals)
         self._is_joint = is_distributed()
-        self._groups: tuple[Ranks, Ranks] | None = None
+        # For the caller's thread, and for the background.
+        self._ranks, self._writers = Ranks(self._is_joint), Ranks(self._is_joint)
+        self._writing = Writing(self._folder, self._rotation)
         self._pending: dict[Outcome, int] = {}  # with the step of each
         self._process = os.getpid()
         self._signalled: list[int] = []
         self._handlers: list[Preemption] = []
         self._saved_at = time.monotonic()
         self._latest: RunHeader | None = None  # what was last saved with success, or restored
-        self._connect()
-
-    def _connect(self) -> tuple[Ranks, Ranks]:
-        """The ranks for the caller and for the background, made anew after a `with` block."""
-        self._groups = self._groups or (Ranks(self._is_joint), Ranks(self._is_joint))
-        return self._groups
 
     def save(
         self,
@@ -90,14 +91,15 @@ class Checkpoints:
         ranks = self._meet("save")
         state, step = checked(state), _at_least(0, "step", step)
         value = None if loss is None else float(getattr(loss, "item", lambda: loss)())
-        # Under torch.distributed each pending save would hold a rank's whole state.
-        if self._is_joint or step in (*self._pending.values(), self._latest and self._latest.step):
+        if self._is_joint:
+            self._connect_writers()
+        elif step in (*self._pending.values(), self._latest and self._latest.step):
             self._block()
         header = self._admit(step, value, ranks)
 
         def capture() -> Callable[[], None]:
             if self._is_joint:
-                write = self._writing.capture_sharded(state, header, overlap, *self._connect())
+                write = self._writing.capture_sharded(state, header, overlap, ranks, self._writers)
             else:
                 write = self._writing.capture_file(state, header, overlap)
 
@@ -123,9 +125,17 @@ class Checkpoints:
                 "each other's file. Make it on every rank, after init_process_group: every rank "
                 f"has to call {call}."
             )
-        ranks, _ = self._connect()
-        ranks.meet(call)
-        return ranks
+        # Each pending save holds a rank's whole state, so they end first. The ranks wait in short
+        # turns: one whose storage has stalled would otherwise let the others' meeting time out.
+        while self._ranks.meet(call, self._is_joint and not self._block(_TURN_S)):
+            pass
+        return self._ranks
+
+    def _connect_writers(self) -> None:
+        """Anew after a save that failed on any rank, whose messages may still be under way."""
+        if self._ranks.meet("save", not (self._writers.group and self._writing.has_succeeded)):
+            self._writers.close()
+            self._writers.meet("save")
 
     def _admit(self, step: int, loss: float | None, ranks: Ranks) -> RunHeader:
         steps, losses = zip(*ranks.each(lambda: (step, loss)))
@@ -153,9 +163,26 @@ class Checkpoints:
         ranks = self._meet("restore")
         state = checked(state)
         self.wait()
-        entries = ranks.first(self._folder.entries)
         if len(set(ranks.each(lambda: step))) > 1:
             raise ValueError("the ranks are restoring different steps.")
+        for _ in range(MOST_RETRIES):
+            with contextlib.suppress(_RotatedError):
+                return self._restore(state, step, strict, weights_only)
+        raise outrun(self._place)
+
+    def _restore(
+        self, state: State, step: int | None, strict: bool, weights_only: bool | None
+    ) -> int | None:
+        ranks = self._ranks
+        entries = ranks.first(self._folder.entries)
+
+        def start_over_if_rotated() -> None:
+            """What seems missing or damaged may be what a live run has since removed."""
+            listed = {entry.identity for entry in entries if not entry.problem}
+            now = ranks.first(self._folder.entries)
+            if any(not (entry.problem or entry.identity in listed) for entry in now):
+                raise _RotatedError
+
         wanted = [entry for entry in entries if step in (None, entry.step)]
         if step is not None and not wanted:
             there = sorted({entry.step for entry in entries}) or "none"
@@ -164,8 +191,14 @@ class Checkpoints:
         problems = []
         for entry in wanted:
             how = self._place / entry.name, entry, ranks, strict, weights_only
-            if problem := entry.problem or restoring.restore(state, *how):
+            try:
+                problem = entry.problem or restoring.restore(state, *how)
+            except (OSError, CorruptDataError):
+                start_over_if_rotated()
+                raise
+            if problem:
                 if not entry.problem:
+                    start_over_if_rotated()
                     self._folder.note_damage(entry, problem)
                 problems.append(problem)
                 continue
@@ -192,16 +225,25 @@ class Checkpoints:
         return sorted({entry.step for entry in self._folder.entries() if not entry.problem})
 
     def best(self) -> int | None:
-        """The kept step with the lowest loss, or None if none has a finite one."""
+        """The kept step with the lowest loss, of those whose parameters are all finite.
+
+        None only if there are no steps, because `restore` takes None to mean the newest.
+        """
         self._block()
-        losses = {e.step: e.loss for e in reversed(self._folder.entries()) if not e.problem}
-        finite = [(x, step) for step, x in losses.items() if x is not None and math.isfinite(x)]
-        return min(reversed(finite), key=lambda pair: pair[0])[1] if finite else None
+        entries = self._folder.entries()
+        if best := best_first(entries):
+            return best[0].step
+        if by_step(entries):
+            raise ValueError(
+                f"no step in {shown(self._place.path)} has a finite loss and finite parameters, so "
+                "none is the best. Pass loss= to save(), or choose one of steps()."
+            )
+        return None
 
     def due(self, seconds: float) -> bool:
         """Whether that long has passed since the last save, or since this was made. All ranks get
         the same answer."""
-        return self._connect()[0].meet("due", time.monotonic() - self._saved_at >= seconds)
+        return self._ranks.meet("due", time.monotonic() - self._saved_at >= seconds)
 
     def path(self, step: int) -> pathlib.Path | str:
         """Of a step's file, or under torch.distributed its folder, whether or not it exists."""
@@ -216,13 +258,14 @@ class Checkpoints:
         self._block()
         self._raise_unseen()
 
-    def _block(self) -> None:
+    def _block(self, timeout: float | None = None) -> bool:
+        """Returns whether the pending saves are over. Their errors stay unseen."""
         if self._process != os.getpid():  # the parent's saves never end in a forked child
             self._process, self._pending = os.getpid(), {}
-        for outcome, step in list(self._pending.items()):
-            # In a future's callback this is the writing thread, and the queue lets it do the work.
-            background.queue.wait_for((self._place / name_for(step, self._is_joint)).path)
-            Future.exception(outcome)  # through the base class, so that it stays unseen
+        outcomes = list(self._pending)
+        for outcome in outcomes:
+            background.queue.wait_until_done(outcome, timeout)
+        return all(outcome.done() for outcome in outcomes)
 
     def _raise_unseen(self) -> None:
         self._pending = {o: s for o, s in self._pending.items() if not o.done() or o.is_unseen()}
@@ -233,7 +276,7 @@ class Checkpoints:
     @property
     def preempted(self) -> bool:
         """Whether a signal has come inside the `with` block, to this or any other rank."""
-        return self._connect()[0].meet("preempted", bool(self._signalled))
+        return self._ranks.meet("preempted", bool(self._signalled))
 
     def __enter__(self) -> Checkpoints:
         self._handlers.append(Preemption(self._signals, self._signalled))
@@ -249,9 +292,8 @@ class Checkpoints:
 
     def _finish(self) -> None:
         self._rotation.release()
-        groups, self._groups = self._groups or (), None
-        for ranks in groups:
-            ranks.close()
+        self._ranks.close()
+        self._writers.close()
 
 
 def _at_least(least: int, name: str, value: Any) -> int:

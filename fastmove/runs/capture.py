@@ -34,8 +34,11 @@ def _state_of(target: Any) -> Any:
     return target.get_state() if isinstance(target, torch.Generator) else target
 
 
-def captured(state: State, first: dict[str, Any]) -> dict[Any, Any]:
-    """`first` goes at the very start, where a reader finds it without going through the rest."""
+def captured(state: State, first: dict[str, Any]) -> tuple[dict[Any, Any], list[torch.Tensor]]:
+    """What is to be saved, and the live parameters, without buffers and other plain tensors.
+
+    `first` goes at the very start, where a reader finds it without going through the rest.
+    """
     dicts = state_dicts(state)
     dicts = dicts if type(dicts) is dict and dicts is not state else dict(dicts)
     for path, _ in Search(dicts, lambda _, each: isinstance(each, torch.Tensor) and each.is_meta):
@@ -59,4 +62,5 @@ def captured(state: State, first: dict[str, Any]) -> dict[Any, Any]:
     entries = {RUN_KEY: extras, **dicts}
     dicts.clear()  # it stays the same dict, because a value may lead back to it
     dicts.update(entries)
-    return dicts
+    leaves = parts.distinct_parameters().values()
+    return dicts, [p for p in leaves if p.requires_grad or isinstance(p, torch.nn.Parameter)]

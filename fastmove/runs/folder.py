@@ -5,6 +5,7 @@ Each carries a header, and nothing else is kept about it. Only a header proves t
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
@@ -12,8 +13,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..checkpoint import save
-from ..errors import CorruptDataError
-from ..files.names import shown
+from ..errors import CorruptDataError, damaged
+from ..files import leftovers
+from ..files.names import is_url, shown
 from ..files.places import Place
 from ..files.reading import opened
 from ..formats.torchzip.layout import LOCAL_MAGIC
@@ -24,8 +26,9 @@ MARK = "fastmove.pt"  # holds the header in a sharded checkpoint, which is a fol
 METADATA = ".metadata"
 _NAME = re.compile(r"step-(\d{8,})(?:-\d+)?(\.pt)?")
 _SHARDED = re.compile(r"__\d+_\d+\.distcp|\.metadata|\.fastmove-.*\.tmp(\.keep)?")
+MOST_RETRIES = 100
 
-Identity = tuple[str, int | None]
+Identity = tuple[str, int]
 
 
 class Entry(NamedTuple):
@@ -36,17 +39,31 @@ class Entry(NamedTuple):
     header: RunHeader | None
     problem: str = ""  # why it cannot be restored
     is_foreign: bool = False  # it is whole, and someone else's
-    is_damaged: bool = False  # too much so to tell whose it is
+    is_wreck: bool = False  # it began as a zip, and is too damaged to tell whose it is
     is_link: bool = False  # what it leads to may be restored, but is not the folder's to change
 
     @property
     def identity(self) -> Identity:
         """Headers cannot be compared instead, because a loss may be NaN."""
-        return self.name, self.header.serial if self.header else None
+        return self.name, self.serial
+
+    @property
+    def serial(self) -> int:
+        return self.header.serial if self.header else 0
 
     @property
     def loss(self) -> float | None:
         return self.header.loss if self.header else None
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether it can be restored, and has finite parameters."""
+        return bool(self.header and self.header.is_finite and not self.problem)
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether its loss is known to be finite too. Only then can it be the best."""
+        return self.is_finite and self.loss is not None and math.isfinite(self.loss)
 
     @property
     def is_sharded(self) -> bool:
@@ -57,6 +74,27 @@ def name_for(step: int, is_sharded: bool, number: int | None = None) -> str:
     return f"step-{step:08d}{'' if number is None else f'-{number}'}{'' if is_sharded else '.pt'}"
 
 
+def best_first(entries: Iterable[Entry]) -> list[Entry]:
+    """Of entries `in_order`, those that can be the best, by their loss."""
+    return sorted((e for e in by_step(entries) if e.is_sound), key=lambda entry: entry.loss or 0)
+
+
+def by_step(entries: Iterable[Entry]) -> list[Entry]:
+    """Of entries `in_order`, the one that `restore` would take for each step."""
+    found: dict[int, Entry] = {}
+    for entry in entries:
+        if not entry.problem:
+            found.setdefault(entry.step, entry)
+    return list(found.values())
+
+
+def outrun(place: Place) -> RuntimeError:
+    return RuntimeError(
+        f"a live run removes the checkpoints in {shown(place.path)} faster than they can be read. "
+        "Give that run a larger keep, or let it save less often."
+    )
+
+
 class Folder:
     def __init__(self, place: Place) -> None:
         self.place = place
@@ -64,22 +102,32 @@ class Folder:
         self._damaged: dict[Identity, str] = {}
 
     def entries(self) -> list[Entry]:
-        """All that are there now, `in_order`."""
-        known = {}
-        for name, version in self.place.versions().items():
-            seen, entry = self._known.get(name, (None, None))
-            if entry is None or seen != version or entry.is_sharded:
-                entry = self.read(name)
-            if entry:
-                known[name] = version, entry
-        self._known = known
-        return self.in_order(entry for _, entry in known.values())
+        """All that are there now, `in_order`.
+
+        A live run may add one and remove another between the listing and the reading. So while
+        something that was listed has gone, the folder is listed again.
+        """
+        versions = self.place.versions()
+        for _ in range(MOST_RETRIES):
+            known = {}
+            for name, version in versions.items():
+                seen, entry = self._known.get(name, (None, None))
+                if entry is None or seen != version or entry.is_sharded:
+                    entry = self.read(name)
+                if entry:
+                    known[name] = version, entry
+            self._known = known
+            whole = {name for name, (_, entry) in known.items() if not entry.problem}
+            is_complete = whole and not any(map(_NAME.fullmatch, versions.keys() - whole))
+            if is_complete or versions == (versions := self.place.versions()):
+                return self.in_order(entry for _, entry in known.values())
+        raise outrun(self.place)
 
     def in_order(self, entries: Iterable[Entry]) -> list[Entry]:
         """Best to resume from first. That is the last one written, unless the run has since gone
         back to an earlier step: what it has left behind comes after all the others."""
         found = [e._replace(problem=self._damaged.get(e.identity, e.problem)) for e in entries]
-        found.sort(key=lambda e: (e.header.serial if e.header else 0, e.step), reverse=True)
+        found.sort(key=lambda e: (e.serial, e.step), reverse=True)
         current, left_behind, lowest = list[Entry](), list[Entry](), math.inf
         for entry in found:
             (current if entry.step < lowest else left_behind).append(entry)
@@ -102,18 +150,19 @@ class Folder:
         except FileNotFoundError:
             if entry.is_sharded and os.path.isfile(place.path):  # Windows has no other error for it
                 return foreign
+            if entry.is_sharded and _has_our_keys(place):
+                return entry._replace(problem=str(damaged(title, f"{MARK} is missing")))
             others = entry.is_sharded and any(n[0] != "." for n in place.versions())
             return foreign if others or entry.is_link else None
         except CorruptDataError as error:
-            is_damaged = _began_as_a_zip(file)
-            return entry._replace(problem=str(error), is_damaged=True) if is_damaged else foreign
+            return entry._replace(problem=str(error), is_wreck=_began_as_a_zip(file))
         except PermissionError as error:
             return entry._replace(problem=f"{title} cannot be read: {error.strerror}.")
         except (NotADirectoryError, IsADirectoryError):
             return foreign
         except (OSError, MemoryError):  # these say nothing about the file
             raise
-        except Exception:  # a stranger's file may fail in any way
+        except Exception:  # it has been read, and lacks a header or is no checkpoint of ours
             return foreign
         if header.step != entry.step:  # a copy that somebody made
             return foreign
@@ -144,8 +193,29 @@ class Folder:
             (place / name).remove()
         return place.remove_folder()
 
+    def clear_unmarked(self) -> None:
+        """Removes the folders of sharded saves that were killed while they wrote their mark."""
+        for name in () if is_url(self.place.path) else os.listdir(self.place.path):
+            place = self.place / name
+            if _NAME.fullmatch(name) and os.path.isdir(place.path) and _has_only_leftovers(place):
+                leftovers.sweep(place.path)
+                place.remove_folder()
+
+
+def _has_only_leftovers(folder: Place) -> bool:
+    names = folder.versions()
+    return bool(names) and all(name.startswith(".fastmove-") for name in names)
+
+
+def _has_our_keys(folder: Place) -> bool:
+    """Whether DCP's metadata shows that `Checkpoints` wrote it."""
+    with contextlib.suppress(OSError), opened((folder / METADATA).path, folder.options) as source:
+        return f"{RUN_KEY}.outline.".encode() in bytes(source.read(source.measure()))
+    return False
+
 
 def _began_as_a_zip(file: Place) -> bool:
     """A crash can leave a file empty, or full of zeros."""
-    with opened(file.path, file.options) as source:
+    with contextlib.suppress(FileNotFoundError), opened(file.path, file.options) as source:
         return LOCAL_MAGIC.startswith(bytes(source.read(len(LOCAL_MAGIC))).strip(b"\0"))
+    return False

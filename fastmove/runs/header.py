@@ -10,13 +10,15 @@ import struct
 from typing import Any, NamedTuple
 
 from .. import _torch
+from ..errors import damaged
 from ..files.places import Place
 from ..files.reading import opened
+from ..formats.torchzip.layout import LOCAL_MAGIC
 from ..into import RUN_KEY
 from ..loading import load
 from ..transfer.checksum import crc32
 
-_VERSION = 2
+_VERSION = 3
 _HEAD_BYTES = 4096
 _ZIP_END, _ZIP_END_BYTES = b"PK\5\6", 22
 
@@ -27,10 +29,27 @@ class RunHeader(NamedTuple):
     loss: float | None = None
     is_finished: bool = True
     metadata_crc: int | None = None
+    is_finite: bool = True  # whether all parameters are; taken to be so before version 3
 
     def stored(self) -> dict[str, Any]:
         fields = {"version": _VERSION, **self._asdict()}
         return {**fields, "crc": _crc_of(fields)}
+
+    def replacing(self, captured: RunHeader, graph: bytes) -> bytes:
+        """A pickle that starts with the captured header, with this one's `is_finite` instead.
+
+        That is known only once the pickle has been made. Protocol 2 has no frames, so a value's
+        opcode can be exchanged for one of another length.
+        """
+        old, new = captured.stored(), self.stored()
+        for key in ("is_finite", "crc") if old != new else ():
+            before, found, rest = graph.partition(_opcode(key))
+            graph = before + found + rest.replace(_opcode(old[key]), _opcode(new[key]), 1)
+        return graph
+
+
+def _opcode(value: str | int) -> bytes:
+    return pickletools.optimize(pickle.dumps(value, 2))[2:-1]
 
 
 def _crc_of(fields: dict[str, Any]) -> int:
@@ -44,6 +63,7 @@ def read_header(file: Place) -> RunHeader | None:
     )
     if stored["version"] > _VERSION:
         return None
+    stored = {"is_finite": True, **stored}
     return RunHeader(*(stored[name] for name in RunHeader._fields))
 
 
@@ -53,6 +73,9 @@ def _first_dict(file: Place) -> dict[str, Any] | None:
     with opened(file.path, file.options) as source:
         head = source.read_at(0, _HEAD_BYTES)
         end = source.read_at(max(source.measure() - _ZIP_END_BYTES, 0), len(_ZIP_END))
+        # What stands there instead could pass for the start of somebody else's file.
+        if end == _ZIP_END and not head.startswith(LOCAL_MAGIC):
+            raise damaged(source.name, "it ends as a zip does, but its first bytes are wrong")
     with contextlib.suppress(Exception):
         graph = head[30 + sum(struct.unpack_from("<HH", head, 26)) :]  # past the member's header
         stops = ("SETITEMS", "GLOBAL")  # the latter, so that nothing is ever called

@@ -17,7 +17,7 @@ from ..errors import sendable
 T = TypeVar("T")
 
 # The calls that every rank has to make.
-_CALLS = ("Checkpoints()", "save", "restore", "due", "preempted")
+_CALLS = ("save", "restore", "due", "preempted")
 _EVERY_RANK = (
     "Every rank has to call it, so do not put it under `if rank == 0`. Checkpoints decides by "
     "itself what each rank writes."
@@ -29,18 +29,29 @@ def is_distributed() -> bool:
 
 
 class Ranks:
-    """Making one, and each of its methods but `close`, is a collective call. It has a gloo group of
-    its own, so that it neither waits for a GPU nor gets between the collectives of training."""
+    """Each method but `close` is a collective call. It has a gloo group of its own, so that it
+    neither waits for a GPU nor gets between the collectives of training.
+
+    Making one needs no other rank. The group is made at the first meeting, and anew after any
+    failure, because one timeout leaves a gloo group unusable for good.
+    """
 
     def __init__(self, is_joint: bool) -> None:
+        self.is_joint = is_joint
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if is_joint else (0, 1)
         self.group: Any = None
-        if is_joint:
-            with _awaiting_others(_CALLS[0]):
-                self.group = dist.new_group(backend="gloo", timeout=_default_timeout())
-            self._destroy = weakref.finalize(self, _destroy, self.group, os.getpid())
-            self._destroy.atexit = False
-            self.meet(_CALLS[0])  # so that no rank closes it while another is still connecting
+
+    def _connect(self, call: str) -> None:
+        try:
+            self.group = dist.new_group(backend="gloo", timeout=_default_timeout())
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"the ranks could not connect for {call}. {_EVERY_RANK} If all did call it: it "
+                "uses a gloo group of its own, also beside NCCL. Set GLOO_SOCKET_IFNAME to the "
+                "network interface on which the hosts reach each other."
+            ) from error
+        self._destroy = weakref.finalize(self, _destroy, self.group, os.getpid())
+        self._destroy.atexit = False
 
     def close(self) -> None:
         """A rank that is still waiting for this one then gets an error."""
@@ -52,12 +63,16 @@ class Ranks:
         """Checks that all ranks are making this call. Returns whether any has set the flag.
 
         Every call starts with this one kind of message, because gloo aborts the process if
-        collectives of different sizes meet.
+        collectives of different sizes meet. It may make a group, so only the caller's thread meets.
         """
-        if not self.group:
+        if not self.is_joint:
             return flag
+        if not self.group:
+            self._connect(call)
         counts = torch.tensor([flag, *(call == each for each in _CALLS)], device="cpu").int()
-        with _awaiting_others(call):
+        with self._closing_on_failure(
+            f"did not come to {call} in time, or has ended. {_EVERY_RANK}"
+        ):
             dist.all_reduce(counts, group=self.group)
         flags, *callers = counts.tolist()
         if self.count not in callers:
@@ -67,7 +82,7 @@ class Ranks:
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If it fails on any of them, all raise."""
-        if not self.group:
+        if not self.is_joint:
             return [work()]
         try:
             result = work()
@@ -87,18 +102,22 @@ class Ranks:
 
     def _gathered(self, *outcome: Any) -> list[Any]:
         outcomes: list[Any] = [None] * self.count
-        dist.all_gather_object(outcomes, outcome, self.group)
+        with self._closing_on_failure("has stalled for longer than the group's timeout, or ended."):
+            dist.all_gather_object(outcomes, outcome, self.connected_group())
         return outcomes
 
+    def connected_group(self) -> Any:
+        if not self.group:  # to torch, None would mean the group that training uses
+            raise RuntimeError("the ranks have lost their connection")
+        return self.group
 
-@contextlib.contextmanager
-def _awaiting_others(call: str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"another rank did not come to {call} in time, or has ended. {_EVERY_RANK}"
-        ) from error
+    @contextlib.contextmanager
+    def _closing_on_failure(self, problem: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self.close()
+            raise RuntimeError(f"another rank {problem}") from error
 
 
 def _default_timeout() -> datetime.timedelta | None:

@@ -61,7 +61,7 @@ def restore(
 def _opened(
     state: State, place: Place, entry: Entry, ranks: Ranks, weights_only: bool | None
 ) -> Iterator[Filling]:
-    if not (entry.is_sharded or ranks.group):
+    if not (entry.is_sharded or ranks.is_joint):
         with filling_from(place.path, weights_only, place.options) as filling:
             yield filling
         return

@@ -7,12 +7,12 @@ the folder at its first save. After that a save looks only at the names that it 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ..errors import warn
 from ..files.names import shown
 from .claims import Claim
-from .folder import Entry, Folder, Identity, name_for
+from .folder import Entry, Folder, Identity, best_first, by_step, name_for
 from .header import RunHeader
 
 
@@ -27,6 +27,7 @@ class Rotation:
         self._written: set[Identity] = set()
         self._seen: set[Identity] | None = None  # all that was there at the last restore
         self._has_restored = False
+        self._is_heir = False  # whether it owns what earlier runs have left
         self._highest_step = -1  # of what others had written before the first save
         self._serial = 0
         self._has_diverged = False  # whether the last loss that was given is NaN or infinite
@@ -37,37 +38,46 @@ class Rotation:
         self._count_on_from(entries)
 
     def admit(self, step: int, loss: float | None) -> RunHeader:
-        """The header for a new checkpoint, unless that would push out another run's later ones."""
-        if not self._claim:
-            self._take_over(step)
-        elif step < self._highest_step and not self._has_restored:
-            self._refuse_if_behind(step, self._folder.entries())
+        """The header for a new checkpoint, unless that would push out one of another run's."""
+        is_first = not self._claim
+        if is_first:
+            self._take_over()
+        if step <= self._highest_step and not self._has_restored:
+            try:
+                self._refuse_if_behind(step)
+            except RuntimeError:
+                if is_first:  # the folder is not this run's after all
+                    self.release()
+                raise
         self._serial += 1
         return RunHeader(step, self._serial, loss)
 
-    def _take_over(self, step: int) -> None:
+    def _take_over(self) -> None:
         entries = self._folder.entries()
-        if not self._has_restored:
-            self._refuse_if_behind(step, entries)
         self._folder.place.make_folder()
         self._claim = Claim(self._folder.place.path)
         others = [e for e in entries if e.header and e.identity not in self._written]
         # No lock shows a run on another host, but what it has saved since our restore does.
         has_news = self._seen is not None and any(e.identity not in self._seen for e in others)
+        self._is_heir = self._claim.is_alone and not has_news
         self._owned = {e.name: e for e in entries if e.identity in self._written}
-        if self._claim.is_alone and not has_news:
+        if self._is_heir:
             self._owned |= {entry.name: entry for entry in others if not entry.is_link}
+            self._folder.clear_unmarked()
         self._highest_step = max((entry.step for entry in others), default=-1)
         self._count_on_from(entries)
         losses = (e.loss for e in entries if e.loss is not None and not e.problem)
         self._has_diverged = _is_diverged(next(losses, None))
 
     def _count_on_from(self, entries: list[Entry]) -> None:
-        self._serial = max([self._serial, *(e.header.serial for e in entries if e.header)])
+        self._serial = max([self._serial, *(entry.serial for entry in entries)])
 
-    def _refuse_if_behind(self, step: int, entries: list[Entry]) -> None:
+    def _refuse_if_behind(self, step: int) -> None:
+        entries = self._folder.entries()
         others = (e for e in entries if not e.problem and e.identity not in self._written)
-        if (highest := max((entry.step for entry in others), default=step)) > step:
+        highest = max((entry.step for entry in others), default=-1)
+        # A live run's checkpoint of the same step is not replaced: ours gets a longer name.
+        if highest > step or (highest == step and self._is_heir):
             raise RuntimeError(
                 f"{shown(self._folder.place.path)} has step {highest} of an earlier run, which a "
                 f"save of step {step} would push out. To go on with that run, call restore() "
@@ -84,14 +94,20 @@ class Rotation:
         """Chooses the name. A file takes that of its step's last one, which stays until it is
         replaced. What cannot be replaced, or is not this run's, makes the name longer."""
         name, number = name_for(header.step, is_sharded), header.serial
-        while (taken := self._folder.read(name)) and not self._make_way(taken, header):
+        while (taken := self._folder.read(name)) and not self._make_way(
+            taken, Entry(name, header.step, header)
+        ):
             name, number = name_for(header.step, is_sharded, number), number + 1
-        return Entry(name, header.step, header)
+        entry = Entry(name, header.step, header)
+        if is_sharded:  # so that the next save clears it away if this one cannot
+            self._owned[name] = entry._replace(problem="unfinished")
+        return entry
 
-    def _make_way(self, taken: Entry, new: RunHeader) -> bool:
+    def _make_way(self, taken: Entry, new: Entry) -> bool:
         if taken.header is None:
-            return taken.is_damaged and not (taken.is_sharded or taken.is_link)
-        if not self._owns(taken) or (_is_finite(taken.loss) and _is_diverged(new.loss)):
+            return taken.is_wreck and not (taken.is_sharded or taken.is_link)
+        is_worse = taken.is_finite > new.is_finite or (taken.is_sound and _is_diverged(new.loss))
+        if is_worse or not self._owns(taken):
             return False
         if taken.is_sharded and not taken.header.is_finished:
             self._folder.remove(self._owned.pop(taken.name))
@@ -118,14 +134,11 @@ class Rotation:
                 self._remove(entry)
 
     def _kept(self, entries: list[Entry]) -> set[Entry]:
-        by_step: dict[int, Entry] = {}
-        for entry in entries:
-            if not entry.problem:
-                by_step.setdefault(entry.step, entry)
-        whole = list(by_step.values())
-        best = sorted((e for e in whole if _is_finite(e.loss)), key=lambda entry: entry.loss or 0)
-        sound = [e for e in entries if self._has_diverged and _is_finite(e.loss) and not e.problem]
-        return {*whole[: self._keep], *best[: self._keep_best], *sound[:1]}
+        whole = by_step(entries)
+        finite = [entry for entry in entries if entry.is_finite]
+        sound = [entry for entry in finite if entry.is_sound and self._has_diverged]
+        best = best_first(entries)[: self._keep_best]
+        return {*whole[: self._keep], *best, *finite[:1], *sound[:1], *_unpassed(whole)}
 
     def _remove(self, entry: Entry) -> None:
         try:
@@ -138,8 +151,14 @@ class Rotation:
             del self._owned[entry.name]
 
 
-def _is_finite(loss: float | None) -> bool:
-    return loss is not None and math.isfinite(loss)
+def _unpassed(entries: list[Entry]) -> Iterator[Entry]:
+    """Those that are further on than all that were written after them: the newest, and the end of
+    each line that the run has left by going back. Such an end may be the finished run."""
+    highest = -1
+    for entry in sorted(entries, key=lambda entry: entry.serial, reverse=True):
+        if entry.step > highest:
+            highest = entry.step
+            yield entry
 
 
 def _is_diverged(loss: float | None) -> bool:

@@ -148,7 +148,7 @@ def write(snapshot: Snapshot, place: Place, ranks: Ranks) -> int | None:
     local = (t.to_local() if isinstance(t, DTensor) else t for t in tensors.values())
     files = Files(place, sum(tensor.nbytes for tensor in local))
     try:
-        save_with_dcp(tensors, storage_writer=files.writer(), process_group=ranks.group)
+        save_with_dcp(tensors, storage_writer=files.writer(), process_group=ranks.connected_group())
     except CheckpointException as error:  # which is no Exception, and holds every rank's
         rank, (failure, _) = min(error.failures.items())
         raise failure from RuntimeError(f"this happened on rank {rank}")

@@ -13,9 +13,9 @@ from collections.abc import Callable
 
 import torch
 
+from ..checkpoint import Writer
 from ..errors import warn
 from ..overlap import Optimizers
-from ..snapshots import Snapshot
 from ..unpickling.scan import scan
 from ..unpickling.trust import check_globals
 from .capture import captured
@@ -23,6 +23,7 @@ from .folder import Entry, Folder
 from .header import RunHeader
 from .ranks import Ranks
 from .rotation import Rotation
+from .snapshot import RunSnapshot
 from .state import State
 
 _UNRESTRICTED = {"POP", "POP_MARK", "LONG4"}  # the opcodes of protocol 2 that weights_only refuses
@@ -34,18 +35,21 @@ class Writing:
     def __init__(self, folder: Folder, rotation: Rotation) -> None:
         self._folder, self._rotation = folder, rotation
         self._announced: set[str] = set()
+        self.has_succeeded = True  # whether the last sharded write did
 
     def capture_file(
         self, state: State, header: RunHeader, overlap: Optimizers
     ) -> Callable[[], None]:
-        snapshot = Snapshot(captured(state, {"header": header.stored()}), overlap=overlap)
+        snapshot = RunSnapshot(*captured(state, {"header": header.stored()}), 2, overlap)
         self._warn_if_it_needs_trust(snapshot._skeleton())
 
         def write() -> None:
             with snapshot:
-                entry = self._rotation.begin(header, is_sharded=False)
+                final = header._replace(is_finite=snapshot.has_finite_parameters())
+                entry = self._rotation.begin(final, is_sharded=False)
                 path, options = self._folder.place / entry.name
-                snapshot.save(path, checksum=True, fsync=True, storage_options=options)
+                writer = Writer(path, True, progress=False, fsync=True, storage_options=options)
+                snapshot.write_with(final, header, writer)
             self._rotation.finish(entry)
 
         return functools.partial(contextvars.copy_context().run, write)  # with torch's settings
@@ -55,26 +59,29 @@ class Writing:
     ) -> Callable[[], None]:
         from . import sharded  # importing DCP takes a second
 
-        folder, snapshots = self._folder, list[Snapshot]()
+        folder, snapshots = self._folder, list[RunSnapshot]()
         device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
         def capture() -> None:
-            tensors, outline = sharded.flattened(captured(state, {}), ranks.rank)
+            dicts, parameters = captured(state, {})
+            tensors, outline = sharded.flattened(dicts, ranks.rank)
             with zipfile.ZipFile(io.BytesIO(outline)) as archive:
                 self._warn_if_it_needs_trust(archive.read("archive/data.pkl"))
-            snapshots.append(Snapshot(tensors, pickle, pickle.HIGHEST_PROTOCOL, overlap=overlap))
+            snapshots.append(RunSnapshot(tensors, parameters, pickle.HIGHEST_PROTOCOL, overlap))
 
-        def begin() -> Entry:
-            entry = self._rotation.begin(header, is_sharded=True)
+        def begin(is_finite: bool) -> Entry:
+            entry = self._rotation.begin(header._replace(is_finite=is_finite), is_sharded=True)
             (folder.place / entry.name).make_folder()
             folder.mark(entry, is_finished=False)
             return entry
 
         def write() -> None:
+            self.has_succeeded = False
             if device is not None:  # a thread starts on GPU 0, which is another rank's
                 torch.cuda.set_device(device)
             with snapshots.pop() as snapshot:
-                entry = writers.first(begin)
+                is_finite = all(writers.each(snapshot.has_finite_parameters))
+                entry = writers.first(lambda: begin(is_finite))
                 try:
                     crc = sharded.write(snapshot, folder.place / entry.name, writers)
                 except Exception:
@@ -82,6 +89,7 @@ class Writing:
                         writers.first(lambda: folder.remove(entry))
                     raise
             writers.first(lambda: self._rotation.finish(folder.mark(entry, metadata_crc=crc)))
+            self.has_succeeded = True
 
         ranks.each(capture)
         return write

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import gc
+import itertools
 import multiprocessing
 import os
 import runpy
@@ -221,6 +222,54 @@ def a_save_on_one_rank_alone_is_an_error(folder):
     forked(with_the_other_busy, 2, seconds=3)
 
 
+def one_rank_alone_asks_about_the_steps(folder):
+    def work():
+        with fastmove.Checkpoints(folder) as checkpoints:
+            checkpoints.save({"w": torch.ones(1)}, 1, loss=0.5)
+        if dist.get_rank() == 0:
+            with fastmove.Checkpoints(folder) as alone:
+                assert (alone.steps(), alone.best(), alone.path(1).is_dir()) == ([1], 1, True)
+        assert fastmove.Checkpoints(folder).restore({"w": torch.ones(1)}) == 1
+
+    forked(work, 2, seconds=20)
+
+
+def a_parameter_that_diverges_on_one_rank_counts_for_all(folder):
+    def work():
+        state = build("fsdp")
+        with fastmove.Checkpoints(folder, keep=1) as checkpoints:
+            checkpoints.save(state, 1, loss=2)
+            if dist.get_rank():
+                state["model"][0].weight.to_local().detach()[0, 0] = float("nan")
+            checkpoints.save(state, 2, loss=1)
+            checkpoints.save(state, 3, loss=0)
+        assert (checkpoints.steps(), checkpoints.best()) == ([1, 3], 1)
+
+    forked(work, 2)
+
+
+def a_stalled_write_costs_only_its_own_save(folder, rank, nth):
+    """That rank's nth sync takes longer than the group's timeout. The loop does not wait for it."""
+
+    def work():
+        sync, calls = _system.sync, itertools.count(1)
+
+        def stalling(descriptor):
+            time.sleep(5 * (dist.get_rank() == rank and next(calls) == nth))
+            sync(descriptor)
+
+        _system.sync, state = stalling, {"w": torch.full((9,), dist.get_rank())}
+        with fastmove.Checkpoints(folder) as checkpoints:
+            checkpoints.save(state, 1)
+            with pytest.raises(RuntimeError):  # the first's error: this one is saved
+                checkpoints.save(state, 2)
+            checkpoints.save(state, 3).result()
+            assert checkpoints.restore(state, 2) == 2 and state["w"][0] == dist.get_rank()
+        assert sorted(os.listdir(folder)) == ["step-00000002", "step-00000003"]
+
+    forked(work, 2, seconds=3)
+
+
 def finished_runs_leave_nothing_open(folder):
     def work():
         counts = []
@@ -422,7 +471,7 @@ def ranks_use_a_url(folder, **options):
 
 
 def sample_state(value):
-    """Of samples/run-v1-adam and run-v2. Each has a file, and then a folder of two ranks."""
+    """Of samples/run-v1-adam and the later ones. Each has a file and a folder of two ranks."""
     model = nn.Linear(2, 2, bias=False)
     nn.init.constant_(model.weight, value)
     return {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 0), "epoch": value}

@@ -93,9 +93,9 @@ def test_it_keeps_the_newest_and_the_best_across_restarts(folder):
 def test_saves_after_going_back_win_over_the_stale_ones(folder):
     assert saving(folder, 10, 20, 30).restore(state := tiny(), 10) == 10 and state["w"][0] == 10
     assert saving(folder, 11, after=10).restore(state) == 11
-    assert saving(folder, 12, after=11).steps() == [10, 11, 12]
-    with pytest.raises(FileNotFoundError, match=r"\[10, 11, 12\]"):
-        Checkpoints(folder).restore(state, 30)
+    assert saving(folder, 12, after=11).steps() == [10, 11, 12, 30]
+    with pytest.raises(FileNotFoundError, match=r"\[10, 11, 12, 30\]"):
+        Checkpoints(folder).restore(state, 20)
 
 
 def test_files_of_others_stay(tmp_path):
@@ -153,10 +153,13 @@ def test_a_failed_save_removes_nothing_and_is_raised_once(tmp_path, monkeypatch)
 
 
 def test_best_is_the_kept_step_with_the_lowest_loss(folder):
-    assert saving(folder, 1, (2, float("nan"))).best() is None
+    assert Checkpoints(folder).best() is None
+    with pytest.raises(ValueError, match="Pass loss="):
+        saving(folder, 1, (2, float("nan"))).best()
     checkpoints = saving(folder, (3, 2.0), (4, -float("inf")), (5, 1.0), (6, 3.0), 7, keep=4)
     assert checkpoints.best() == 5
-    assert saving(folder, 8, 9, keep=4).best() == 6
+    assert saving(folder, 8, 9, keep=4).best() == 5
+    assert saving(folder, 10, keep=5, keep_best=0).steps() == [6, 7, 8, 9, 10]
 
 
 def test_due_counts_from_the_start_and_then_from_the_last_save(tmp_path, monkeypatch):
@@ -199,9 +202,9 @@ def test_the_stored_samples(step):
 
 @pytest.mark.filterwarnings("ignore:.*saved by 2 ranks")
 @pytest.mark.parametrize("step", [1, 2], ids=["file", "sharded"])
-@pytest.mark.parametrize("name", ["run-v1-adam", "run-v2"])
+@pytest.mark.parametrize("name", ["run-v1-adam", "run-v2", "run-v3"])
 def test_the_stored_samples_with_an_optimizer(name, step):
-    model, more = nn.Linear(2, 2, bias=False), {"numpy": None} if name == "run-v2" else {}
+    model, more = nn.Linear(2, 2, bias=False), {} if "v1" in name else {"numpy": None}
     state = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "epoch": 0, **more}
     with pytest.raises(RuntimeError, match="optimizer is SGD"):
         Checkpoints(SAMPLES / name).restore(state, step)
@@ -249,6 +252,15 @@ def test_one_that_was_made_before_the_process_group_refuses(tmp_path, join, monk
     for call in (checkpoints.save, checkpoints.restore):
         with pytest.raises(RuntimeError, match="after init_process_group"):
             call(tiny(), 1)
+
+
+def test_a_side_group_that_cannot_connect_names_the_setting(tmp_path, join, monkeypatch):
+    join()
+    checkpoints = Checkpoints(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="GLOO_SOCKET_IFNAME"):
+        patch.setenv("GLOO_SOCKET_IFNAME", "no-such-one")
+        checkpoints.save(tiny(), 1)
+    checkpoints.save(tiny(), 1).result()
 
 
 def test_saving_a_step_again_keeps_its_loss(tmp_path):

@@ -54,6 +54,8 @@ def play(server, tmp_path):
         "sharded_moments_follow_their_parameters",
         "a_save_on_one_rank_alone_is_an_error",
         pytest.param("finished_runs_leave_nothing_open", marks=pytest.mark.slow),
+        "one_rank_alone_asks_about_the_steps",
+        "a_parameter_that_diverges_on_one_rank_counts_for_all",
         "a_failure_on_one_rank_leaves_the_folder_as_it_was",
         pytest.param("a_signal_to_the_whole_job_ends_in_a_checkpoint", marks=pytest.mark.linux),
         pytest.param("a_run_is_live_until_it_is_killed", marks=pytest.mark.linux),
@@ -63,6 +65,12 @@ def test_scenario(scenario, play):
     if "kills" in scenario:
         pytest.importorskip("torchdata")
     play(scenario)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rank", "nth"), [(1, 1), (0, 1), (0, 3)], ids=["shard", "mark", "first"])
+def test_a_stalled_write_costs_only_its_own_save(play, rank, nth):
+    play("a_stalled_write_costs_only_its_own_save", rank=rank, nth=nth)
 
 
 @pytest.mark.slow

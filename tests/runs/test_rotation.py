@@ -27,7 +27,27 @@ def test_a_run_that_has_not_restored_cannot_push_out_later_steps(folder, keep):
     assert Checkpoints(folder).restore(tiny()) == 100_000
 
 
-def test_nor_can_it_after_a_save_that_was_ahead(folder):
+def test_nor_can_it_replace_the_last_step_until_it_has_restored(tmp_path):
+    folder = tmp_path
+    saving(folder, 100)
+    with Checkpoints(folder) as checkpoints:
+        with pytest.raises(RuntimeError, match="has step 100"):
+            checkpoints.save(tiny(-1), 100)
+        assert checkpoints.restore(state := tiny()) == 100 and state["w"][0] == 100
+        checkpoints.save(tiny(-1), 100)
+    assert fastmove.load(checkpoints.path(100))["w"][0] == -1
+
+
+def test_the_end_of_each_line_that_was_left_stays_until_it_is_passed(folder):
+    saving(folder, 100, 400, 500, keep=None)
+    assert saving(folder, 110, 200, 300, after=100, keep=2).steps() == [200, 300, 500]
+    assert saving(folder, 210, 220, after=200, keep=1).steps() == [220, 300, 500]
+    assert saving(folder, 310, after=220, keep=1).steps() == [310, 500]
+    assert Checkpoints(folder).restore(tiny()) == 310
+    assert saving(folder, 510, after=310, keep=1).steps() == [510]
+
+
+def test_a_run_that_has_not_restored_cannot_go_back_after_a_save_that_was_ahead(folder):
     saving(folder, 100)
     with pytest.raises(RuntimeError, match="has step 100"):
         saving(folder, 200, 10)
@@ -72,9 +92,10 @@ def test_a_run_on_another_host_shows_by_what_it_saves(folder):
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 def test_the_last_finite_loss_outlives_a_divergence(folder, bad):
-    assert saving(folder, (1, 2.0), (2, 3.0), (3, bad), (4, bad), keep=1).steps() == [2, 4]
-    assert saving(folder, 5, 6, keep=1, keep_best=1).steps() == [2, 6]
-    assert saving(folder, (7, 4.0), keep=1).steps() == [7]
+    options = {"keep": 1, "keep_best": 0}
+    assert saving(folder, (1, 2.0), (2, 3.0), (3, bad), (4, bad), **options).steps() == [2, 4]
+    assert saving(folder, 5, 6, **options).steps() == [2, 6]
+    assert saving(folder, (7, 4.0), **options).steps() == [7]
 
 
 @pytest.mark.parametrize("wrap", [lambda m: m, lambda m: [m.weight.data], lambda m: {"w": m.bias}])
@@ -108,7 +129,6 @@ def script(path):
 
 
 FOREIGN = {
-    "text": lambda path: path.write_text("notes\n"),
     "pickle": lambda path: path.write_bytes(pickle.dumps({"a": 1})),
     "tensor": lambda path: torch.save(torch.ones(2), path),
     "odd header": lambda path: torch.save({"_fastmove": {"header": {"version": "x"}}}, path),
