@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
+import contextlib
 import os
 import posixpath
 import sys
 import traceback
+from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
 
@@ -14,7 +16,6 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from .. import load, save, save_async
-from ..files.background import queue
 
 __all__ = ["CheckpointIO"]
 
@@ -118,7 +119,9 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
             self._process, self._pending = os.getpid(), []
         if block:
             for future in self._pending:
-                queue.wait_until_done(future)
+                while not future.done():  # in turns, since a signal handler can take a wake-up
+                    with contextlib.suppress(futures.TimeoutError):
+                        Future.exception(future, 0.05)
         while self._pending and self._pending[0].done():
             self._pending.pop(0).result()
 
