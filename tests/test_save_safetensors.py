@@ -14,7 +14,7 @@ from fastmove.transfer import boxes
 
 from .cli.test_convert import assert_equal, views
 from .rules.test_tensors import Wrapper
-from .support import quiet
+from .support import python, quiet
 
 SAVES = {
     "save": fastmove.save,
@@ -108,3 +108,38 @@ def test_a_patched_torch_writes_what_torch_would(path):
     with fastmove.patch_torch():
         torch.save({"w": torch.ones(1), "step": 1}, path)
     assert zipfile.is_zipfile(path)
+
+
+@pytest.mark.slow
+def test_what_is_recommended_for_a_dtensor_saves_all_its_rows(tmp_path):
+    code = """
+        import pytest, torch.distributed as dist
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+        from torch.distributed.fsdp import fully_shard
+        warnings.simplefilter("ignore")
+        folder = sys.argv[1]
+
+        def work(rank):
+            dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+            torch.manual_seed(0)
+            model = torch.nn.Linear(3, 4)
+            whole = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+            fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+            state, path = model.state_dict(), f"{folder}/{rank}.safetensors"
+            for obj in state, model, {"step": 1, "model": state}:
+                for save in fastmove.save, fastmove.save_async:
+                    with pytest.raises(ValueError, match="full_tensor.*full_state_dict") as caught:
+                        save(obj, path)
+                    assert ".pt" not in str(caught.value)
+            for gathered in (
+                {name: tensor.full_tensor() for name, tensor in state.items()},
+                get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)),
+            ):
+                fastmove.save(gathered, path)
+                torch.testing.assert_close(fastmove.load(path), whole, rtol=0, atol=0)
+            dist.barrier()
+
+        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+    """
+    python(code, tmp_path, timeout=120, GLOO_SOCKET_IFNAME="lo")
+    assert fastmove.load(tmp_path / "0.safetensors")["weight"].shape == (4, 3)

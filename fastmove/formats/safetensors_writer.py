@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import _torch
+from ..pickling.walk import walk
 from ..tensors.compact import box_of
 from ..tensors.views import CONJUGATE, NEGATIVE, View, shape_of
 from ..transfer import boxes, buffers, engine
@@ -31,7 +32,7 @@ def lay_out(views: Mapping[str, View], metadata: Mapping[str, str]) -> tuple[byt
     if "__metadata__" in views:
         raise ValueError("safetensors keeps the name '__metadata__' for itself")
     names = sorted(views, key=lambda name: -views[name].dtype.itemsize)
-    header: dict[str, Any] = {"__metadata__": {**metadata, "format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for name in names:
         dtype, shape = views[name].dtype, list(views[name].size)
@@ -76,10 +77,18 @@ def _obstacle(value: Any) -> str:
     return "" if can_hold(_view_of(value)) else f"a tensor of {value.dtype}"
 
 
-def _refusal(reason: str) -> ValueError:
+def _refusal(state: Any, reason: str) -> ValueError:
+    cure = "Save a model's state_dict(), or use a name that ends in .pt, which holds anything."
+    classes = {base.__name__ for cls in set(map(type, walk(state, {}))) for base in cls.__mro__}
+    if classes & {"DTensor", "ShardedTensor"}:  # any format would get only this rank's rows
+        cure = (
+            "Each rank holds only its part of a sharded tensor. On every rank, gather a flat dict "
+            "with full_tensor() for each DTensor, or with torch's get_model_state_dict(model, "
+            "options=StateDictOptions(full_state_dict=True)), and save that on one rank. To keep "
+            "the shards, use fastmove.Checkpoints."
+        )
     return ValueError(
-        f"cannot save as safetensors, which holds one flat dict of dense tensors: {reason}. Save "
-        "a model's state_dict(), or use a name that ends in .pt, which holds anything."
+        f"cannot save as safetensors, which holds one flat dict of dense tensors: {reason}. {cure}"
     )
 
 
@@ -88,18 +97,18 @@ class SafetensorsFile:
 
     def __init__(self, state: Any) -> None:
         if not isinstance(state, Mapping):
-            raise _refusal(f"the object is of type {type(state).__name__}")
+            raise _refusal(state, f"the object is of type {type(state).__name__}")
         with _torch.without_subclasses():
             for name, value in state.items():
                 if not isinstance(name, str):
-                    raise _refusal(f"the key {name!r} is not a string")
+                    raise _refusal(state, f"the key {name!r} is not a string")
                 if what := _obstacle(value):
-                    raise _refusal(f"{name!r} is {what}")
+                    raise _refusal(state, f"{name!r} is {what}")
             views = {name: _view_of(tensor) for name, tensor in state.items()}
             try:
                 self._header, self._names = lay_out(views, {})
             except ValueError as error:
-                raise _refusal(str(error)) from None
+                raise _refusal(state, str(error)) from None
             self.storages = [state[name].untyped_storage() for name in self._names]
         self._views = [views[name] for name in self._names]
         self._boxes = list(itertools.starmap(box_of, enumerate(self._views)))
