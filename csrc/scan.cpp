@@ -10,6 +10,7 @@ namespace fastmove {
 namespace {
 
 constexpr size_t kMaxDimensions = 64;
+constexpr int kMaxDepth = 10000;  // unpickling/opcodes.py explains it, and how levels count
 constexpr std::string_view kRebuild = "torch._utils\n_rebuild_tensor_v2";
 
 enum class Kind : uint8_t {
@@ -33,9 +34,10 @@ enum class Kind : uint8_t {
 // What is known of one object on the unpickler's stack.
 struct Value {
   Kind kind = Kind::kOpaque;
-  bool data = false;      // may be stored in a simple container
-  bool recalled = false;  // from the memo
-  uint32_t count = 0;     // a tuple's items, or a text's bytes
+  bool data : 1;      // may be stored in a simple container
+  bool recalled : 1;  // from the memo
+  uint16_t depth = 0;
+  uint32_t count = 0;  // a tuple's items, or a text's bytes
   size_t first = 0;
   int64_t number = 0;  // an int, a storage's index, or for a tensor's arguments 1 + their view's
 };
@@ -44,7 +46,7 @@ struct Malformed {};
 
 Value value_of(Kind kind, bool data, int64_t number = 0, size_t first = 0, uint64_t count = 0) {
   if (count > UINT32_MAX) throw Malformed();
-  return {kind, data, false, static_cast<uint32_t>(count), first, number};
+  return {kind, data, false, 0, static_cast<uint32_t>(count), first, number};
 }
 
 class Scanner {
@@ -120,7 +122,7 @@ class Scanner {
       case 'B': case 0x8b: skip(read(4)), replace(0); break;
       case 0x8d: case 0x8e: case 0x96: skip(read(8)), replace(0); break;
       case 0x8f: case 0x97: replace(0); break;                            // a set, a buffer
-      case 0x90: pop(close_mark()); break;                                // ADDITEMS
+      case 0x90: absorb(close_mark()); break;                             // ADDITEMS
       case 0x91: replace(close_mark()); break;                            // FROZENSET
       case 0x81: replace(2); break;                                       // NEWOBJ
       case 0x92: replace(3); break;
@@ -165,7 +167,23 @@ class Scanner {
     return stack_.data() + stack_.size() - count;
   }
   void pop(size_t count) { stack_.resize(static_cast<size_t>(top(count) - stack_.data())); }
-  void replace(size_t count, Value value = {}) { pop(count), stack_.push_back(value); }
+  // Pops what goes into another value, and returns how deep that makes it.
+  uint16_t take(size_t count) {
+    const Value* values = top(count);
+    int depth = 0;
+    for (size_t i = 0; i < count; i++) depth = std::max(depth, values[i].depth + 1);
+    if (depth > kMaxDepth) throw Malformed();
+    pop(count);
+    return static_cast<uint16_t>(depth);
+  }
+  void replace(size_t count, Value value = {}) {
+    value.depth = take(count);
+    stack_.push_back(value);
+  }
+  void absorb(size_t count) {
+    uint16_t depth = take(count);
+    top(1)->depth = std::max(top(1)->depth, depth);
+  }
   void push(Kind kind, int64_t number = 0) { stack_.push_back(value_of(kind, true, number)); }
   void push_text(uint64_t size) {
     stack_.push_back(value_of(Kind::kText, true, 0, skip(size), size));
@@ -243,12 +261,12 @@ class Scanner {
                             (target->kind == Kind::kDict || target->kind == Kind::kOrderedDict)
                       : target->kind == Kind::kList;
     simple_ &= fits && all_data(target + 1, count);
-    pop(count);
+    absorb(count);
   }
 
   void build() {
     simple_ &= top(2)[0].kind == Kind::kOrderedDict && top(2)[1].kind == Kind::kDict;
-    pop(1);
+    absorb(1);
   }
 
   void make_tuple(size_t count) {

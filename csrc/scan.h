@@ -28,7 +28,7 @@ struct ScannedView {
 };
 
 struct Scan {
-  size_t end = 0;  // just past STOP; 0 if the pickle is cut or malformed
+  size_t end = 0;  // just past STOP; 0 if the pickle is cut, malformed or nested too deeply
   bool simple = false;
   bool only_calls_rebuild = false;        // _rebuild_tensor_v2 is called, and is never a value
   std::vector<std::string_view> globals;  // distinct, in order; not those of STACK_GLOBAL

@@ -24,6 +24,7 @@ from .tensors.placement import MapLocation, placement_for
 from .unpickling.contents import LoadOptions
 from .unpickling.deferred import Deferred
 from .unpickling.dtypes import checked_dtype
+from .unpickling.opcodes import TooDeepError
 from .unpickling.selection import path_for
 from .unpickling.unpickler import check_keywords
 
@@ -115,7 +116,7 @@ def _reading(
     f: Any, options: LoadOptions, progress: ProgressArgument, storage_options: StorageOptions
 ) -> Iterator[Reader]:
     whole = not options.select and str(options.placement.where) != "meta"
-    with opened(f, storage_options, whole) as source:
+    with opened(f, storage_options, whole) as source, _naming(source.name):
         reader = reader_for(source)
         total = reader.measure() if progress else 0
         with reporting(progress, total, "loading") as options.progress:
@@ -127,6 +128,14 @@ def _reading(
                     raise
                 message = f"{source.name} is cut short: its pickle ends early."
                 raise CorruptDataError(message) from None
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except TooDeepError as error:
+        raise CorruptDataError(f"{name}: {error}") from None
 
 
 def _is_restricted(weights_only: bool | None, pickle_module: Any) -> bool:

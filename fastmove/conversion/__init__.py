@@ -27,6 +27,7 @@ from ..unpickling.casts import overflow_message
 from ..unpickling.dtypes import can_convert
 from ..unpickling.limits import MEMORY
 from .blocks import Block
+from .in_place import is_same_file, losses
 from .plans import SafetensorsPlan, ZipPlan
 from .tree import ConversionError, Leaf, Omissions, TreeBuilder
 
@@ -67,21 +68,24 @@ def convert(
                 "Open it with torch.jit.load, and save its state_dict()."
             )
         room = MEMORY.limit(survey.size)
-        omissions, metadata = Omissions(room), {} if keys else survey.metadata()
-        selected, builder = select(survey.root, keys), TreeBuilder(omissions, dtype)
+        omissions, metadata = Omissions(room), survey.metadata()
+        selected, builder = select(survey.root, keys), TreeBuilder(omissions, dtype, survey.root)
         tree = builder.build(selected)
         plan: SafetensorsPlan | ZipPlan
         if format_for(output) == "safetensors":
             plan = SafetensorsPlan(tree, metadata, omissions)
         else:
-            if metadata.keys() - {"format"}:
+            if metadata.items() - {("format", "pt")}:
                 omissions.leave("__metadata__", "the metadata of a safetensors file")
             plan = ZipPlan(tree, compact, omissions)
         if plan.is_empty:
             raise omissions.nothing_left()
-        if is_in_place := _is_same_file(survey.readers[0].name, output):
-            _refuse_to_lose_data(omissions.left_out, builder.modules)
-        if any(_is_same_file(shard.name, output) for shard in survey.shards()):
+        names = path, survey.readers[0].name  # these differ for a folder, and behind a cache
+        if is_in_place := any(is_same_file(name, output) for name in names):
+            is_part = selected is not survey.root
+            for loss in losses(survey, format_for(output), is_part, builder, omissions):
+                raise ConversionError(f"{loss}. Write to another path.")
+        if any(is_same_file(shard.name, output) for shard in survey.shards()):
             raise ConversionError("the output is one of its shards. Write to another path.")
         size = sum(block.size for block in plan.blocks)
         # A few bytes can describe an expanded tensor that would fill any disk.
@@ -95,13 +99,6 @@ def convert(
             if overflow and is_in_place:
                 raise ConversionError(f"nothing was replaced, because in the result {overflow}")
             reading.close()  # OUT may be IN, and Windows cannot replace a file that is open
-    warnings = [
-        f"{name or 'The file'} is an optimizer's state. It is rounded too, and may not resume. "
-        "Pass --select to take only the weights."
-        for name in (builder.optimizers if dtype and dtype.itemsize < 4 else ())
-    ]
-    if overflow:
-        warnings.append(overflow)
     return {
         "format": survey.format,
         "output": shown(output),
@@ -109,7 +106,7 @@ def convert(
         "tensors": len(plan.leaves),
         "storage_bytes": size,
         "left_out": [{"name": name, "reason": what} for name, what in omissions.left_out],
-        "warnings": warnings,
+        "warnings": [overflow] if overflow else [],
     }
 
 
@@ -117,29 +114,6 @@ def _overflow_in(blocks: Sequence[Block], dtype: torch.dtype | None) -> str | No
     spoilt = [block for block in blocks if block.has_overflowed]
     names = [name or "the tensor" for block in spoilt for name in block.names]
     return overflow_message(names, len(names), dtype) if dtype and names else None
-
-
-def _is_same_file(name: str, output: str) -> bool:
-    """`name` is that of a file that was opened, in which a URL has no credentials."""
-    if is_url(name) or is_url(output):
-        return name == shown(output)
-    output = path_of(output) or output
-    return os.path.exists(output) and os.path.samefile(name, output)
-
-
-def _refuse_to_lose_data(left_out: Sequence[tuple[str, str]], modules: Sequence[str]) -> None:
-    """In place, a value that is left out would be gone for good. A global is only a name."""
-    if modules:
-        raise ConversionError(
-            f"{modules[0] or 'it'} is a whole module, and in place all but its state dict would "
-            "be lost. Write to another path."
-        )
-    for name, what in left_out:
-        if not what.startswith("the global "):
-            raise ConversionError(
-                f"{name or 'a value'} would be left out, and in place that loses its data. "
-                "Write to another path."
-            )
 
 
 @contextlib.contextmanager

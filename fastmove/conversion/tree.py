@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import collections
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..rules.context import Call
 from ..tensors.views import CONJUGATE, PARAMETER, REQUIRES_GRAD, View
 from ..unpickling.dtypes import can_convert
 from ..unpickling.limits import Budget
+from ..unpickling.optimizer_state import optimizer_keys
 from ..unpickling.symbols import Node
 from . import objects
 
@@ -66,10 +68,11 @@ class Leaf:
 class TreeBuilder:
     """What is left out loses its entry in a dict, and becomes None in a list or a tuple."""
 
-    def __init__(self, omissions: Omissions, dtype: torch.dtype | None) -> None:
+    def __init__(self, omissions: Omissions, dtype: torch.dtype | None, whole: Any) -> None:
+        """`whole` is the file's root, of which only a part may be built."""
         self._omissions, self._dtype = omissions, dtype
-        self.optimizers: list[str] = []  # the names of their states
-        self.modules: list[str] = []  # the names of those that have become state dicts
+        self._optimizer_state = _optimizer_state(whole) if dtype else set()
+        self.simplified: list[tuple[str, str]] = []  # what has lost its class, and what it was
         self._built: dict[int, Any] = {}  # by the id of the symbol
         self._open: set[int] = set()  # the symbols that are being built
         self._used: set[int] = set()  # the modules and tensors that are accounted for
@@ -105,7 +108,7 @@ class TreeBuilder:
             return value
         if id(value) in self._built:
             return self._built[id(value)]
-        result = atom(value)
+        result = self._atom(value, name)
         if type(result) is bytes and not result:  # pickle would name a function that torch refuses
             result = Call(codecs.encode, "", "latin1")
         if result is UNKNOWN:
@@ -117,12 +120,26 @@ class TreeBuilder:
             self._built[id(value)] = result
         return result
 
+    def _atom(self, symbol: Any, name: str, max_bytes: float = math.inf) -> Any:
+        result = atom(symbol, max_bytes)
+        if result is not UNKNOWN and type(symbol) is Node and symbol.maker.startswith("numpy."):
+            self.simplified.append((name, "a NumPy scalar"))
+        return result
+
+    def _key(self, symbol: Any, name: str) -> Any:
+        """A plain value or a short tuple of them, which is quick to hash. Otherwise GONE."""
+        is_tuple = type(symbol) is tuple and len(symbol) <= _MAX_KEY_ITEMS
+        parts = [self._atom(part, name, 1 << 16) for part in (symbol if is_tuple else [symbol])]
+        if any(p is UNKNOWN or type(p) is bytearray or (type(p) is bytes and not p) for p in parts):
+            return GONE
+        return tuple(parts) if is_tuple else parts[0]
+
     def _compound(self, value: Any, name: str) -> Any:
         if isinstance(value, Tensor):
             return self._tensor(value, name, detach=False)
         if (members := objects.members(value)) is not None:
             self._omissions.spend(entries=len(members))
-            keys = list(map(_key, members))
+            keys = [self._key(member, name) for member in members]
             return self._leave(name, "a set of objects") if GONE in keys else set(keys)
         if type(value) is Size and all(type(n) is int and abs(n) < 1 << 63 for n in value):
             return torch.Size(value)
@@ -139,13 +156,10 @@ class TreeBuilder:
             state: Any = collections.OrderedDict()
             state._metadata = collections.OrderedDict()
             self._module(value, found, state, name, "")
-            self.modules.append(name)
+            self.simplified.append((name, "a whole module"))
             return state
         if objects.is_dict(value) or value.pairs:
-            mapping = self._mapping(value, found, name)
-            if isinstance(mapping, dict) and "param_groups" in mapping and mapping.get("state"):
-                self.optimizers.append(name)
-            return mapping
+            return self._mapping(value, found, name)
         if len(self._open) == 1 and found and not value.items:  # it is all that was asked for
             self._leave(name, f"the class {value.maker}, whose attributes are kept as a dict")
             return self._dict(found.items(), name)
@@ -160,6 +174,8 @@ class TreeBuilder:
         result: Any = self._dict(objects.pairs(node), name)
         if not objects.is_dict(node):
             self._leave(name, f"the class {node.maker}, whose items are kept as a dict")
+        elif node.maker == "collections.defaultdict":
+            self.simplified.append((name, "a defaultdict"))
         if node.maker == "collections.OrderedDict" or "_metadata" in found:
             result = collections.OrderedDict(result)
         for key, value in found.items():
@@ -175,7 +191,7 @@ class TreeBuilder:
         for position, (symbol, value) in enumerate(pairs):
             path = joined(name, label(symbol, position))
             self._omissions.spend(entries=1)
-            if (key := _key(symbol)) is GONE:
+            if (key := self._key(symbol, path)) is GONE:
                 self._leave(path, "an entry whose key is an object")
             elif (kept := self._value(value, path)) is not GONE:
                 result[key] = kept
@@ -199,7 +215,8 @@ class TreeBuilder:
                 self._leave(joined(name, key), "an attribute of a tensor")
         # A lone number that is no Parameter is a counter, such as an optimizer's step.
         converts = can_convert(view.dtype) and (view.size or view.flags & PARAMETER)
-        dtype = self._dtype if self._dtype and converts else view.dtype
+        is_kept = tensor in self._optimizer_state and not view.flags & (PARAMETER | REQUIRES_GRAD)
+        dtype = self._dtype if self._dtype and converts and not is_kept else view.dtype
         if detach:
             view = view._replace(flags=view.flags & ~(PARAMETER | REQUIRES_GRAD))
         return Leaf(name, tensor.storage, view, dtype)
@@ -240,13 +257,12 @@ class TreeBuilder:
             self._open.remove(id(value))
 
 
-def _key(symbol: Any) -> Any:
-    """A plain value or a short tuple of them, which is quick to hash. Otherwise GONE."""
-    is_tuple = type(symbol) is tuple and len(symbol) <= _MAX_KEY_ITEMS
-    parts = [atom(part, 1 << 16) for part in (symbol if is_tuple else [symbol])]
-    if any(p is UNKNOWN or type(p) is bytearray or (type(p) is bytes and not p) for p in parts):
-        return GONE
-    return tuple(parts) if is_tuple else parts[0]
+def _optimizer_state(root: Any) -> set[Tensor]:
+    parts = []
+    for _, value in walk(root):
+        entries = {key: each for key, each in objects.pairs(value) if type(key) is str}
+        parts += [entries[key] for key in optimizer_keys(entries)]
+    return {value for _, value in walk(parts) if isinstance(value, Tensor)}
 
 
 def _obstacle(tensor: Tensor) -> str:

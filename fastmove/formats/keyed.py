@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import pickle
 from collections.abc import Callable, Container, Sequence
@@ -17,7 +18,10 @@ from ..tensors.table import Allocation, Table
 from ..transfer.spans import Spans
 from ..unpickling import simple, steps
 from ..unpickling.contents import Contents, LoadOptions, OldDtypes
-from ..unpickling.deferred import exposed_keys
+from ..unpickling.deferred import other_calls
+from ..unpickling.opcodes import check_depth
+from ..unpickling.optimizer_state import may_hold_optimizer, optimizer_keys
+from ..unpickling.outline import Outline, Value
 from ..unpickling.scan import TEXT_ID, Scan, StorageId, scan, storage_dtype
 from ..unpickling.selection import cut_to_selection
 from ..unpickling.substitutes import Substitutes
@@ -41,18 +45,24 @@ class KeyedReader(Reader):
     def span_of(self, key: str) -> int | None: ...
 
     def scanned(self) -> Scan:
-        return scan(self.graph)
+        """Refuses a graph that is nested too deeply."""
+        if not (found := scan(self.graph)).end:  # an unpickler may get further than the scan did
+            check_depth(self.graph)
+        return found
 
     def contents(self, options: LoadOptions) -> Contents:
         graph, found, unfollowed = self.graph, self.scanned(), options.select
         if unfollowed and not simple.can_run(found, options):
-            graph, unfollowed = cut_to_selection(graph, unfollowed, self.name, options.weights_only)
+            graph, unfollowed = cut_to_selection(graph, options, self.name)
             found = found if graph is self.graph else scan(graph)
-        if (unfollowed or options.deferred is not None) and simple.can_run(found, options):
+        seeks_optimizer = options.dtype is not None and may_hold_optimizer(graph)
+        needs_holes = unfollowed or options.deferred is not None or seeks_optimizer
+        if needs_holes and simple.can_run(found, options):
             part = simple.Selection(graph, found.table, options, unfollowed, self.name)
             numbers = self._checked_spans([found.keys[i] for i in part.storages], part.table)
             where = part.table, self.spans, numbers
-            return Contents(part.build, part.unfollowed, *where, rows=part.rows())
+            kept = part.optimizer_storages() if seeks_optimizer else ()
+            return Contents(part.build, part.unfollowed, *where, fixed=kept, rows=part.rows())
         if options.weights_only:
             check_globals(found.globals, self.name, graph is not self.graph)
             if not _is_restrictable(graph):  # so nothing is read ahead of the refusal
@@ -168,14 +178,30 @@ def _is_restrictable(graph: bytes) -> bool:
 
 def _fixed(graph: bytes, found: Scan, options: LoadOptions) -> Container[int]:
     """The storages that a graph which is not simple needs as they are stored."""
-    keys, table = found.keys, found.table
     if options.dtype is None:
-        exposed = () if options.deferred is None else exposed_keys(graph)
-        return {i for i, key in enumerate(keys) if exposed is None or key in exposed}
+        return () if options.deferred is None else _reached(graph, found, other_calls)
     if any(word in graph for word in _BUILT_FROM_OTHERS):
-        return range(len(keys))
-    pairs = zip(table.tensor_storages, table.tensor_views)
-    return {storage for storage, view in pairs if view in found.typed_views}
+        return range(len(found.keys))
+    pairs = zip(found.table.tensor_storages, found.table.tensor_views)
+    typed = {storage for storage, view in pairs if view in found.typed_views}
+    return typed | _reached(graph, found, _optimizer_state) if may_hold_optimizer(graph) else typed
+
+
+def _reached(graph: bytes, found: Scan, pick: Callable[[Outline], list[Value]]) -> set[int]:
+    """The storages that some of a graph's values reach, or all if that cannot be told."""
+    keys = set(found.keys)
+    if outline := Outline.of(graph):
+        if not (values := pick(outline)):  # a cut of nothing is no pickle
+            return set()
+        with contextlib.suppress(KeyError):
+            if (part := scan(outline.cut(values))).end:
+                keys = set(part.keys)
+    return {number for number, key in enumerate(found.keys) if key in keys}
+
+
+def _optimizer_state(outline: Outline) -> list[Value]:
+    dicts = (dict(zip(*outline.entries(value))) for value in outline.pairs)
+    return [each[key] for each in dicts for key in optimizer_keys(each)]
 
 
 def _rebuild_tensor(*arguments: Any) -> Any:

@@ -15,6 +15,7 @@ from ..tensors.table import Table
 from ..transfer.media import Source
 from ..transfer.spans import Spans, read_at
 from ..unpickling.contents import Contents, LoadOptions
+from ..unpickling.opcodes import check_depth
 from ..unpickling.scan import Scan, StorageId, scan
 from ..unpickling.symbols import Machine, made_by
 from ..unpickling.trust import PROTOCOL, TRUST
@@ -40,7 +41,7 @@ class LegacyReader(KeyedReader):
     the storages. Then comes each storage, after the count of its elements."""
 
     format = "torch legacy"
-    _end: int | None = None
+    end: int | None = None  # of the object, once it is located
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
@@ -101,8 +102,8 @@ class LegacyReader(KeyedReader):
         return typed_storage(options.placement.note(part), typed.dtype)
 
     def finish(self) -> None:
-        if self._end is not None:  # the next object of a stream starts there
-            self.source.seek(self._end)
+        if self.end is not None:  # the next object of a stream starts there
+            self.source.seek(self.end)
 
     def span_of(self, key: str) -> int | None:
         return self._numbers.get(key)
@@ -120,7 +121,7 @@ class LegacyReader(KeyedReader):
                 raise damaged(self.name, f"storage {key} does not have the size in its pickle")
             offsets.append(position + _COUNT_BYTES)
             position += _COUNT_BYTES + self._stored[key]
-        sizes, self._end = [rows[key][0] for key in order], position
+        sizes, self.end = [rows[key][0] for key in order], position
         self.spans = Spans(self.source, offsets, sizes, lambda number: f"storage {order[number]}")
 
 
@@ -143,6 +144,7 @@ def _five_pickles(source: Source) -> tuple[list[bytes], Scan]:
         if len(pickles) == 5:
             return pickles, scans[3]
         if wanted >= source.measure():
+            check_depth(rest)
             raise CorruptDataError(f"{source.name} is cut short or damaged before its data starts.")
         wanted *= 8
 

@@ -34,7 +34,7 @@ class PickleReader(Reader):
         require_trust(self, options)
         file, unfollowed = self.source.file, options.select
         if unfollowed:
-            file, unfollowed = cut_to_selection(read_one_pickle(file), unfollowed, self.name, False)
+            file, unfollowed = cut_to_selection(read_one_pickle(file), options, self.name)
         return Contents(lambda *_: self._unpickle(file, options), unfollowed)
 
     def _unpickle(self, file: Any, options: LoadOptions) -> Any:

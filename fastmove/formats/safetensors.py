@@ -14,6 +14,7 @@ from ..tensors.views import View, checked_shape
 from ..transfer.media import Source
 from ..transfer.spans import Spans
 from ..unpickling.contents import Contents, LoadOptions
+from ..unpickling.optimizer_state import optimizer_keys
 from ..unpickling.selection import no_key
 from .reader import Reader
 
@@ -106,6 +107,8 @@ class SafetensorsReader(Reader):
         names = [entry.name for entry in self.entries]
         if options.select and options.select[0] not in names:
             raise no_key(self.name, options.select, 0, names)
+        if options.select:
+            options.follow(options.select[0], names)
         numbers = [names.index(options.select[0])] if options.select else range(len(names))
         entries = [self.entries[number] for number in numbers]
         kinds = {(entry.dtype, entry.shape): entry for entry in entries}
@@ -123,7 +126,9 @@ class SafetensorsReader(Reader):
             return tensors[0] if options.select else dict(zip(names, tensors))
 
         rows = None if options.select else dict(zip(names, numbers))
-        return Contents(build, options.select[1:], table, self.spans, numbers, rows=rows)
+        fixed = {rows[name] for name in optimizer_keys(names)} if rows and options.dtype else ()
+        where = table, self.spans, numbers
+        return Contents(build, options.select[1:], *where, fixed=fixed, rows=rows)
 
     def finish(self) -> None:
         self.source.seek(self.source.measure())

@@ -66,13 +66,14 @@ class ShardedReader(Reader):
         return sum(reader.measure() for reader in self.shards().values())
 
     def contents(self, options: LoadOptions) -> Contents:
+        # Each shard is a load of its own, which leaves this one nothing to convert.
+        own, options.dtype = dataclasses.replace(options), None
         if not options.select:
-            # Each shard is a load of its own, which has already converted its dtypes.
-            return Contents(lambda *_: self.joined(self._load_all(options)), ())
+            return Contents(lambda *_: self.joined(self._load_all(own)), ())
         if options.select[0] not in self._files:
             raise no_key(self.name, options.select, 0, self._files)
         reader = self._shard(self._files[options.select[0]])
-        return Contents(lambda *_: _load_shard(reader, options, 0), ())
+        return Contents(lambda *_: _load_shard(reader, own, 0), ())
 
     def _load_all(self, options: LoadOptions) -> dict[str, Any]:
         parts, done = {}, 0

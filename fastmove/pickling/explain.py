@@ -91,17 +91,19 @@ def _trail(root: object, context: RuleContext) -> list[Any]:
 
 def path_to(root: object, part: object) -> str | None:
     """The shortest path to this tensor, or to one on this storage."""
-    trails, seen = collections.deque([[root]]), {id(root): root}
-    while trails:
-        trail = trails.popleft()
-        if isinstance(last := trail[-1], torch.Tensor):
+    found, parents = [root], {id(root): root}
+    for last in found:  # which grows meanwhile
+        if isinstance(last, torch.Tensor):
             with contextlib.suppress(RuntimeError):  # it may have no storage
                 if last is part or last.untyped_storage() is part:
-                    return _path(trail)
+                    trail: list[Any] = [last]
+                    while trail[-1] is not root:
+                        trail.append(parents[id(trail[-1])])
+                    return _path(trail[::-1])
         for _, child in () if isinstance(last, (type, types.ModuleType)) else _members(last):
-            if type(child) not in ATOMS and id(child) not in seen:
-                seen[id(child)] = child
-                trails.append([*trail, child])
+            if type(child) not in ATOMS and id(child) not in parents:
+                parents[id(child)] = last
+                found.append(child)
     return None
 
 

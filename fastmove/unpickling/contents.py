@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,11 +13,12 @@ from ..tensors.placement import Placement
 from ..tensors.table import Allocation, Table
 from ..transfer.engine import Pieces, Progress
 from ..transfer.spans import Spans
-from .selection import Path
+from .optimizer_state import optimizer_keys
 
 if TYPE_CHECKING:
     from .deferred import Deferred
 
+Path = tuple[Any, ...]  # the keys and indices of `select`
 OldDtypes = Mapping[int, torch.dtype]  # of the storages that are converted as they are read
 
 
@@ -35,6 +36,12 @@ class LoadOptions:
     select: Path = ()
     dtype: torch.dtype | None = None
     deferred: Deferred | None = None  # gets the storages that can be left in the file
+
+    def follow(self, key: Any, keys: Collection[Any]) -> None:
+        """Hears that `select` takes this one of a dict's keys. Inside an optimizer's state there
+        is nothing to convert, and the selected part alone would no longer show that."""
+        if self.dtype and isinstance(key, str) and key in optimizer_keys(keys):
+            self.dtype = None
 
 
 class Contents(NamedTuple):

@@ -17,8 +17,7 @@ from ..tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View
 from ..transfer.engine import CPU, HOST, Pieces
 from ..transfer.spans import Spans
 from .dtypes import objects_in
-from .outline import Outline
-from .scan import scan
+from .outline import Outline, Value
 
 if TYPE_CHECKING:
     from .contents import LoadOptions
@@ -45,16 +44,9 @@ class Stored(NamedTuple):
         return storage
 
 
-def exposed_keys(graph: bytes) -> set[str] | None:
-    """Those of the storages that the graph lets other functions reach. None if it may be any."""
-    outline = Outline.of(graph)
-    if outline is None:
-        return None
-    others = [call for call in outline.calls if outline.callee(call) not in _BUILDERS]
-    if not others:  # a cut of nothing is no pickle
-        return set()
-    found = scan(outline.cut(others))
-    return set(found.keys) if found.end else None
+def other_calls(outline: Outline) -> list[Value]:
+    """The calls of anything but torch's builders, which need the data that they can reach."""
+    return [call for call in outline.calls if outline.callee(call) not in _BUILDERS]
 
 
 def view_of(tensor: torch.Tensor) -> View:

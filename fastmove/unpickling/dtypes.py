@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Container
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..pickling.walk import walk
 from ..tensors.table import Table
 from ..tensors.views import NEGATIVE, View
 from .casts import copy_overflows, has_overflowed
+from .optimizer_state import optimizer_keys
 
 
 def checked_dtype(dtype: Any) -> torch.dtype | None:
@@ -71,14 +73,14 @@ def convert_in_place(
     A pickle that runs code may link its object to tensors that are not ours to change. Then
     `allocated` has the keys of the storages that are.
     """
-    tensors = _tensors_in(root)
+    tensors, kept = _tensors_and_optimizer_state(root)
     # What a wrapper is made of, such as a quantized weight's scales, is for it to convert.
-    inner = set(map(id, _tensors_in([vars(tensor) for tensor in tensors if _is_wrapper(tensor)])))
+    kept.update(map(id, _tensors_in([vars(tensor) for tensor in tensors if _is_wrapper(tensor)])))
     groups: dict[tuple[torch.UntypedStorage, torch.dtype], list[torch.Tensor]] = {}
     overflowed: list[object] = []
     with _torch.without_subclasses(), torch.no_grad():
         for tensor in tensors:
-            if id(tensor) in inner or tensor.dtype == dtype or not can_convert(tensor.dtype):
+            if id(tensor) in kept or tensor.dtype == dtype or not can_convert(tensor.dtype):
                 continue
             is_count = not (tensor.dim() or isinstance(tensor, torch.nn.Parameter))  # as a `step`
             if is_count or not (allocated is None or _lies_in(tensor, allocated)):
@@ -99,6 +101,24 @@ def convert_in_place(
                 shape = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
                 tensor.data = View(dtype, *shape, NEGATIVE * tensor.is_neg()).over(storage)
     return overflowed
+
+
+def _tensors_and_optimizer_state(root: object) -> tuple[list[torch.Tensor], set[int]]:
+    """All the tensors in an object, and the ids of those that are an optimizer's state."""
+    seen: dict[int, Any] = {}
+    objects = objects_in(root, seen)
+    dicts = [value for value in seen.values() if issubclass(type(value), dict)]
+    tensors = []
+    for obj in objects:
+        if issubclass(type(obj), torch.Tensor):
+            tensors.append(obj)
+        else:
+            with contextlib.suppress(Exception):  # it may have none, and a proxy's may fail
+                dicts.append({**object.__getattribute__(obj, "__dict__")})
+    parts = [dict.get(each, key) for each in dicts for key in optimizer_keys(dict.keys(each))]
+    with _torch.without_subclasses():
+        state = [tensor for tensor in _tensors_in(parts) if not tensor.requires_grad]
+    return tensors, {id(tensor) for tensor in state if not isinstance(tensor, torch.nn.Parameter)}
 
 
 def _tensors_in(root: object) -> list[torch.Tensor]:

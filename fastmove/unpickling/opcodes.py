@@ -8,6 +8,7 @@ number of opcodes, because long arguments stay in the file.
 from __future__ import annotations
 
 import contextlib
+import io
 import pickletools
 import struct
 import sys
@@ -15,6 +16,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
+from ..errors import CorruptDataError
+
+# Python hashes a tuple by a recursion that it does not check, so a deep one crashes the process.
+# csrc/scan.cpp has the same number, and counts as `StackMachine` does.
+MAX_DEPTH = 10_000
+_TOO_DEEP = (
+    f"its values are nested more than {MAX_DEPTH:,} deep, which can crash Python. If you trust it, "
+    "open it with torch.load or pickle.load, and save it less deeply nested."
+)
 STEP_BYTES = 1 << 20
 _SHORT_BYTES = 1024
 
@@ -127,12 +137,26 @@ def read_one_pickle(file: IO[bytes]) -> bytes:
     return file.read(size)
 
 
+class TooDeepError(CorruptDataError):
+    """Its message does not name the file, which a machine does not know."""
+
+
+def check_depth(graph: bytes) -> None:
+    """Raises TooDeepError. If the pickle is malformed, an unpickler can say what is wrong."""
+    with contextlib.suppress(EOFError, ValueError):
+        StackMachine(io.BytesIO(graph), len(graph)).run()
+
+
 class StackMachine:
     """Runs pickles from a file's position on, with stand-ins for their values.
 
     Each entry of the stack is made by one *run* of opcodes, and these runs nest. The methods that
     a subclass fills in are told where the opcode starts (`at`) and ends (`end`), and where its run
     starts (`start`), which is that of its first operand, or its mark.
+
+    A value is one level deeper than the deepest that goes into it. One from the memo is as deep as
+    when it was put there, which for a list, a dict or an object is before it was filled. So a long
+    chain of links to earlier objects, which a pickler writes without recursion, is no nesting.
     """
 
     opcodes = OPCODES  # any other is malformed
@@ -157,7 +181,8 @@ class StackMachine:
         """Hears of a value that goes to or comes from the memo, and of PROTO and FRAME."""
 
     def run(self) -> Any:
-        """Reads one pickle. Raises EOFError if it is cut, and ValueError if it is malformed."""
+        """Reads one pickle. Raises EOFError if it is cut, ValueError if it is malformed, and
+        TooDeepError."""
         try:
             return self._run()
         except (LookupError, TypeError, AttributeError):
@@ -166,43 +191,54 @@ class StackMachine:
     def _run(self) -> Any:
         stack: list[Any] = []  # above the last mark
         starts: list[int] = []  # of the run behind each entry of the stack
-        marks: list[tuple[int, list[Any], list[int]]] = []  # each with the two lists below it
+        depths: list[int] = []  # of each entry of the stack
+        marks: list[tuple[int, list[Any], list[int], list[int]]] = []  # with the lists below each
         memo: dict[int, Any] = {}
+        memo_depths: dict[int, int] = {}
         make, note, at = self.make, self.note, self.file.tell()
         for opcode, argument, end in decode(self.file, self.end, self.opcodes):
             role = opcode.role
             if role <= DROP:  # it has operands
                 operands: Any
                 if not (count := opcode.operands):
-                    operands, start = (), at
+                    operands, start, depth = (), at, 0
                 elif count == UP_TO_MARK or (role == DROP and not stack):  # POP can take a mark
-                    operands, (start, stack, starts) = stack, marks.pop()
+                    depth = max(depths) + 1 if depths else 0
+                    operands, (start, stack, starts, depths) = stack, marks.pop()
                 else:
                     operands, start = stack[-count:], starts[-count]
-                    del stack[-count:], starts[-count:]
+                    depth = max(depths[-count:]) + 1
+                    del stack[-count:], starts[-count:], depths[-count:]
+                if depth > MAX_DEPTH and role != DROP:
+                    raise TooDeepError(_TOO_DEEP)
                 if role == MAKE:
                     stack.append(make(opcode, argument, operands, start, at, end))
                     starts.append(start)
+                    depths.append(depth)
                 elif role == CHANGE:
                     self.change(opcode, stack[-1], operands, starts[-1], end)
+                    depths[-1] = max(depths[-1], depth)
                 else:
                     below, start = (stack[-1], starts[-1]) if stack else (None, start)
                     self.drop(opcode, operands, below, start, end)
             elif role == PUT:
                 index = argument if type(argument) is int else _memo_index(argument, len(memo))
                 value = memo[index] = stack[-1]
+                memo_depths[index] = depths[-1]
                 note(opcode, index, value, starts[-1], at, end)
             elif role == GET:
-                if type(argument) is int:
-                    value = memo[argument]
+                if argument is None:  # DUP
+                    value, depth = stack[-1], depths[-1]
                 else:
-                    value = stack[-1] if opcode.name == "DUP" else memo[_memo_index(argument, 0)]
+                    index = argument if type(argument) is int else _memo_index(argument, 0)
+                    value, depth = memo[index], memo_depths[index]
                 stack.append(value)
+                depths.append(depth)
                 starts.append(at)
                 note(opcode, argument, value, at, at, end)
             elif role == MARK:
-                marks.append((at, stack, starts))
-                stack, starts = [], []
+                marks.append((at, stack, starts, depths))
+                stack, starts, depths = [], [], []
             elif role == HEADER:
                 note(opcode, argument, None, at, at, end)
             at = end

@@ -118,6 +118,12 @@ class Outline(StackMachine):
             self._literals[value] = found
         return self._literals[value]
 
+    def entries(self, value: Value) -> tuple[list[Any], list[Value]]:
+        """The keys of a dict, as literals, and its values."""
+        own = self.parts.get(value, ()) if "DICT" in self.kind(value) else ()
+        pairs = [*own, *self.pairs.get(value, ())]
+        return list(map(self.literal, pairs[:-1:2])), pairs[1::2]
+
     def callee(self, call: Value) -> tuple[str, ...]:
         """The module and the name of the function or class that made a value, if it is a global."""
         if self.kind(call) not in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):

@@ -71,7 +71,7 @@ def _text(value: Any) -> Any:
 
 @dataclass
 class Scan:
-    end: int  # 0 if the pickle is cut or malformed
+    end: int  # 0 if the pickle is cut, malformed or nested too deeply
     simple: bool = False  # csrc/scan.h explains this and the next
     only_calls_rebuild: bool = False
     globals: list[str] = field(default_factory=list)  # each as its module, a newline and its name

@@ -6,14 +6,13 @@ import collections
 import itertools
 import pkgutil
 import reprlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from .contents import LoadOptions, Path
 from .outline import UNKNOWN, Outline, Value
-
-Path = tuple[Any, ...]
 
 _LISTED_KEYS = 50
 # What fastmove's own pickles wrap a value in, and which argument that value is.
@@ -40,17 +39,16 @@ def path_for(select: Any) -> Path:
     return () if select is None else select if type(select) is tuple else (select,)
 
 
-def cut_to_selection(
-    graph: bytes, path: Path, name: str, is_restricted: bool
-) -> tuple[bytes, Path]:
+def cut_to_selection(graph: bytes, options: LoadOptions, name: str) -> tuple[bytes, Path]:
     """A pickle of the part that some of the first keys lead to, and the keys that are left."""
+    path = options.select
     if (outline := Outline.of(graph)) is None:
         return graph, path
     part, depth = outline.root, 0
     while depth < len(path) and (value := _unwrapped(outline, part)) is not None:
-        if _may_change_items(outline.callee(value), is_restricted):
+        if _may_change_items(outline.callee(value), options.weights_only):
             break
-        if (member := _member(outline, value, path, depth, name)) is None:
+        if (member := _member(outline, value, options, depth, name)) is None:
             break
         part, depth = member, depth + 1
     try:
@@ -94,9 +92,11 @@ def _name_of(allowed: Any) -> str:
     return f"{allowed.__module__}.{allowed.__qualname__}"
 
 
-def _member(outline: Outline, value: Value, path: Path, depth: int, name: str) -> Value | None:
+def _member(
+    outline: Outline, value: Value, options: LoadOptions, depth: int, name: str
+) -> Value | None:
     """None if only the object itself can say."""
-    key = path[depth]
+    path, key = options.select, options.select[depth]
     kind, parts, added = outline.kind(value), outline.parts.get(value, ()), outline.pairs.get(value)
     if ("TUPLE" in kind or "LIST" in kind) and not added:
         items = [*parts, *outline.items.get(value, ())]
@@ -107,18 +107,21 @@ def _member(outline: Outline, value: Value, path: Path, depth: int, name: str) -
         return None
     if not (added or "DICT" in kind):
         return None
-    pairs = [*(parts if "DICT" in kind else ()), *(added or ())]
-    keys = [outline.literal(each) for each in pairs[:-1:2]]
+    keys, values = outline.entries(value)
     if key in keys:
-        return pairs[2 * (len(keys) - keys[::-1].index(key)) - 1]  # the last one wins
+        options.follow(key, keys)
+        return values[-1 - keys[::-1].index(key)]  # the last one wins
     if UNKNOWN in keys:  # such as an enum's member, which may equal a text
         return None
     raise no_key(name, path, depth, keys)
 
 
-def indexed(value: Any, path: Path, start: int, name: str) -> Any:
-    """Follows the keys from `start` on."""
-    for depth in range(start, len(path)):
+def indexed(value: Any, options: LoadOptions, depths: range, name: str) -> Any:
+    """Follows the keys of `select` at these depths."""
+    path = options.select
+    for depth in depths:
+        if isinstance(value, Mapping):
+            options.follow(path[depth], value)
         try:
             value = value[path[depth]]
         except (LookupError, TypeError):

@@ -12,9 +12,10 @@ from .. import _torch
 from ..tensors.placement import Placement
 from ..tensors.table import Allocation, Table
 from ..tensors.views import PARAMETER, REQUIRES_GRAD
-from .contents import LoadOptions
+from .contents import LoadOptions, Path
+from .optimizer_state import optimizer_keys
 from .scan import Scan
-from .selection import Path, indexed
+from .selection import indexed
 from .unpickler import unpickler_for
 
 
@@ -100,8 +101,8 @@ class Selection:
         for key in keys:
             if type(whole) is _Hole or _has_device(key):  # no key is equal to a device's hole
                 break
+            whole = indexed(whole, options, range(self._depth, self._depth + 1), name)
             self._depth += 1
-            whole = indexed(whole, options.select[: self._depth], self._depth - 1, name)
         self._top, self.unfollowed = [whole], options.select[self._depth :]
         self._containers, holes = _contents_of(self._top)
         self._rows = sorted(hole for hole in holes if isinstance(hole, int))
@@ -120,6 +121,12 @@ class Selection:
             return None
         return {key: places[hole.content] for key, hole in dict.items(part)}
 
+    def optimizer_storages(self) -> set[int]:
+        """Those in `table` on which an optimizer's state lies."""
+        dicts = (each for each in self._containers if isinstance(each, dict))
+        _, holes = _contents_of([each[key] for each in dicts for key in optimizer_keys(each)])
+        return {at for row, at in zip(self._rows, self.table.tensor_storages) if row in holes}
+
     def build(self, allocation: Allocation, _: object) -> Any:
         """The part, with the allocated tensors and the placed devices in its holes."""
         placement = self._options.placement
@@ -129,7 +136,7 @@ class Selection:
             # A hole in a tuple, a set or a key cannot be filled, so the graph runs again.
             tensors = map(values.get, range(self._count))
             whole = _run(self._graph, tensors, lambda data, *_: data, values.get)
-            return indexed(whole, self._options.select[: self._depth], self._start, self._name)
+            return indexed(whole, self._options, range(self._start, self._depth), self._name)
         for container in self._containers:
             items = dict.items(container) if isinstance(container, dict) else enumerate(container)
             for key, item in items:

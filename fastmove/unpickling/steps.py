@@ -34,7 +34,8 @@ def load(contents: Contents, options: LoadOptions, name: str) -> Any:
             overflowed = _read(contents, allocation, old_dtypes, options)
         result = contents.build(allocation, old_dtypes)
     del allocation  # so that a storage which is converted below is freed
-    result = indexed(result, options.select, len(options.select) - len(contents.unfollowed), name)
+    depth = len(options.select)
+    result = indexed(result, options, range(depth - len(contents.unfollowed), depth), name)
     if options.dtype:
         # The read has converted what the table could vouch for. This converts the rest.
         ours = None if contents.is_all_new or options.weights_only else allocated
@@ -56,12 +57,11 @@ def fetched(table: Table, spans: Spans, numbers: Sequence[int], options: LoadOpt
 @contextlib.contextmanager
 def _noting_storages(options: LoadOptions) -> Iterator[set[int]]:
     """Collects the keys of the storages that the load allocates, which alone it may convert."""
-    outer = options.placement.allocated  # of the load that this one is a shard of
-    options.placement.allocated = allocated = set() if outer is None else outer
+    options.placement.allocated = allocated = set[int]()
     try:
         yield allocated
     finally:
-        options.placement.allocated = outer
+        options.placement.allocated = None
 
 
 def _table_for(contents: Contents, options: LoadOptions) -> tuple[Table, OldDtypes]:

@@ -194,7 +194,7 @@ def test_nothing_is_imported_or_run(run, put, tmp_path, monkeypatch):
     ("body", "code"),
     [
         (b"]q\0h\0a.", 0),
-        (b"})" + b"\x85" * 50_000 + b"Ns.", 0),
+        (b"})" + b"\x85" * 9_000 + b"Ns.", 0),
         (b"})" + b"2\x86" * 200 + b"Ns.", 0),
         (b"Nr\xff\xff\xff\xff.", 0),
         (b"\x8e" + b"\xff" * 8 + b".", 1),

@@ -313,8 +313,9 @@ def test_damage_leaves_the_old_output(writer, suffix, run, put, tmp_path):
 
 
 def test_in_place(put, capsys):
-    path = put(saved(torch.save, {"a": torch.ones(3), "\x1b": print}), "a.pt")
-    assert main(["convert", path, path, "--dtype", "torch.float64"]) == 0
+    path = put(saved(torch.save, {"model": {"a": torch.ones(3)}, "\x1b": print}), "a.pt")
+    assert main(["convert", path, f"{path}.pt"]) == 0
+    assert main(["convert", path, path, "--dtype", "torch.float64", "--select", "model"]) == 0
     assert_equal(torch.load(path), {"a": torch.ones(3).double()})
     assert "left out, the global __builtin__.print:\n  \\x1b\n" in capsys.readouterr().out
 
@@ -419,14 +420,6 @@ def test_views_across_the_chunks_of_an_inline_storage(convert):
     views = {"a": flat[:10], "b": flat[200_000:600_000], "c": flat[262_144:524_288], "d": flat[-5:]}
     result, _ = convert(WRITERS["portable-5"][0](views), ".safetensors")
     assert_equal({name: result[name] for name in views}, views)
-
-
-def test_rounding_an_optimizer_is_warned_of(run, tmp_path):
-    state = {"state": {0: {"step": torch.tensor(301.0)}}, "param_groups": []}
-    torch.save({"model": {"w": torch.ones(1)}, "adam": state}, tmp_path / "in.pt")
-    convert = "convert", tmp_path / "in.pt", tmp_path / "out.pt", "--dtype", "bf16"
-    assert "adam is an optimizer" in run(*convert)[1]["warnings"][0]
-    assert run(*convert, "--select", "model")[1]["warnings"] == []
 
 
 @both_outputs

@@ -134,7 +134,7 @@ class RecordReader(Reader):
             self.source.seek(start + self.header.data_bytes)
             self.read_trailer(options.checksum)  # or damage might look like a missing key
             self.source.seek(start)
-            graph, unfollowed = cut_to_selection(bytes(graph), unfollowed, self.name, False)
+            graph, unfollowed = cut_to_selection(bytes(graph), options, self.name)
             table = _needed_by(graph, table)
 
         def build(allocation: Allocation, _: object) -> Any:

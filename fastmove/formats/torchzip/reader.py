@@ -51,6 +51,7 @@ class ZipReader(KeyedReader):
             routes = map(options.placement.route, set(contents.table.locations))
             is_meta = options.deferred is None and any(route.device == META for route in routes)
             return self._with_offsets(contents) if is_meta else contents
+        self.scanned()
         through_torch.check_limits(self.graph, self.source, options)
         if for_torch:
             return through_torch.whole(self.source, options.placement.where, options)
@@ -72,6 +73,11 @@ class ZipReader(KeyedReader):
 
     def span_of(self, key: str) -> int | None:
         return self.numbers.get("data/" + key)
+
+    def other_members(self) -> list[str]:
+        """Those that are no part of torch's format."""
+        names = self.numbers.keys() - {"data.pkl", *_SMALL}
+        return sorted(name for name in names if name and not name.startswith("data/"))
 
     def read_graph(self, checksum: bool) -> None:
         """Reads `data.pkl`, after the checks that torch makes of the other small members."""
