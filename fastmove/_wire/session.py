@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import pickle
 import sys
 import traceback
 from typing import Any, TypeVar
@@ -17,6 +17,10 @@ from ..transfer.checksum import crc32
 from ..transfer.engine import CPU
 
 T = TypeVar("T")
+
+# To a chunk that `fill` may empty: one in its list, one in the memo, and two each in its own
+# arguments and in the unpickler's.
+_CHUNK_REFERENCES = 6
 
 
 class Session:
@@ -71,17 +75,35 @@ class Filling:
         self.storage: torch.UntypedStorage | None = torch.UntypedStorage(size, device=device)
         self.warming = buffers.warming(self.storage, in_background=True)
 
+    def add(self, chunk: Any) -> None:
+        at, target = self.filled_bytes, self.storage
+        try:
+            view = buffers.as_bytes_view(chunk)
+        except TypeError:
+            raise damaged("the pickle", "a storage comes without its bytes") from None
+        except ValueError:
+            raise pickle.UnpicklingError(
+                "a storage's chunk is a PickleBuffer that has been released. A persistent_id that "
+                "sets one aside must keep its `raw()`, or a copy."
+            ) from None
+        if target is None or at + len(view) > self.size:
+            raise damaged("the pickle", f"a chunk does not fit its storage of {self.size:,} bytes")
+        if target.device != META:
+            self.session.uploads.fill(target, view, checksum=False, at=at)
+        self.filled_bytes, self.crc = at + len(view), crc32(view, self.crc)
 
-def fill(filling: Filling, chunk: bytearray, *ignored: object) -> None:
-    """Adds the next chunk, and empties it, because the unpickler's memo keeps it."""
-    at, target = filling.filled_bytes, filling.storage
-    if target is None or type(chunk) is not bytearray or at + len(chunk) > filling.size:
-        raise damaged("the pickle", f"a chunk does not fit its storage of {filling.size:,} bytes")
-    if target.device != META:
-        filling.session.uploads.fill(target, memoryview(chunk), checksum=False, at=at)
-    filling.filled_bytes, filling.crc = at + len(chunk), crc32(chunk, filling.crc)
-    with contextlib.suppress(BufferError):  # a file's `readinto` has kept a view of it
-        buffers.free(chunk)
+
+def fill(filling: Filling, *arguments: Any) -> None:
+    """Adds a chunk, the first of the arguments, and empties it if only the memo keeps it.
+
+    The last argument is True if the chunk is a part of the pickle itself. Any other chunk may have
+    come from `buffers` or `persistent_load`, whose hold on it looks just like a memo's.
+    """
+    box = [arguments[0]]
+    filling.add(box[0])
+    is_unpicklers = arguments[-1] is True and type(box[0]) is bytearray
+    if is_unpicklers and buffers.references(box) == _CHUNK_REFERENCES:
+        buffers.free(box[0])
 
 
 def filled(filling: Filling, *steps: object) -> torch.UntypedStorage:

@@ -6,20 +6,18 @@ to be one. These are guesses: they decide how an object is written, never what i
 
 - Who is calling shows in the module names of the frames above. If that is wrong, the object is
   written as without the mixin, or the caller gets a reduce value with inert steps in it.
-- A caller wants the reduce value for itself, as PyYAML does, if its line names `__reduce_ex__`.
 - A dump is known by its thread and by the id and instruction of the calling frame. If that is
   wrong, the rules are applied to a later dump from the same line, with that dump's own values.
 """
 
 from __future__ import annotations
 
-import dis
 import enum
-import functools
 import pickle
 import sys
 import threading
-from types import CodeType, FrameType
+import traceback
+from types import FrameType
 from typing import Any, NamedTuple
 
 from .. import _torch
@@ -28,7 +26,7 @@ from .. import _torch
 class Kind(enum.Enum):
     PICKLER = "someone else's pickler, under which the mixin applies the rules"
     PROCESS = "multiprocessing, which shares tensors instead of copying them"
-    OTHER = "fastmove's own picklers, torch.save, copy, or code that calls __reduce_ex__ itself"
+    OTHER = "fastmove's own picklers, torch.save, copy, and writers of other formats than pickle"
 
 
 class Caller(NamedTuple):
@@ -36,8 +34,15 @@ class Caller(NamedTuple):
     pickle_module: Any = pickle
 
 
-_PICKLER, _OTHER = Caller(Kind.PICKLER), Caller(Kind.OTHER)
-_OTHER_HOSTS = ("copy", _torch.SERIALIZATION, _torch.PACKAGE_EXPORTER)
+_PICKLER = Caller(Kind.PICKLER)
+_OTHER_HOSTS = (
+    "copy",
+    _torch.SERIALIZATION,
+    _torch.PACKAGE_EXPORTER,
+    "yaml.representer",
+    "ruamel.yaml.representer",
+    "jsonpickle.pickler",
+)
 _PROCESS_HOSTS = (
     "multiprocessing.reduction",
     "multiprocess.reduction",
@@ -45,7 +50,6 @@ _PROCESS_HOSTS = (
     "loky.backend.reduction",
 )
 _OWN_PICKLERS = ("fastmove.pickle", "fastmove.pickling.", "fastmove.rules.", "fastmove.formats.")
-_FORWARDERS = ("__reduce_ex__", "__reduce__", "reducer_override")
 _PYTHON_SAVE = pickle._Pickler.save.__code__  # type: ignore[attr-defined]
 _PYTHON_DUMP = pickle._Pickler.dump.__code__
 _MOST_WRAPPERS = 24
@@ -63,6 +67,12 @@ def anchor_of(frame: FrameType | None) -> Anchor:
     return (thread, id(frame), frame.f_lasti) if frame else (thread, 0, 0)
 
 
+def is_running(anchor: Anchor) -> bool:
+    """Whether this thread is still inside the call that has this anchor."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return anchor == anchor_of(None) or anchor in map(anchor_of, frames)
+
+
 def _dump_frame(frame: FrameType) -> FrameType:
     """From inside the pickler that is written in Python."""
     while frame.f_back is not None and frame.f_code is not _PYTHON_DUMP:
@@ -74,7 +84,7 @@ def identify(frame: FrameType | None) -> Caller:
     """Classifies the frame that called a reduce method."""
     if frame is None:
         return _PICKLER
-    return _known_host(frame) or (_OTHER if _asks_for_itself(frame) else _PICKLER)
+    return _known_host(frame) or _PICKLER
 
 
 def identify_beyond_wrappers(obj: object, frame: FrameType | None) -> tuple[Caller, Anchor]:
@@ -84,7 +94,7 @@ def identify_beyond_wrappers(obj: object, frame: FrameType | None) -> tuple[Call
     a frame's arguments keeps its locals alive, so it is done only below a frame that would decide.
     """
     outermost = getattr(type(obj).__reduce_ex__, "__code__", None)
-    verdict, between = _PICKLER, list[FrameType]()
+    between: list[FrameType] = []
     for _ in range(_MOST_WRAPPERS):
         if frame is None:
             break
@@ -94,32 +104,19 @@ def identify_beyond_wrappers(obj: object, frame: FrameType | None) -> tuple[Call
             break
         code = frame.f_code
         if (code is outermost or code.co_name == "__reduce_ex__") and _has_argument(frame, obj):
-            verdict, between = _PICKLER, []  # all below was part of the object's own method
+            between = []  # all below was part of the object's own method
         else:
-            if _asks_for_itself(frame) and all(_has_argument(f, obj) for f in between):
-                verdict = _OTHER
             between.append(frame)
         frame = frame.f_back
-    return verdict, anchor_of(between[0] if between else None)
+    return _PICKLER, anchor_of(between[0] if between else None)
 
 
-def takes_chunks(frame: FrameType | None) -> bool | None:
-    """Whether the running pickler has a memo and no `buffer_callback`, if a frame shows it."""
-    while frame is not None:
-        code = frame.f_code
-        if code is _PYTHON_SAVE:
-            pickler = frame.f_locals["self"]
-            return not pickler.fast and getattr(pickler, "_buffer_callback", None) is None
-        if "buffer_callback" in code.co_varnames:
-            if frame.f_locals.get("buffer_callback") is not None:
-                return False
-        elif any(type(names) is tuple and "buffer_callback" in names for names in code.co_consts):
-            return False  # some call in this function has that keyword
-        name = str(frame.f_globals.get("__name__"))
-        if not name.startswith("fastmove.") and "cloudpickle" not in name:
-            break
+def python_pickler() -> Any:
+    """The pickler that is running this step, or None for the C pickler, which has no frame."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith("fastmove."):
         frame = frame.f_back
-    return None
+    return frame.f_locals["self"] if frame and frame.f_code is _PYTHON_SAVE else None
 
 
 def _has_argument(frame: FrameType, obj: object) -> bool:
@@ -148,23 +145,3 @@ def _known_host(frame: FrameType) -> Caller | None:
             break
         layer = layer.f_back
     return found
-
-
-def _asks_for_itself(frame: FrameType) -> bool:
-    """Whether this frame wants the reduce value for its own use, as PyYAML's representer does."""
-    code = frame.f_code
-    mentions = "__reduce_ex__" in code.co_names or "__reduce_ex__" in code.co_consts
-    return mentions and code.co_name not in _FORWARDERS and _calls_reduce(code, frame.f_lineno)
-
-
-@functools.lru_cache(maxsize=256)
-def _calls_reduce(code: CodeType, line: int | None) -> bool:
-    """The line names the method, or the code gets it by a string and the line does not dump."""
-    spans = [range(start, end) for start, end, number in code.co_lines() if number == line]
-    names = [
-        instruction.argval
-        for instruction in dis.get_instructions(code)
-        if type(instruction.argval) is str and any(instruction.offset in span for span in spans)
-    ]
-    by_string = "__reduce_ex__" in code.co_consts and not any("dump" in name for name in names)
-    return "__reduce_ex__" in names or by_string

@@ -7,6 +7,7 @@ subclass's `__reduce_ex__` or a copier that was mistaken for a pickler, gets the
 from __future__ import annotations
 
 import collections
+import operator
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -36,25 +37,32 @@ class Carrier:
     """Unpickles as a root's state, which is saved inside the scope."""
 
     token: object
-    facts: tuple[Any, Scope, bool]
+    facts: tuple[Any, Scope]
 
     def __reduce_ex__(self, protocol: Any) -> Reduced:
         if "facts" not in vars(self):  # someone has made another of its type
             return same, (type(self).__bases__[-1](self),)
-        state, scope, is_editable = self.facts
+        state, scope = self.facts
         frame = sys._getframe().f_back
-        if is_editable and type(state) in LOOKALIKES:  # else the very state: others may share it
-            state = type(state)(self)
-        if identify(frame).kind is not Kind.PICKLER:  # with no wrappers in between, this is surer
+        if type(state) in LOOKALIKES and not _have_same_items(self, state):
+            state = type(state)(self)  # if unedited, the very state: others may share it
+        # With no wrappers in between, this guess at the caller is surer than the root's was.
+        if identify(frame).kind is not Kind.PICKLER or protocol < scope.protocol:
             scope.was_reached = True
             return same, (state,)
         return scope.around(state, vars(self).pop("token", None), frame)
 
 
-def carrier_for(state: Any, scope: Scope, is_editable: bool) -> Carrier:
+def _have_same_items(first: Any, second: Any) -> bool:
+    if isinstance(first, dict):
+        first, second = [*first, *first.values()], [*second, *second.values()]
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def carrier_for(state: Any, scope: Scope) -> Carrier:
     lookalike = LOOKALIKES.get(type(state))
     carrier: Carrier = lookalike(state) if lookalike else Carrier()
-    carrier.facts = state, scope, is_editable
+    carrier.facts = state, scope
     carrier.token = set()  # a pickler saves a set without running any Python
     return carrier
 

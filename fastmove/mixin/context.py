@@ -29,7 +29,6 @@ from ..tensors.views import View
 from ..transfer.buffers import copy_of
 from ..transfer.engine import CPU
 from . import chunks
-from .callers import takes_chunks
 from .prefetch import Prefetcher
 from .registry import forwarding_reducer
 
@@ -65,7 +64,7 @@ class Ledger:
 
     def _start(self, written: Handles | None = None) -> None:
         self.written = {} if written is None else written
-        self.takes_chunks: bool | None = None  # found out at a large storage; a no is final
+        self.choice = chunks.Choice()
         self.walked: dict[int, object] = {}
         self.prefetcher = Prefetcher()
         self.classes = _Classes()
@@ -105,23 +104,21 @@ class Handle:
     def _suits_chunks(self) -> bool:
         return self._context.protocol >= 5 and self._storage.nbytes() >= chunks.LEAST_BYTES
 
-    def _choose_form(self, probe: chunks.BufferProbe | None = None) -> Reduced:
+    def _choose_form(self) -> Reduced:
         storage, ledger = self._storage, self._context.ledger
         location = sys.intern(str(storage.device))  # so that the memo writes it once
         is_repeated = _alive(ledger.written, id(storage)) is not None
         if is_repeated or location == "meta" or not self._suits_chunks():
             return self._whole(location)
-        if ledger.takes_chunks is None:
-            ledger.takes_chunks = probe.went_into_memo() if probe else takes_chunks(sys._getframe())
-        if ledger.takes_chunks is None:
-            probe = chunks.BufferProbe()
-            return probe, (Later(self._choose_form, probe),)
-        if not ledger.takes_chunks:
+        if probe := ledger.choice.find_out():
+            return probe, (Later(self._choose_form),)
+        if not ledger.choice.takes_chunks:
             return self._whole(location)
         self._is_new, ledger.written[id(storage)] = False, weakref.ref(self)
         size = storage.nbytes()
         parts = ledger.prefetcher.stream(storage, size, chunks.CHUNK_BYTES)
-        return self._awaited(chunks.Chunked(parts, self._context.checksum).reduce(location, size))
+        chunked = chunks.Chunked(parts, self._context.checksum, ledger.choice)
+        return self._awaited(chunked.reduce(location, size))
 
     def _whole(self, location: str) -> Reduced:
         """The storage as one value. It is a copy, or the checksum might not match what is read."""
@@ -172,8 +169,8 @@ class InlineContext(RuleContext):
     def use(self, ledger: Ledger) -> None:
         if ledger.classes.marks_made != marks.made:  # between two dumps of one pickler
             ledger.classes, ledger.walked = _Classes(), {}
-        if ledger.takes_chunks:  # asked anew for each root: `fast` may have been set since
-            ledger.takes_chunks = None
+        if ledger.choice.takes_chunks:  # asked anew for each root: `fast` may have been set since
+            ledger.choice.takes_chunks = None
         self.ledger, self._classes = ledger, ledger.classes
 
     def discover(self, root: object) -> list[Any]:

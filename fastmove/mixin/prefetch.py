@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import chain, repeat
 from typing import Any, TypeVar
 
 import torch
@@ -51,17 +52,16 @@ class Prefetcher:
         self._used += _cost(storage)
         return self._ready.pop(storage)
 
-    def stream(self, storage: torch.UntypedStorage, size: int, step: int) -> Iterator[bytearray]:
-        """The contents of any storage, `step` bytes at a time."""
+    def stream(self, storage: torch.UntypedStorage, size: int, step: int) -> Iterator[Any]:
+        """A copy of any storage, as writable buffers of `step` bytes that own their memory."""
         device = engine.ordinal(storage.device)
         if device == engine.HOST:
             return buffers.host_chunks(storage, size, step)
         if device is None or size <= _SLICE_BYTES or storage in self._ready:
-            views: Iterator[memoryview] = iter([memoryview(self.take(storage)[0])])
-        else:
-            self._positions.pop(storage, None)
-            views = buffers.device_slices(storage, size, _SLICE_BYTES // step * step)
-        return (bytearray(v[at : at + step]) for v in views for at in range(0, len(v), step))
+            return buffers.parts_of(self.take(storage)[0], step)
+        self._positions.pop(storage, None)
+        slices = buffers.device_slices(storage, size, _SLICE_BYTES // step * step)
+        return chain.from_iterable(map(buffers.parts_of, slices, repeat(step)))
 
     def _neighbours(self, wanted: torch.UntypedStorage) -> list[torch.UntypedStorage]:
         """Those expected after it, and then those before it: a state may have been reordered."""

@@ -28,7 +28,7 @@ from ..rules import BASIC_TYPES, modules
 from ..rules.context import ATOMS, SESSION, Call, Later, Parts, Reduced, Root, with_token
 from ..rules.objects import amend, state_of
 from . import registry
-from .callers import Anchor, anchor_of
+from .callers import Anchor, anchor_of, is_running
 from .carriers import LOOKALIKES, Carrier, Opening, carrier_for
 from .context import HOLDERS, InlineContext, Ledger
 
@@ -62,6 +62,7 @@ class Scope(InlineContext):
         """Until the scope opens, its ledger may be another pickler's. Only what that has worked out
         about classes is used, which holds for any pickler."""
         super().__init__(protocol, pickle_module, True, _last_ledger(anchor) or Ledger())
+        self._asked_at = anchor
 
     def enter_root(self, reduced: Reduced) -> Reduced:
         return reduced
@@ -133,9 +134,9 @@ class Scope(InlineContext):
             reduced = parts._replace(items=listed, pairs=paired)[: len(reduced)]
         # Under cloudpickle and dill even the class may hold tensors.
         opens_early = items or self.pickle_module is not pickle or not _are_trivial(arguments)
+        if type(state_of(reduced)) in ATOMS and not opens_early:
+            return reduced
         if state_of(reduced) is None:  # the steps travel as the state, so they need one
-            if not opens_early:
-                return reduced
             if not hasattr(root, "__setstate__"):
                 reduced = amend(reduced, {})
             elif not is_wrapped:
@@ -148,7 +149,7 @@ class Scope(InlineContext):
         self.root_id, self._contents = id(root), reduced[2]
         if opens_early:  # the function is the first thing that a pickler saves
             function, self._contents = Opening(function, self), (arguments, items, reduced[2])
-        carrier = self._carrier(reduced[2], is_wrapped)
+        carrier = self._carrier(reduced[2])
         if is_wrapped:
             check = weakref.finalize(carrier.token, self._warn_of_no_scope, type(root), _DROPPED)
             check.atexit = False
@@ -162,10 +163,10 @@ class Scope(InlineContext):
         """Unpickles as `value`. A pickler that does not read copyreg gets `by_value()`."""
         self._contents = value
         chosen = Later(lambda: (objects.same, (value,)) if self._anchor else by_value())
-        return objects.same, (self._carrier(chosen, False),)
+        return objects.same, (self._carrier(chosen),)
 
-    def _carrier(self, state: object, is_editable: bool) -> Carrier:
-        carrier = carrier_for(state, self, is_editable)
+    def _carrier(self, state: object) -> Carrier:
+        carrier = carrier_for(state, self)
         self._token = weakref.ref(carrier.token)
         return carrier
 
@@ -232,7 +233,9 @@ class Scope(InlineContext):
         return tuple, ()
 
     def _warn_of_no_scope(self, cls: type, cause: str) -> None:
-        if not self.was_reached and _may_hold_tensors(self._contents):
+        """A state that outlives the call that asked for it was passed on, if not to a pickler."""
+        is_lost = not self.was_reached and is_running(self._asked_at)
+        if is_lost and _may_hold_tensors(self._contents):
             warn(
                 f"{cls.__name__}.__reduce_ex__ {cause}, so its tensors are written as torch would. "
                 "Give the state as a dict, and edit it in place."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import pickle
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
@@ -86,12 +87,14 @@ def host_chunks(storage: torch.UntypedStorage, size: int, step: int) -> Iterator
     """Copies of a host storage's consecutive parts. The storage may move between two of them."""
 
     def copy(start: int) -> bytearray:
-        origins = hold_storages.Origins([storage], [storage.data_ptr()], [size])
-        origins.check()
-        if not origins.addresses[0]:
+        address = storage.data_ptr()
+        if storage.nbytes() != size:
+            raise hold_storages.moved()
+        if not address:
             raise ValueError("a storage has a size but no memory")
-        chunk = bytearray(memory_at(origins.addresses[0] + start, min(step, size - start)))
-        origins.check()
+        chunk = bytearray(core.Span(address + start, min(step, size - start), None))
+        if (storage.data_ptr(), storage.nbytes()) != (address, size):
+            raise hold_storages.moved()
         return chunk
 
     engine.await_pinned([storage])
@@ -100,10 +103,10 @@ def host_chunks(storage: torch.UntypedStorage, size: int, step: int) -> Iterator
 
 
 def device_slices(storage: torch.UntypedStorage, size: int, step: int) -> Iterator[memoryview]:
-    """The same for a device that the engine drives. Each part overwrites the one before."""
-    view = scratch(step)
+    """The same for a device that the engine drives. A part that was dropped is used again."""
 
     def copy(start: int) -> memoryview:
+        view = scratch(step)
         pieces = engine.outgoing([storage], sizes=[size])
         pieces.origins[0].check()
         pieces.addresses, pieces.sizes = [pieces.addresses[0] + start], [min(step, size - start)]
@@ -114,14 +117,32 @@ def device_slices(storage: torch.UntypedStorage, size: int, step: int) -> Iterat
         yield hold_storages.holding([storage], functools.partial(copy, start))
 
 
-def free(chunk: bytearray) -> None:
-    """Empties a bytearray, and gives its whole block back for the next one to use.
+def parts_of(block: bytes | memoryview, step: int) -> Iterator[Any]:
+    """Writable buffers over a block that nobody else has. Each keeps the block alive."""
+    address, size = address_of(block), len(block)
+    return (core.Span(address + at, min(step, size - at), block) for at in range(0, size, step))
 
-    `clear` alone shrinks the block in place, and what it leaves is too small for the next chunk.
+
+def references(box: list[Any]) -> int:
+    """How many references there are to the only item of a list, with the list's own.
+
+    The item passes through no frame, so no version of Python and no profiler adds to the one
+    reference that `map` holds while it asks.
+    """
+    return next(map(sys.getrefcount, box)) - 1
+
+
+def free(chunk: bytearray | pickle.PickleBuffer) -> None:
+    """Empties a chunk, and gives its whole block back for the next one to use.
+
+    `clear` alone shrinks a bytearray in place, and what it leaves is too small for the next chunk.
     Once the contents no longer start at the block's start, it takes a new block instead.
     """
-    del chunk[:1]
-    chunk.clear()
+    if isinstance(chunk, bytearray):
+        del chunk[:1]
+        chunk.clear()
+    else:
+        chunk.release()
 
 
 def crc_of(buffer: bytes | memoryview) -> int:

@@ -1,6 +1,7 @@
 """What batching saves, in the simulator's counts."""
 
 import pickle
+import types
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import fastmove
 from fastmove import pickle as fast
+from fastmove.transfer import engine
 
 from ..cudasim import counting
 from ..support import Box, assert_same, shares
@@ -65,6 +67,25 @@ def test_chunks_stream_through_the_ring(monkeypatch, busy, stream):
     assert first.value[1].is_cuda and shares(second.value, first.value[2])
     assert out["d2h_bytes"] == back["h2d_bytes"] == sum(t.nbytes for t in expected) + 1_200_000
     assert out["pageable_bytes"] == out["device_syncs"] == back["device_syncs"] == 0
+
+
+def test_a_file_may_keep_views_of_a_device_storages_slices(monkeypatch):
+    monkeypatch.setattr("fastmove.mixin.prefetch._SLICE_BYTES", 2 << 20)
+    box, parts = Box([torch.randn(size).cuda() for size in (1_600_000, 300_000)]), []
+    for keep in (parts.append, lambda data: parts.append(memoryview(data))):
+        pickle.dump(box, types.SimpleNamespace(write=keep), 5)
+        assert_same(pickle.loads(b"".join(parts)).value, box.value)
+        parts.clear()
+
+
+def test_slices_that_nobody_keeps_share_one_block(monkeypatch):
+    monkeypatch.setattr("fastmove.mixin.prefetch._SLICE_BYTES", 2 << 20)
+    small, large = (Box(torch.zeros(size << 20).cuda()) for size in (1, 8))
+    fastmove.empty_cache()
+    pickle.dumps(small, 5)
+    pooled = engine.pool_usage()
+    pickle.dumps(large, 5)
+    assert engine.pool_usage() == pooled
 
 
 def test_pinned_memory_is_bounded_and_goes_back():

@@ -73,7 +73,7 @@ def test_a_tensor_may_change_while_the_pickler_holds_its_buffer(in_band):
     tensor, buffers = torch.zeros(100_000), []
 
     def train_on(buffer):
-        tensor.add_(1)
+        tensor.add_(buffer.raw().nbytes == tensor.nbytes)
         return in_band or buffers.append(buffer)
 
     header = cloudpickle.dumps(fastmove.portable(tensor), 5, buffer_callback=train_on)

@@ -81,21 +81,6 @@ def test_a_file_may_keep_what_it_is_given(cls, fast, keep):
     assert_same(pickle.loads(b"".join(file.parts)).value, box.value)
 
 
-def test_a_persistent_id_may_keep_the_chunks():
-    box, file, kept = Box(tensors()), io.BytesIO(), []
-
-    class Aside(pickle.Pickler):
-        def persistent_id(self, obj):
-            return (kept.append(obj) or len(kept)) if type(obj) is bytearray else None
-
-    class Back(pickle.Unpickler):
-        def persistent_load(self, number):
-            return bytearray(kept[number - 1])
-
-    Aside(file, 5).dump(box)
-    assert_same(Back(io.BytesIO(file.getvalue())).load().value, box.value)
-
-
 @pytest.mark.parametrize("cls", PICKLERS)
 @pytest.mark.parametrize("same_line", [True, False])
 def test_a_pickler_may_give_up_its_memo_between_dumps(cls, same_line):
@@ -115,16 +100,18 @@ def test_a_pickler_may_give_up_its_memo_between_dumps(cls, same_line):
 
 @pytest.mark.parametrize("cls", [pickle.Pickler, pickle._Pickler])
 def test_a_pickler_that_gives_up_its_memo_inside_a_root_writes_nothing_unloadable(cls):
-    def give_up(data):
-        pickler.fast |= len(data) == STEP
+    class GivingUp:
+        def __reduce__(self):
+            pickler.fast = True
+            return int, ()
 
-    pickler = cls(Keeping(give_up), 5)
+    pickler = cls(io.BytesIO(), 5)
     with pytest.raises(pickle.PicklingError, match="stopped keeping a memo"):
-        pickler.dump(Box(tensors()))
+        pickler.dump(Box([torch.ones(STEP), GivingUp(), torch.ones(STEP)]))
 
 
 def dumped_by(pickler, obj):
-    """From a frame that does not show how the pickler was made."""
+    """From another line than the caller's."""
     pickler.dump(obj)
 
 
@@ -132,17 +119,10 @@ def dumped_by(pickler, obj):
 @pytest.mark.parametrize("keep", [lambda buffer: buffer, bytes, pickle.PickleBuffer.raw])
 def test_a_callback_gets_each_storage_as_one_buffer(cls, keep):
     box, file, buffers = Box(tensors()), io.BytesIO(), []
-    dumped_by(cls(file, 5, buffer_callback=lambda buffer: buffers.append(keep(buffer))), box)
+    cls(file, 5, buffer_callback=lambda buffer: buffers.append(keep(buffer))).dump(box)
     sizes = [memoryview(buffer).nbytes for buffer in buffers]
     assert [size for size in sizes if size > 8] == [len(tensor) for tensor in box.value[1:]]
     assert_same(pickle.loads(file.getvalue(), buffers=buffers).value, box.value)
-
-
-@pytest.mark.parametrize("dumps", [pickle.dumps, cloudpickle.dumps])
-def test_a_callback_that_the_call_shows_gets_no_probe(dumps):
-    box, buffers = Box(tensors()), []
-    dumps(box, 5, buffer_callback=buffers.append)
-    assert [len(buffer.raw()) for buffer in buffers] == [len(tensor) for tensor in box.value[1:]]
 
 
 @pytest.mark.parametrize("cls", PICKLERS)
@@ -171,7 +151,7 @@ def test_a_pickler_that_is_used_again_shares_only_what_is_unchanged(cls, values)
 
 def test_a_storage_that_shrinks_midway_fails_the_dump():
     tensor = torch.zeros(STEP)
-    file = Keeping(lambda data: len(data) == STEP and tensor.untyped_storage().resize_(8))
+    file = Keeping(lambda data: len(bytes(data)) == STEP and tensor.untyped_storage().resize_(8))
     with pytest.raises(RuntimeError, match="resized"):
         pickle.dump(Box(tensor), file, 5)
 

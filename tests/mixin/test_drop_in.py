@@ -199,8 +199,24 @@ def test_other_callers_get_what_the_class_alone_gives(cls, copier):
     model.register_forward_hook(observe)
     twin = copier(model)
     assert type(twin) is cls and len(twin._forward_hooks) == 1
-    assert cls is Editing or type(twin.__dict__) is dict
+    assert cls is Editing or copier is by_hand or type(twin.__dict__) is dict
     assert_same(twin.state_dict(), model.state_dict())
+
+
+@every_pickler
+def test_the_wording_of_the_caller_does_not_decide_what_is_written(dumps, loads):
+    model = Net()
+    written = dumps(model) if hasattr(model, "__reduce_ex__") else None
+    assert written == (model.__reduce_ex__ and dumps(model)) == dumps(model)
+    assert is_portable(written)
+
+
+def test_a_state_that_was_asked_for_by_hand_is_pickled_with_its_edits():
+    twin = Box(None)
+    twin.__dict__ = Box(torch.zeros(5000)).__reduce_ex__(5)[2]
+    twin.value = torch.ones(5000)
+    for protocol in (2, 5):
+        assert pickle.loads(pickle.dumps(twin, protocol)).value.all()
 
 
 def test_a_patched_mixin():
