@@ -49,7 +49,13 @@ _PROCESS_HOSTS = (
     _torch.QUEUE,
     "loky.backend.reduction",
 )
-_OWN_PICKLERS = ("fastmove.pickle", "fastmove.pickling.", "fastmove.rules.", "fastmove.formats.")
+_OWN_PICKLERS = (
+    "fastmove.pickle",
+    "fastmove.pickling.",
+    "fastmove.rules.",
+    "fastmove.formats.",
+    "fastmove.mixin.context",
+)
 _PYTHON_SAVE = pickle._Pickler.save.__code__  # type: ignore[attr-defined]
 _PYTHON_DUMP = pickle._Pickler.dump.__code__
 _MOST_WRAPPERS = 24
