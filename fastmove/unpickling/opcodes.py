@@ -205,6 +205,8 @@ class StackMachine:
                 elif count == UP_TO_MARK or (role == DROP and not stack):  # POP can take a mark
                     depth = max(depths) + 1 if depths else 0
                     operands, (start, stack, starts, depths) = stack, marks.pop()
+                elif count == 1:  # the most frequent, and quicker without slices
+                    operands, start, depth = [stack.pop()], starts.pop(), depths.pop() + 1
                 else:
                     operands, start = stack[-count:], starts[-count]
                     depth = max(depths[-count:]) + 1
