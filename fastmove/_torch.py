@@ -57,7 +57,6 @@ NAMES: dict[str, dict[str, str]] = {
         "sharing_lock": "storage._share_memory_lock",
         "storage_key": "UntypedStorage._cdata.__get__",
     },
-    "restoring into another dtype": {"users_of": "_C._storage_Use_Count"},
     "overlap=": {
         "step_hooks": "optim.optimizer:_global_optimizer_pre_hooks",
         "version_of": "Tensor._version.__get__",

@@ -12,16 +12,19 @@ from typing import Any
 
 import torch
 
+from ..errors import warn
 from ..formats.reader import Reader
 from ..transfer.engine import CPU, Progress
 from ..transfer.spans import Tally, counting_from
 from ..unpickling import steps
 from ..unpickling.contents import LoadOptions
 from ..unpickling.deferred import Deferred
+from ..unpickling.selection import listed
 from . import numpy_values
 from .meta import allocated, check_meta
 from .nested import plan_any
-from .plan import Keys, Plan, Trial
+from .overflows import in_doubt, narrowed, overflowing
+from .plan import Arrangers, Keys, Moves, Plan, Trial
 from .sharing import renewed, to_renew
 from .straight import fill_straight
 from .targets import check_target
@@ -31,6 +34,9 @@ from .writes import Write, by_file, changing, choose_writes, halved, overwriting
 __all__ = ["RUN_KEY", "Filling", "Keys", "fill"]
 
 RUN_KEY = "_fastmove"  # in a run's checkpoint, beside the keys of the state
+
+_TOO_LARGE = "The checkpoint's values for {} are too large for the dtype that the target has there."
+_WIDER = "Build the target in a dtype with a wider range"
 
 
 def fill(target: Any, reader: Reader, options: LoadOptions, strict: bool, atomic: bool) -> Keys:
@@ -73,13 +79,18 @@ class Filling:
 
     @contextlib.contextmanager
     def checked(
-        self, target: Any, strict: bool, is_exact: bool = False, errors: Sequence[str] = ()
+        self,
+        target: Any,
+        strict: bool,
+        is_exact: bool = False,
+        moves: Moves | None = None,
+        arrangers: Arrangers | None = None,
     ) -> Iterator[Callable[[], Keys]]:
         """Does all that can still be undone, and yields what does the rest. If the block fails
-        before it calls that, the target is as it was. `errors` are reported with the plan's own."""
+        before it calls that, the target is as it was. The arguments are as for a `Plan`."""
 
         def planned(fresh: set[torch.Tensor]) -> Plan:
-            plan = Plan(self.deferred, strict, is_exact, fresh)
+            plan = Plan(self.deferred, strict, is_exact, fresh, moves, arrangers or {})
             # These refer to the plan, and that cycle would keep the state and the target alive.
             stack.callback(plan.steps.clear)
             stack.callback(plan.trials.clear)
@@ -93,7 +104,7 @@ class Filling:
 
         with contextlib.ExitStack() as stack:
             check_meta(plan := planned(set()))
-            refuse([*plan.errors, *errors])
+            refuse(plan.errors)
             stack.enter_context(renewed(to_renew(plan)))
             self.rounded = plan.rounded
             check_ties(plan, self.options.checksum)
@@ -101,18 +112,23 @@ class Filling:
             # A plan depends on where tensors are: an optimizer's state follows its parameters.
             if fresh := stack.enter_context(allocated(plan, self.options.placement)):
                 refuse((plan := planned(fresh)).errors)
+            if is_exact and strict:  # it is worth another read of these to change nothing
+                names = overflowing(plan, narrowed(plan), self.options.checksum)
+                cure = f"{_WIDER}, or pass strict=False to let them overflow."
+                refuse(names and [f"{_TOO_LARGE.format(listed(names))} {cure}"])
             writes, progress = self._read_ahead(plan)
             stack.enter_context(_tried(plan.trials, plan.fresh))
             yield lambda: _carry_out(plan, writes, self.options.checksum, progress)
 
     def _read_ahead(self, plan: Plan) -> tuple[list[Write], Progress]:
         """Reads all that overwrites nothing. Returns the writes that remain, and their progress."""
-        writes, checksum = choose_writes(plan), self.options.checksum
+        writes = choose_writes(plan)
+        checksum, progress = self.options.checksum, self.options.progress
         plan.deferred.materialize(plan.to_materialize, self.options)
         # Memory that was just allocated has nothing to lose, so it is filled first, in one pass.
         fresh = [write for write in writes if write.tensor in plan.fresh]
         writes = [write for write in writes if write.tensor not in plan.fresh]
-        write = functools.partial(write_all, fresh, checksum, progress := self.options.progress)
+        write = functools.partial(write_all, plan, fresh, checksum, progress)
         progress = counting_from(progress, changing([each.tensor for each in fresh], write))
         if self.atomic and checksum and (checked := _verify(writes, halved(progress))):
             progress = counting_from(halved(progress), checked)
@@ -120,10 +136,14 @@ class Filling:
 
 
 def _carry_out(plan: Plan, writes: list[Write], checksum: bool, progress: Progress) -> Keys:
-    overwriting([write.tensor for write in writes], lambda: write_all(writes, checksum, progress))
+    tensors = [write.tensor for write in writes]
+    overwriting(tensors, lambda: write_all(plan, writes, checksum, progress))
+    names = [] if plan.is_exact and plan.strict else overflowing(plan, in_doubt(plan), checksum)
     for stage in sorted(plan.steps):
         for step in plan.steps[stage]:
             step()
+    if names:
+        warn(f"{_TOO_LARGE.format(listed(names))} They have overflowed. {_WIDER}.")
     return plan.keys
 
 

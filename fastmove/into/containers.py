@@ -1,4 +1,4 @@
-"""Going through nested containers, which may have cycles and shared parts, in linear time.
+"""Going through nested containers, with their cycles and shared parts, in linear time and memory.
 
 Each function takes an `Opener`, which gives a container's keys and items, and None for a leaf. A
 container is entered once, under the first path that leads to it.
@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import collections
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import gc
+import itertools
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..rules.context import ATOMS
@@ -17,6 +20,9 @@ Path = tuple[Any, ...]
 Opener = Callable[[Any], Iterable[tuple[Any, Any]] | None]
 
 _COPIED_AS_THEY_ARE = (dict, collections.OrderedDict, list)
+_BUILTINS = frozenset((dict, collections.OrderedDict, list, tuple, set))
+_RUN_ITEMS = 16  # that `without_data` judges together
+_MOST_PER_ITEM = 64  # values below an item, on average, which keeps cycles and shared parts cheap
 
 
 def dotted(path: Path) -> str:
@@ -30,43 +36,88 @@ def all_items(value: Any) -> Iterable[tuple[Any, Any]] | None:
     return enumerate(value) if type(value) in (list, tuple) else None
 
 
-def without_atoms(items: Iterable[tuple[Any, Any]] | None) -> list[tuple[Any, Any]] | None:
+def object_items(value: Any) -> list[tuple[Any, Any]] | None:
     """Leaves out numbers and text, of which a container may hold millions."""
+    items = all_items(value)
     return None if items is None else [pair for pair in items if type(pair[1]) not in ATOMS]
 
 
-def object_items(value: Any) -> list[tuple[Any, Any]] | None:
-    return without_atoms(all_items(value))
+def without_data(
+    items: Iterable[tuple[Any, Any]], number: type = numbers.Number
+) -> list[tuple[Any, Any]]:
+    """Leaves out numbers and text, and long runs of containers that hold nothing else, such as the
+    rows of a history. Entering each of those would take longer than pickling it. In a row, a
+    subclass of `number`, such as a NumPy float, counts as data too."""
+    kept, rest = list[tuple[Any, Any]](), iter(items)
+    while run := list(itertools.islice(rest, _RUN_ITEMS)):
+        if len(run) < _RUN_ITEMS or not _are_data([value for _, value in run], number):
+            kept += [pair for pair in run if type(pair[1]) not in ATOMS]
+    return kept
+
+
+def _are_data(values: list[Any], number: type) -> bool:
+    budget = _MOST_PER_ITEM * len(values)
+    while not (kinds := set(map(type, values))) <= ATOMS:
+        if not all(issubclass(kind, number) for kind in kinds - ATOMS - _BUILTINS):
+            return False
+        values = [value for value in values if type(value) in _BUILTINS]
+        if (budget := budget - sum(map(len, values))) < 0:
+            return False
+        values = gc.get_referents(*values)  # their items, and any keys that are not plain text
+    return True
+
+
+def _items_without_data(value: Any) -> list[tuple[Any, Any]] | None:
+    return None if (items := all_items(value)) is None else without_data(items)
 
 
 class Search:
-    """Finds the wanted values below a root, and the containers that lead to any."""
+    """Finds the wanted values below a root, and the containers that lead to any.
+
+    `is_wanted` gets a value's keys, in a list that the search goes on to change, and the value. The
+    default opener will not do if a container of nothing but numbers and text may be wanted.
+    """
 
     def __init__(
-        self, root: Any, is_wanted: Callable[[Path, Any], bool], opener: Opener = object_items
+        self,
+        root: Any,
+        is_wanted: Callable[[Sequence[Any], Any], bool],
+        opener: Opener = _items_without_data,
     ) -> None:
         self._top = [root]  # so that the root, too, is an item of something
-        self._found: list[tuple[Any, Any, Path, Any]] = []  # container, key, path, value
-        self._entered: dict[int, Any] = {id(self._top): self._top}
+        self._found: list[tuple[Any, Any, Any]] = []  # container, key, value
         self._places: dict[int, list[tuple[Any, Any]]] = {}  # each container's, as container, key
-        stack: list[tuple[Any, Path | None, Iterator[Any]]] = [(self._top, None, iter([(0, root)]))]
+        self._entered: list[Any] = []  # so that no other takes the id of one
+        stack: list[tuple[Any, Iterator[Any]]] = [(self._top, iter([(0, root)]))]
+        keys: list[Any] = []
         while stack:
-            container, start, items = stack[-1]
+            container, items = stack[-1]
             for key, value in items:
-                path = () if start is None else (*start, key)
-                if is_wanted(path, value):
-                    self._found.append((container, key, path, value))
+                if keys:
+                    keys[-1] = key
+                if is_wanted(keys, value):
+                    self._found.append((container, key, value))
                 elif id(value) in self._places:
                     self._places[id(value)].append((container, key))
                 elif (inner := opener(value)) is not None:
-                    self._entered[id(value)], self._places[id(value)] = value, [(container, key)]
-                    stack.append((value, path, iter(inner)))
-                    break
+                    self._places[id(value)] = [(container, key)]
+                    self._entered.append(value)
+                    if inner:
+                        stack.append((value, iter(inner)))
+                        keys.append(None)
+                        break
             else:
-                stack.pop()
+                del stack[-1], keys[-1:]
+
+    def _path(self, container: Any, key: Any) -> Path:
+        keys = []
+        while container is not self._top:
+            keys.append(key)
+            container, key = self._places[id(container)][0]
+        return tuple(reversed(keys))
 
     def __iter__(self) -> Iterator[tuple[Path, Any]]:
-        return ((path, value) for _, _, path, value in self._found)
+        return ((self._path(container, key), value) for container, key, value in self._found)
 
     def holders(
         self, is_meant: Callable[[Any], bool] = lambda _: True, through: type = object
@@ -74,7 +125,7 @@ class Search:
         """By their id, the containers that lead to a wanted value which is meant, through only
         containers of that class."""
         holders: dict[int, Any] = {}
-        waiting = [container for container, _, _, value in self._found if is_meant(value)]
+        waiting = [container for container, _, value in self._found if is_meant(value)]
         while waiting:
             if id(container := waiting.pop()) not in holders and isinstance(container, through):
                 holders[id(container)] = container
@@ -87,8 +138,8 @@ class Search:
         holders = self.holders()
         changes: dict[int, dict[Any, Any]] = {number: {} for number in holders}
         inner: dict[int, dict[Any, int]] = {number: {} for number in holders}
-        for container, key, path, value in self._found:
-            changes[id(container)][key] = change(path, value)
+        for container, key, value in self._found:
+            changes[id(container)][key] = change(self._path(container, key), value)
         for number in holders:
             for outer, key in self._places.get(number, ()):
                 inner[id(outer)][key] = number

@@ -15,6 +15,7 @@ from torch.nn import Module
 
 from .advice import advice
 from .meta import meta_tensors, not_held
+from .moves import noting_moves
 from .plan import Pair, Plan, Slot, Stage, Trial, mismatch, nothing_matches
 from .renames import bare, grouped, prefixes, renames
 from .ties import memory_of, tied_entries
@@ -66,6 +67,12 @@ def _has_own_way(module: Module, prefix: str) -> bool:
         or getattr(type(module), "set_extra_state", Module.set_extra_state)
         is not Module.set_extra_state
     )
+
+
+def may_move_entries(module: Module) -> bool:
+    """Whether code of its own gets to see the state dict, and so may give an entry another key."""
+    parts = module.named_modules()
+    return _differs(module, "load_state_dict") or any(_has_own_way(m, name) for name, m in parts)
 
 
 def plain_tensors_of(module: Module) -> dict[str, torch.Tensor] | None:
@@ -125,7 +132,8 @@ def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str)
     def load() -> None:
         keywords = {} if plan.strict else {"strict": False}  # an override may not take it
         try:
-            result: Any = module.load_state_dict(state, **keywords)
+            with noting_moves(plan.moves if members.custom else None, module, wanted, state, path):
+                result: Any = module.load_state_dict(state, **keywords)
         except RuntimeError as error:
             if type(error) is not RuntimeError or not (lines := advice(wanted, state, path)):
                 raise

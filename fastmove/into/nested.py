@@ -15,15 +15,22 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..errors import warn
 from . import numpy_values
-from .containers import Search
+from .containers import Search, dotted, object_items
 from .plan import Plan, Slot, Stage, nothing_matches
 from .renames import renames
 from .sharing import fill_arrays
 from .targets import is_owner, is_stateful, is_target, plan_object, plan_tensor, target_items
 from .ties import is_plain, memory_of, tied_entries
+from .training import is_optimizers_state
 
 Put = Callable[[Any], None]  # replaces one item of a container
+
+_OPTIMIZER_UNTOUCHED = (
+    "{} is an optimizer's state_dict(). That dict is loaded, but the optimizer itself is untouched "
+    "and does not resume. Pass the optimizer in its place."
+)
 
 
 class _Loose(NamedTuple):
@@ -40,15 +47,19 @@ def plan_any(plan: Plan, target: Any, given: Any) -> None:
         plan_object(plan, target, given, "")
     else:
         _Walk(plan, target).plan_root(target, given)
+        for path, _ in Search(target, lambda _, value: is_optimizers_state(value), target_items):
+            text = _OPTIMIZER_UNTOUCHED.format(dotted(path) or "The target")
+            plan.steps[Stage.CONTAINERS].append(functools.partial(warn, text))
 
 
 class _Walk:
     def __init__(self, plan: Plan, root: Any) -> None:
         self._plan = plan
         search = Search(root, lambda _, value: is_target(value), target_items)
-        plan.loose += (value for _, value in search if isinstance(value, torch.Tensor))
         self._holders, self._with_owners = search.holders(), search.holders(is_owner)
         self._firm = self._with_owners | search.holders(torch.is_tensor, through=Mapping)
+        state_dicts = (each for each in self._holders.values() if hasattr(each, "_metadata"))
+        self._of_modules = {id(item) for each in state_dicts for item in each.values()}
         self._entries: dict[int, Any] = {}  # what each object of the target is filled from
         self._filled: dict[int, Any] = {}  # the reverse, by the id of the entry
         self._puts: dict[tuple[int, int], list[Put]] = {}  # all places of an object and its entry
@@ -77,7 +88,9 @@ class _Walk:
         plan = self._plan
         if isinstance(own, torch.Tensor):
             if (is_firm and not self._gives_way(own, entry)) or self._can_fill(own, entry):
-                slot = Slot(name, own, entry, is_loose=True, adapts=plan.is_exact or not is_firm)
+                adapts = plan.is_exact or not is_firm
+                is_view = own._base is not None or id(own) in self._of_modules
+                slot = Slot(name, own, entry, is_loose=True, adapts=adapts, is_view=is_view)
                 return self._loose.append(_Loose(slot, put))
         elif is_stateful(own):
             return plan_object(plan, own, entry, f"{name}.")
@@ -187,7 +200,7 @@ class _Walk:
     def _replace(self) -> None:
         """A value that leads to an entry which is filled in place leads to that place instead."""
         entries = [entry for entry, _ in self._replaced]
-        search = Search(entries, lambda _, value: id(value) in self._filled)
+        search = Search(entries, lambda _, value: id(value) in self._filled, object_items)
         values = search.replaced(lambda _, entry: self._filled[id(entry)])
         for value, (_, put) in zip(values, self._replaced):
             put(value)

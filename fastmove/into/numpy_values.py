@@ -10,12 +10,13 @@ import contextlib
 import copy
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from .containers import Path, Search, all_items
+from ..rules.context import ATOMS
+from .containers import Path, Search, all_items, without_data
 
 Origins = dict[Path, tuple[Any, ...]]  # a kind, and what else it takes to rebuild the value
 
@@ -74,10 +75,14 @@ def encoded(root: Any) -> tuple[Any, Origins]:
     def is_scalar(value: Any) -> bool:
         return isinstance(value, scalar) and not value.dtype.hasobject
 
-    def is_wanted(_: Path, value: Any) -> bool:
+    def is_wanted(_: Sequence[Any], value: Any) -> bool:
         if isinstance(value, (dict, set)):
-            return any(issubclass(cls, scalar) for cls in set(map(type, value)))
+            kinds = set(map(type, value)) - ATOMS
+            return bool(kinds) and any(issubclass(cls, scalar) for cls in kinds)
         return is_scalar(value) or is_array(value) or is_generator(value)
+
+    def items_of(value: Any) -> list[tuple[Any, Any]] | None:
+        return None if (items := all_items(value)) is None else without_data(items, number=int)
 
     def plain_key(key: Any) -> Any:
         """Python's number or text is equal to NumPy's, and finds the same entry."""
@@ -101,7 +106,7 @@ def encoded(root: Any) -> tuple[Any, Origins]:
                 origins[start + path] = origin
             return new
 
-        return Search(part, is_wanted).replaced(change)
+        return Search(part, is_wanted, items_of).replaced(change)
 
     return below((), root), origins
 
@@ -134,7 +139,8 @@ def decoded(root: Any, origins: Mapping[Path, Any], fetch: Callable[[list[Any]],
     """Undoes `encoded`. `fetch` has to give the listed stand-ins their data, on the CPU."""
     if not origins:
         return root
-    search, done = Search(root, lambda path, _: path in origins, all_items), dict[int, Any]()
+    depths, done = set(map(len, origins)), dict[int, Any]()
+    search = Search(root, lambda keys, _: len(keys) in depths and (*keys,) in origins, all_items)
     fetch([value for _, value in search])
 
     def change(path: Path, value: Any) -> Any:

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import collections
 import enum
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from ..unpickling.deferred import Deferred
+from ..unpickling.deferred import Deferred, Stored
 from ..unpickling.selection import listed
+
+# For a parameter that a module's own code did not load from its own key: the full names of the
+# entries that it got instead. There are none if that is not known.
+Moves = dict[torch.Tensor, list[str]]
+Arrangers = Mapping[int, Callable[[Any], Any]]
 
 
 class Stage(enum.IntEnum):
@@ -57,6 +62,10 @@ class Slot(NamedTuple):
     is_guess: bool = False  # the entry only stands in for one that a hook may find
     is_loose: bool = False  # it is an item of a container, and not of a module
     adapts: bool = False  # it may take the entry's dtype, and come apart from what it overlaps
+    is_view: bool = False  # it is loose, and known to be another tensor's memory
+
+    def are_floats(self) -> bool:
+        return self.tensor.is_floating_point() and self.entry.is_floating_point()
 
 
 class Trial(NamedTuple):
@@ -73,12 +82,16 @@ class Plan:
     strict: bool
     is_exact: bool = False  # all tensors adapt to their entries, as when a run is restored
     fresh: set[torch.Tensor] = field(default_factory=set)  # were on the meta device until now
+    moves: Moves | None = None  # if it is given, each module adds to it when it is loaded
+    # By an optimizer's id, what makes its state dict of its entry once the modules are loaded.
+    arrangers: Arrangers = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
     rounded: list[str] = field(default_factory=list)  # tensors too narrow for their entries
+    suspects: set[Stored] = field(default_factory=set)  # whose writes may have overflowed
     keys: Keys = field(default_factory=lambda: Keys([], []))
     # All tensors that have an entry or are on the meta device, to be checked against each other.
     slots: list[Slot] = field(default_factory=list)
-    loose: list[torch.Tensor] = field(default_factory=list)  # in containers, filled or replaced
+    moments: list[Slot] = field(default_factory=list)  # each gets the dtype of that parameter
     modules: list[torch.nn.Module] = field(default_factory=list)  # at any depth
     pairs: list[Pair] = field(default_factory=list)  # in the order in which they are written
     # Values that others get to see, and so must be real: on a device, or as `load` gives them.

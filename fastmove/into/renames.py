@@ -1,11 +1,11 @@
-"""Matching keys that differ only by the names which DDP and `torch.compile` put into them."""
+"""Matching keys that differ only by the names that wrappers such as DDP put into them."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-_WRAPPERS = ("module", "_orig_mod")
+_WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def bare(path: str) -> str:

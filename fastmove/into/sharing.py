@@ -2,19 +2,18 @@
 
 A program may start with `best = model.state_dict()`, which shares the model's memory, or with
 `best = torch.tensor(0)`, and later have a copy or a float there. Such a tensor stays the object
-that it is, and gets memory of its own in the saved dtype.
+that it is, and gets memory of its own in the saved dtype. Only the target and the checkpoint decide
+this, and never whether something else refers to a tensor.
 """
 
 from __future__ import annotations
 
-import collections
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from .. import _torch
 from .plan import Plan, Slot
 from .ties import extent_of, has_memory, is_plain, memory_of, overlapping
 
@@ -32,15 +31,18 @@ def to_renew(plan: Plan) -> dict[torch.Tensor, torch.dtype]:
     apart = {id(slot.tensor) for slot in _saved_apart(slots)}
     differing = [slot for slot in slots if slot.tensor.dtype != slot.entry.dtype]
     is_converted = any(_is_trained(slot.tensor) for slot in differing)  # as by model.half()
-    # A view need not keep its dtype for the sake of a buffer that is about to leave their memory.
-    leaving = [] if is_converted else [slot.tensor for slot in differing]
-    borrowed = _borrowed([*filter(is_plain, plan.loose), *leaving]) if differing else set()
+    # A loose tensor may be a converted model's `p.detach()`, which nothing about it shows. With
+    # memory of its own it would no longer fill that model, nor follow its training. So a float
+    # keeps its dtype, unless it is a lone number, such as a best loss.
+    conversions = {
+        (s.tensor.dtype, s.entry.dtype) for s in differing if s.is_loose and s.tensor.dim()
+    }
 
     def keeps_dtype(slot: Slot) -> bool:
-        if not (slot.tensor.is_floating_point() and slot.entry.is_floating_point()):
-            return _is_trained(slot.tensor)
-        is_view = id(slot.tensor) in borrowed and id(slot.tensor) not in apart
-        return _is_trained(slot.tensor) or (is_view if slot.is_loose else is_converted)
+        if _is_trained(slot.tensor) or slot.is_view:
+            return True
+        is_converted_alike = (slot.tensor.dtype, slot.entry.dtype) in conversions
+        return slot.are_floats() and (is_converted_alike if slot.is_loose else is_converted)
 
     renewed = {}
     for slot in slots:
@@ -48,7 +50,8 @@ def to_renew(plan: Plan) -> dict[torch.Tensor, torch.dtype]:
         dtype = own if own == saved or keeps_dtype(slot) else saved
         if (slot.adapts or plan.is_exact) and (dtype != own or id(slot.tensor) in apart):
             renewed[slot.tensor] = dtype
-        if dtype != saved and dtype.itemsize <= saved.itemsize:
+        is_wider = dtype.itemsize > saved.itemsize and torch.can_cast(saved, dtype)
+        if dtype != saved and not is_wider:
             plan.rounded.append(slot.name)
     return renewed
 
@@ -89,20 +92,6 @@ def _lie_alike(first: Slot, second: Slot) -> bool:
     saved = (starts[1] - starts[0]) / first.entry.element_size()
     own = (second.tensor.data_ptr() - first.tensor.data_ptr()) / first.tensor.element_size()
     return saved == own and all(s.tensor.stride() == s.entry.stride() for s in (first, second))
-
-
-def _borrowed(tensors: list[torch.Tensor]) -> set[int]:
-    """The ids of those whose memory an unlisted tensor uses too, as with a dict that holds a
-    model's `state_dict()`. With memory of their own they would no longer fill that model."""
-    known: dict[torch.UntypedStorage, set[int]] = collections.defaultdict(set)
-    for tensor in tensors:
-        base = tensor if tensor._base is None else tensor._base
-        known[tensor.untyped_storage()] |= {id(tensor), id(base)}
-    # The storage's own Python object is one more user.
-    others = {
-        s for s, ids in known.items() if _torch.users_of(_torch.storage_key(s)) > len(ids) + 1
-    }
-    return {id(tensor) for tensor in tensors if tensor.untyped_storage() in others}
 
 
 @contextlib.contextmanager

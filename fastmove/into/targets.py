@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from .containers import Search, without_atoms
+from .containers import Search, without_data
 from .modules import plan_module
 from .numpy_values import is_array, is_generator
 from .plan import Pair, Plan, Slot, Stage
@@ -39,7 +39,7 @@ def is_owner(value: object) -> bool:
 
 
 def is_target(value: object) -> bool:
-    return (
+    return type(value) not in (dict, list, tuple) and (
         isinstance(value, torch.Tensor) or is_owner(value) or is_array(value) or is_generator(value)
     )
 
@@ -49,11 +49,11 @@ def target_items(value: Any) -> list[tuple[Any, Any]] | None:
     value like any other."""
     if type(value) not in (dict, list, tuple) and is_stateful(value):
         return None
-    if isinstance(value, MutableMapping):
-        return without_atoms(value.items())
+    if isinstance(value, (dict, MutableMapping)):
+        return without_data(value.items())
     is_sequence = isinstance(value, (list, tuple))
     if type(value) in (list, tuple) or (is_sequence and any(map(is_owner, value))):
-        return without_atoms(enumerate(value))
+        return without_data(enumerate(value))
     return None
 
 
@@ -66,6 +66,8 @@ def plan_object(plan: Plan, target: Any, given: Any, path: str) -> None:
         _plan_generator(plan, target, given, path[:-1] or "the generator")
     elif (is_module or is_optimizer or is_training) and not isinstance(given, Mapping):
         plan.refuse_as_state_dict(given, path)
+    elif id(target) in plan.arrangers:
+        _plan_arranged(plan, target, given, path)
     elif is_module:
         plan_module(plan, target, given, path)
     elif is_optimizer:
@@ -73,6 +75,12 @@ def plan_object(plan: Plan, target: Any, given: Any, path: str) -> None:
     elif not is_training or can_take(plan, target, given, path):
         plan.to_materialize.append((given, None))
         plan.steps[Stage.OBJECTS].append(functools.partial(_load_other, plan, target, given, path))
+
+
+def _plan_arranged(plan: Plan, target: Any, given: Any, path: str) -> None:
+    arrange = plan.arrangers[id(target)]
+    plan.to_materialize.append((given, None))
+    plan.steps[Stage.OPTIMIZERS].append(lambda: _load_other(plan, target, arrange(given), path))
 
 
 def _load_other(plan: Plan, target: Any, given: Any, path: str) -> None:

@@ -105,7 +105,7 @@ def _agree(deferred: Deferred, first: Slot, second: Slot, checksum: bool) -> boo
     is_alike = len(stored) == 2 and view_of(entries[0]) == view_of(entries[1])
     if is_alike and _digest(stored[0], checksum) == _digest(stored[1], checksum):
         return True
-    values = [_values(deferred, entry, checksum) for entry in entries]
+    values = [values_of(deferred, entry, checksum) for entry in entries]
     if values[0].is_quantized or values[1].is_quantized:
         return torch.equal(*(value.dequantize() for value in values))
     dense = (torch.empty(v.shape, dtype=first.tensor.dtype, device="cpu").copy_(v) for v in values)
@@ -119,6 +119,6 @@ def _digest(stored: Stored, checksum: bool) -> bytes:
     return digest.digest()
 
 
-def _values(deferred: Deferred, entry: torch.Tensor, checksum: bool) -> torch.Tensor:
+def values_of(deferred: Deferred, entry: torch.Tensor, checksum: bool) -> torch.Tensor:
     stored = deferred.behind(entry)
     return (view_of(entry).over(stored.read(checksum)) if stored else entry).detach()

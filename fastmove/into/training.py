@@ -20,6 +20,11 @@ _ELEMENTWISE = {
 }
 
 
+def is_optimizers_state(value: Any) -> bool:
+    """Whether it has the form of torch's `Optimizer.state_dict()`."""
+    return isinstance(value, dict) and "param_groups" in value and "state" in value
+
+
 def plan_optimizer(plan: Plan, optimizer: Optimizer, given: Mapping[Any, Any], path: str) -> None:
     """State goes into the tensors that the optimizer has, or else to its parameter's device."""
     if not given.keys() >= {"state", "param_groups"}:
@@ -42,6 +47,8 @@ def plan_optimizer(plan: Plan, optimizer: Optimizer, given: Mapping[Any, Any], p
         for key, value in state.items():
             if is_torchs and key in _ELEMENTWISE and isinstance(value, torch.Tensor):
                 plan.check_tensor(f"{path}state.{number}.{key}", parameter, value)
+            if key != "step" and parameter.is_floating_point():
+                plan.moments.append(Slot(f"{path}state.{number}.{key}", parameter, value))
             if parameter.is_meta and plan.has_values(value):
                 plan.slots.append(Slot(f"the parameter of {path}state.{number}", parameter))
             if not (stored := plan.deferred.behind(value)):

@@ -118,11 +118,12 @@ def by_file(writes: list[Write]) -> dict[Spans, list[Write]]:
     return files
 
 
-def write_all(writes: list[Write], checksum: bool, progress: Progress) -> int:
+def write_all(plan: Plan, writes: list[Write], checksum: bool, progress: Progress) -> int:
     """Returns the bytes read."""
     done = 0
     for spans, own in by_file(writes).items():
-        _write(spans, own, checksum, counting_from(progress, done))
+        numbers = _write(spans, own, checksum, counting_from(progress, done))
+        plan.suspects |= {write.stored for write in own if write.stored.number in numbers}
         done += sum(spans.sizes[number] for number in {write.stored.number for write in own})
     return done
 
@@ -157,7 +158,8 @@ def halved(progress: Progress) -> Progress:
     return progress and (lambda done: progress(done // 2))
 
 
-def _write(spans: Spans, writes: list[Write], checksum: bool, progress: Progress) -> None:
+def _write(spans: Spans, writes: list[Write], checksum: bool, progress: Progress) -> set[int]:
+    """Returns the spans in which a value may have overflowed."""
     whole, numbers, casts = Pieces(), list[int](), list[Cast]()
     reordered: dict[int, list[Write]] = {}
     for write in writes:
@@ -176,11 +178,12 @@ def _write(spans: Spans, writes: list[Write], checksum: bool, progress: Progress
             dtypes = [torch.uint8] * 2 if view.dtype == tensor.dtype else [view.dtype, tensor.dtype]
             casts.append(Cast(number, start, end, dtypes[0], dtypes[1], address, device))
     spans.read(numbers, whole, checksum, progress)
-    read_casts(spans, casts, checksum, counting_from(progress, sum(whole.sizes)))
+    overflowed = read_casts(spans, casts, checksum, counting_from(progress, sum(whole.sizes)))
     for own in reordered.values():  # through the host, one storage at a time
         storage = own[0].stored.read(checksum)
         for tensor, _, view in own:
             _copy(tensor.detach(), view.over(storage).detach())
+    return overflowed | reordered.keys()
 
 
 def _place_of(tensor: torch.Tensor) -> tuple[int, int]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from ..into import RUN_KEY, numpy_values
 from ..into.containers import Path, Search, dotted
 from ..into.targets import is_stateful, is_target, target_items
-from . import gradients, optimizers, randomness
+from . import gradients, loaders, optimizers, randomness
 from .state import State, StateParts
 
 
@@ -22,13 +23,15 @@ def state_dicts(value: Any) -> Any:
             taken[id(target)] = _state_of(target)
         return taken[id(target)]
 
-    search = Search(value, lambda _, each: is_target(each), target_items)
+    search = Search(value, lambda _, x: is_target(x) or isinstance(x, DataLoader), target_items)
     return search.replaced(state_of, as_builtins=True)
 
 
 def _state_of(target: Any) -> Any:
     if optimizers.is_zero(target):
         return optimizers.zero_shard(target)
+    if isinstance(target, DataLoader):
+        return loaders.state_of(target)
     if is_stateful(target):
         return target.state_dict()
     return target.get_state() if isinstance(target, torch.Generator) else target
@@ -57,7 +60,8 @@ def captured(state: State, first: dict[str, Any]) -> tuple[dict[Any, Any], list[
         **optimizers.captured(parts),
         "requires_grad": {name: p.requires_grad for name, p in parts.distinct_parameters().items()},
         "numpy": origins,
-        **randomness.captured(parts),  # last, because a data loader's `state_dict` can draw a seed
+        **loaders.captured(parts),
+        **randomness.captured(parts),
     }
     entries = {RUN_KEY: extras, **dicts}
     dicts.clear()  # it stays the same dict, because a value may lead back to it

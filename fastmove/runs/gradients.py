@@ -32,17 +32,16 @@ def captured(parts: StateParts) -> dict[str, Any]:
 
 
 def plan(
-    parts: StateParts, extras: Mapping[str, Any], stepped: dict[str, torch.Tensor], lost: list[str]
+    parts: StateParts, extras: Mapping[str, Any], lost: list[str]
 ) -> Callable[[StateParts], None]:
     """Returns what puts them back, given the parts after the load, which may replace tensors.
 
-    `stepped` has the optimizers' parameters by their saved names, which finds a renamed one.
     Gradients that have no place in the state are added to `lost`.
     """
     records, groups = _unreduced(parts), _half_reduced(parts)
     # A tensor outside of any module may be missing now, and arrive with the load.
     inside = tuple(f"{dotted(path)}." for path in (*parts.modules, *parts.optimizers))
-    placed = stepped | parts.find(extras["gradients"])
+    placed = parts.find(extras["gradients"])
     strays = (name for name in extras["gradients"] if name not in placed)
     lost += (f"the pending gradient of {name}" for name in strays if name.startswith(inside))
     unreduced = _matched(extras["unreduced"], records, lost)
@@ -57,7 +56,7 @@ def plan(
 
     def put_back(now: StateParts) -> None:
         _await_fsdp(now)
-        owners = stepped | now.find(saved := extras["gradients"])
+        owners = now.find(saved := extras["gradients"])
         gradients = {id(owners[name]): grad for name, grad in saved.items() if name in owners}
         for parameter in now.parameters.values():
             grad = gradients.get(id(parameter))

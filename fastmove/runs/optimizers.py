@@ -15,6 +15,8 @@ import torch
 from torch.optim import Optimizer
 
 from ..into.containers import Path, dotted
+from ..into.modules import may_move_entries
+from ..into.training import is_optimizers_state
 from .state import StateParts, stepped_by
 
 # Settings that each belong to some algorithms. In version 1 nothing else shows the kind.
@@ -85,9 +87,7 @@ class Match:
     parameters that only one side has.
     """
 
-    def __init__(
-        self, parts: StateParts, path: Path, extras: Mapping[str, Any], strict: bool
-    ) -> None:
+    def __init__(self, parts: StateParts, path: Path, extras: Mapping[str, Any]) -> None:
         self.path, self.optimizer, self._parts = path, parts.optimizers[path], parts
         self._record = extras.get("optimizers", {}).get(dotted(path))
         self._uncast = extras.get("uncast", {})
@@ -95,10 +95,10 @@ class Match:
         self.sources = {number: number for number in range(len(self._parameters))}
         self.unmatched: list[str] = []
         if self._record:
-            self._follow_names(self._record["parameters"], strict)
+            self._follow_names(self._record["parameters"])
         self.is_as_saved = not self.unmatched and all(a == b for a, b in self.sources.items())
 
-    def _follow_names(self, names: list[str], strict: bool) -> None:
+    def _follow_names(self, names: list[str]) -> None:
         found = self._parts.find(names)
         saved: dict[int, list[int]] = {}  # a list, because torch tolerates a parameter given twice
         for number, name in reversed(list(enumerate(names))):
@@ -111,25 +111,20 @@ class Match:
         }
         ours = [number for number in range(len(self._parameters)) if number not in self.sources]
         theirs = sorted(set(range(len(names))) - set(self.sources.values()))
-        if strict and len(ours) == len(theirs) and not any(names[n] in found for n in theirs):
-            # The weights have to fit too, so these were renamed by a hook or a wrapper.
-            self.sources |= zip(ours, theirs)
-            return
         lacking = [self._parts.names[id(self._parameters[number])] for number in ours]
         for name in (*lacking, *(names[number] for number in theirs)):
             self.unmatched.append(f"the state of {name} in {dotted(self.path)}")
 
-    def by_saved_name(self) -> dict[str, torch.Tensor]:
-        """Its parameters, including those that a hook renames. Version 1 has no names."""
-        names = self._record["parameters"] if self._record else []
-        return {names[old]: self._parameters[n] for n, old in self.sources.items() if names}
-
     def arranged(self, saved: Any) -> Any:
         """The saved state dict, with the positions that the parameters have now."""
-        if not (isinstance(saved, dict) and saved.keys() >= {"state", "param_groups"}):
+        if not is_optimizers_state(saved):
             return saved  # not in torch's form, so it is for the optimizer to judge
         self._check_kind(saved["param_groups"])
         if self.is_as_saved:
+            both = saved["param_groups"], self.optimizer.param_groups
+            theirs, ours = ([len(group["params"]) for group in each] for each in both)
+            if theirs != ours:
+                raise self._refusal(f"has groups of {ours} parameters, and was saved with {theirs}")
             return saved
         if _kind_of(self.optimizer) == "LBFGS":
             raise self._refusal("is an LBFGS, whose history depends on the order of the parameters")
@@ -199,5 +194,12 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-def matches(parts: StateParts, extras: Mapping[str, Any], strict: bool) -> list[Match]:
-    return [Match(parts, path, extras, strict) for path in parts.optimizers]
+def matches(parts: StateParts, extras: Mapping[str, Any]) -> list[Match]:
+    return [Match(parts, path, extras) for path in parts.optimizers]
+
+
+def behind_hooks(parts: StateParts) -> set[Path]:
+    """The optimizers that can be matched for good only once their modules have been loaded."""
+    modules = filter(may_move_entries, parts.modules.values())
+    movable = {parameter for module in modules for parameter in module.parameters()}
+    return {p for p, each in parts.optimizers.items() if not movable.isdisjoint(stepped_by(each))}

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import random
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -25,12 +26,27 @@ def captured(parts: StateParts) -> dict[str, Any]:
     if torch.cuda.is_initialized():
         indices = filter(_torch.has_context, range(torch.cuda.device_count()))
         devices |= {torch.device("cuda", index) for index in indices}
-    states: dict[str, Any] = {"python": random.getstate(), "cpu": torch.get_rng_state()}
-    if numpy_random := sys.modules.get("numpy.random"):  # or else nobody has seeded it
-        states["numpy"] = as_lists(numpy_random.get_state(legacy=False))
+    states = _host_states()
     for device in devices:
         states[str(device)] = torch.get_device_module(device).get_rng_state(device)
     return {"random": states, "residents": residents}
+
+
+def _host_states() -> dict[str, Any]:
+    states: dict[str, Any] = {"python": random.getstate(), "cpu": torch.get_rng_state()}
+    if numpy_random := sys.modules.get("numpy.random"):  # or else nobody has seeded it
+        states["numpy"] = as_lists(numpy_random.get_state(legacy=False))
+    return states
+
+
+@contextlib.contextmanager
+def undrawn() -> Iterator[None]:
+    """Takes back what the block draws on the host."""
+    states = _host_states()
+    try:
+        yield
+    finally:
+        _set_host_states(states)
 
 
 def _residents(parts: StateParts) -> dict[str, str]:
@@ -39,14 +55,17 @@ def _residents(parts: StateParts) -> dict[str, str]:
     return {str(d): name for d, name in first.items() if d.type not in ("cpu", "meta")}
 
 
-def put_back(parts: StateParts, extras: Mapping[str, Any]) -> None:
-    states = extras["random"]
+def _set_host_states(states: Mapping[str, Any]) -> None:
     if "python" in states:
         random.setstate(states["python"])
     if "cpu" in states:
         torch.set_rng_state(states["cpu"].cpu())
     if "numpy" in states and importlib.util.find_spec("numpy"):
         importlib.import_module("numpy.random").set_state(states["numpy"])
+
+
+def put_back(parts: StateParts, extras: Mapping[str, Any]) -> None:
+    _set_host_states(states := extras["random"])
     saved = [name for name in states if name not in _HOST]
     moves = _moves(parts, saved, extras.get("residents"))
     for name in sorted(saved, key=moves.__contains__):  # so that one which follows its tensors wins

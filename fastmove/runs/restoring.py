@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +13,13 @@ from ..errors import CorruptDataError, warn
 from ..files.names import shown
 from ..files.places import Place
 from ..into import Filling, Keys
-from ..into.containers import Search
+from ..into.containers import Path, Search, object_items
+from ..into.training import is_optimizers_state
 from ..loading import filling_from
 from ..tensors.placement import placement_for
 from ..unpickling.contents import LoadOptions
 from ..unpickling.selection import listed
-from . import gradients, optimizers, randomness
+from . import gradients, loaders, optimizers, randomness
 from .folder import Entry
 from .ranks import Ranks
 from .state import State, StateParts
@@ -80,31 +82,51 @@ def _prepared(
 ) -> Callable[[], None]:
     """Checks that the checkpoint fits and is whole. Returns what carries the restore out."""
     extras, parts = filling.take_extras(), StateParts(state)
-    matches = optimizers.matches(parts, extras, strict)
-    unmatched = [name for match in matches for name in match.unmatched]
-    by_path = {match.path: match for match in matches}
-    search = Search(filling.saved, lambda path, _: path in by_path)
-    filling.saved = search.replaced(lambda path, saved: by_path[path].arranged(saved))
-    stepped = {name: p for match in matches for name, p in match.by_saved_name().items()}
-    put_back_gradients = gradients.plan(parts, extras, stepped, unmatched)
+    late = optimizers.behind_hooks(parts)
+
+    def arranged(path: Path, saved: Any) -> Any:
+        return optimizers.Match(parts, path, extras).arranged(saved)
+
+    def unmatched() -> tuple[list[str], Callable[[StateParts], None]]:
+        """What only one side has, as far as is known by now, and what puts the gradients back."""
+        names = [name for match in optimizers.matches(parts, extras) for name in match.unmatched]
+        put_back_gradients = gradients.plan(parts, extras, names)
+        if strict and names:
+            raise RuntimeError(
+                f"Only the checkpoint or only the state has {listed(names)}. Restore into what was "
+                "saved, or pass strict=False to go on without these."
+            )
+        return names, put_back_gradients
+
+    def arranged_late(path: Path, saved: Any) -> Any:
+        unmatched()
+        return arranged(path, saved)
+
+    def is_optimizers_entry(keys: Sequence[Any], value: Any) -> bool:
+        return is_optimizers_state(value) and (*keys,) in parts.optimizers
+
+    search = Search(filling.saved, is_optimizers_entry, object_items)
+    filling.saved = search.replaced(lambda p, saved: saved if p in late else arranged(p, saved))
     filling.read(extras)
     # A sharded checkpoint of version 1 does not say which of its tensors shared memory.
     is_exact = "numpy" in extras or not entry.is_sharded
-    write = stack.enter_context(
-        filling.checked(state, strict, is_exact, _refusal(unmatched, strict))
-    )
+    arrangers = {id(parts.optimizers[p]): functools.partial(arranged_late, p) for p in late}
+    write = stack.enter_context(filling.checked(state, strict, is_exact, parts.moves, arrangers))
+    # A module whose keys differ from the checkpoint's is loaded by now, and can yet be put back.
+    unmatched()
+    for path, saved in search:
+        if path in late:
+            arranged(path, saved)
 
     def carry_out() -> None:
         keys = write()
-        for match in matches:
+        passed_over, put_back_gradients = unmatched()
+        for match in optimizers.matches(parts, extras):
             match.undo_casts()
-        put_back_gradients(now := StateParts(state))
-        for part in now.all.values():
-            # torchdata's loader takes its state only when it is next used, and draws a seed then.
-            if isinstance(part, torch.utils.data.DataLoader):
-                part.state_dict()  # type: ignore[attr-defined]
+        put_back_gradients(now := StateParts(state, parts.moves))
+        loaders.put_back(now, extras)
         randomness.put_back(now, extras)
-        _warn_of_passed_over(keys, unmatched)
+        _warn_of_passed_over(keys, passed_over)
         if filling.rounded:
             warn(
                 f"restore() has rounded {listed(filling.rounded)} to the dtype that the model now "
@@ -113,13 +135,6 @@ def _prepared(
         _warn_of_changed_flags(now, extras.get("requires_grad", {}))
 
     return carry_out
-
-
-def _refusal(unmatched: list[str], strict: bool) -> list[str]:
-    if not (strict and unmatched):
-        return []
-    cure = "Restore into what was saved, or pass strict=False to go on without these."
-    return [f"Only the checkpoint or only the state has {listed(unmatched)}. {cure}"]
 
 
 def _warn_of_passed_over(keys: Keys, unmatched: list[str]) -> None:

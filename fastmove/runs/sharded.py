@@ -261,9 +261,8 @@ def _likes(state: State, extras: Mapping[str, Any]) -> Callable[[Path], torch.Te
             found |= {(*path, *inner): tensor for inner, tensor in _tensors_in(state_dicts(part))}
     parts = StateParts(state)
     found |= {(RUN_KEY, "gradients", name): p for name, p in parts.parameters.items()}
-    for match in optimizers.matches(parts, extras, strict=True):
+    for match in optimizers.matches(parts, extras):
         parameters = stepped_by(match.optimizer)
-        found |= {(RUN_KEY, "gradients", name): p for name, p in match.by_saved_name().items()}
         for number, source in match.sources.items():
             found[path := (*match.path, "state", source)] = parameters[number]
             own = _tensors_in(match.optimizer.state.get(parameters[number]))

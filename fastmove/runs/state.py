@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from ..into import RUN_KEY
 from ..into.containers import Path, Search, dotted
-from ..into.renames import renames
+from ..into.plan import Moves
+from ..into.renames import bare, grouped, renames
 from ..into.targets import is_stateful, target_items
+from ..into.ties import memory_of
 
 State = MutableMapping[Any, Any]
 
@@ -30,13 +33,20 @@ def checked(state: Any) -> State:
 
 
 class StateParts:
-    """The tensors of a state, and its objects that have a state dict."""
+    """The tensors of a state, its data loaders, and its objects that have a state dict.
 
-    def __init__(self, state: State) -> None:
-        def is_part(_: Path, value: Any) -> bool:
-            return isinstance(value, torch.Tensor) or is_stateful(value)
+    `moves` may still grow while the state is loaded, and `find` goes by what it holds by then.
+    """
 
+    def __init__(self, state: State, moves: Moves | None = None) -> None:
+        def is_part(_: Sequence[Any], value: Any) -> bool:
+            return type(value) not in (dict, list, tuple) and (
+                isinstance(value, (torch.Tensor, DataLoader)) or is_stateful(value)
+            )
+
+        self.moves: Moves = {} if moves is None else moves
         self.all: dict[Path, Any] = dict(iter(Search(state, is_part, target_items)))
+        self.loaders: dict[Path, Any] = self._of(DataLoader)
         self.modules: dict[Path, Module] = self._of(Module)
         self.optimizers: dict[Path, Optimizer] = self._of(Optimizer)
         # All that may have a gradient, under every name that it has. One that only an optimizer
@@ -47,12 +57,18 @@ class StateParts:
         named += ((dotted(path), t) for path, t in self._of(torch.Tensor).items() if t.is_leaf)
         self.parameters = dict(named)
         self.clashes = [n for n, p in named if p.requires_grad and self.parameters[n] is not p]
+        held = set(map(id, self.parameters.values()))
+        others = {
+            dotted((*path, number)): parameter
+            for path, optimizer in self.optimizers.items()
+            for number, parameter in enumerate(stepped_by(optimizer))
+            if id(parameter) not in held
+        }
+        if others:  # the state may hold them as a model's `state_dict()`, which has better names
+            owners = {memory_of(parameter): parameter for parameter in others.values()}
+            detached = ((name, tensor) for name, tensor in named if not tensor.requires_grad)
+            self.parameters |= {name: owners.get(memory_of(t), t) for name, t in detached} | others
         self.names = {id(p): name for name, p in reversed(self.parameters.items())}  # the first
-        for path, optimizer in self.optimizers.items():
-            for number, parameter in enumerate(stepped_by(optimizer)):
-                if id(parameter) not in self.names:
-                    name = self.names[id(parameter)] = dotted((*path, number))
-                    self.parameters[name] = parameter
 
     def _of(self, cls: type) -> dict[Path, Any]:
         return {path: part for path, part in self.all.items() if isinstance(part, cls)}
@@ -62,9 +78,17 @@ class StateParts:
 
     def find(self, names: Any) -> dict[str, torch.Tensor]:
         """The parameters that had these names when they were saved, as far as they are here."""
-        renamed = renames(names, self.parameters)
+        renamed = renames(names := dict.fromkeys(names), self.parameters)
         found = ((name, self.parameters.get(renamed.get(name, name))) for name in names)
-        return {name: parameter for name, parameter in found if parameter is not None}
+        stayed = {name: p for name, p in found if p is not None and p not in self.moves}
+        saved = grouped(names) if self.moves else {}
+        moved = {
+            candidates[0]: parameter
+            for parameter, keys in self.moves.items()
+            for key in keys
+            if len(candidates := [key] if key in names else saved.get(bare(key), [])) == 1
+        }
+        return moved | stayed
 
 
 def stepped_by(optimizer: Optimizer) -> list[torch.Tensor]:

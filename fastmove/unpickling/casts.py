@@ -40,7 +40,7 @@ def copy_overflows(source: torch.Tensor, target: torch.Tensor) -> bool:
 
 
 def has_overflowed(source: torch.Tensor, target: torch.Tensor) -> bool:
-    if not (source.numel() and _may_overflow(source.dtype, target.dtype)) or target.is_meta:
+    if not (source.numel() and may_overflow(source.dtype, target.dtype)) or target.is_meta:
         return False
     if target.element_size() == 1:  # torch clips some of these types at their largest value
         wide = source.double()
@@ -51,7 +51,7 @@ def has_overflowed(source: torch.Tensor, target: torch.Tensor) -> bool:
 
 
 @functools.cache
-def _may_overflow(source: torch.dtype, target: torch.dtype) -> bool:
+def may_overflow(source: torch.dtype, target: torch.dtype) -> bool:
     are_floats = source.is_floating_point and target.is_floating_point
     return are_floats and torch.finfo(source).max > torch.finfo(target).max
 

@@ -5,6 +5,8 @@ import fsspec
 import pytest
 import torch.distributed as dist
 
+from fastmove import Checkpoints
+
 
 @pytest.fixture(params=["local", "url", "no rename"])
 def folder(request, tmp_path, monkeypatch):
@@ -23,3 +25,17 @@ def join():
     yield lambda: dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def resumed(folder, saved, fresh, **how):
+    with Checkpoints(folder) as checkpoints:
+        checkpoints.save(saved, 1)
+    assert Checkpoints(folder).restore(fresh, **how) == 1
+    return fresh
+
+
+@pytest.fixture(params=["file", "sharded"])
+def run(request, tmp_path, join):
+    if request.param == "sharded":
+        join()
+    return lambda saved, fresh, **how: resumed(tmp_path, saved, fresh, **how)

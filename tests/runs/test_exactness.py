@@ -15,7 +15,10 @@ from torch import nn
 import fastmove
 from fastmove import Checkpoints
 
+from .conftest import resumed
+
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
+DTYPES_OF_ARRAYS = [torch.float32, torch.int64, torch.uint8, torch.bool]  # a float keeps its own
 GENERATORS = [
     np.random.default_rng,
     np.random.RandomState,
@@ -89,9 +92,9 @@ class Builder:
         if shape == (3,) and self.random.random() < 0.3:  # views that overlap in part
             self.made["base"] = self.made["base"] or [torch.randn(6, generator=self.torch)]
             start = self.random.randrange(4)
-            return self.made["base"][0][start : start + 3]
+            return self.made["base"][0][start : start + 3].detach()
         values = torch.rand(shape, generator=self.torch) * 99
-        return values.to(self.random.choice(DTYPES))
+        return values.to(self.random.choice(DTYPES if not shape else DTYPES_OF_ARRAYS))
 
     def array(self, shape):
         values = (torch.rand(shape, generator=self.torch) * 99).numpy()
@@ -170,20 +173,6 @@ def test_a_generated_state_comes_back(tmp_path_factory, join, is_sharded, specs,
     assert is_sharded or torch.load(folder / "step-00000001.pt").keys() > saved.keys()
 
 
-def resumed(folder, saved, fresh, **how):
-    with Checkpoints(folder) as checkpoints:
-        checkpoints.save(saved, 1)
-    assert Checkpoints(folder).restore(fresh, **how) == 1
-    return fresh
-
-
-@pytest.fixture(params=["file", "sharded"])
-def run(request, tmp_path, join):
-    if request.param == "sharded":
-        join()
-    return lambda saved, fresh, **how: resumed(tmp_path, saved, fresh, **how)
-
-
 def filled(value):
     model = nn.Linear(2, 2, bias=False)
     nn.init.constant_(model.weight, value)
@@ -232,6 +221,56 @@ def test_a_tensor_keeps_its_identity_and_takes_the_saved_dtype(run):
     best = torch.tensor(0)
     run({"best": torch.tensor(0.75)}, {"best": best})
     assert best == 0.75
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_another_reference_to_a_tensor_changes_nothing(run, shape):
+    alone, shared = (torch.zeros(shape, dtype=torch.float64) for _ in range(2))
+    other = shared.detach()
+    run(dict.fromkeys("ab", torch.ones(shape)), {"a": alone, "b": shared})
+    assert alone.dtype == shared.dtype == (torch.float64 if shape else torch.float32)
+    assert shared.eq(1).all() and (not shape or other.eq(1).all())
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
+@pytest.mark.parametrize("index", [1, slice(1, 2)])
+def test_a_view_is_filled_in_place(run, dtype, index):
+    flat = torch.zeros(3, dtype=dtype)
+    run({"view": torch.ones(3, dtype=torch.int8)[index]}, {"view": flat[index]})
+    assert flat.tolist() == [0, 1, 0]
+
+
+def test_a_state_dict_of_one_number_fills_its_module(run):
+    module = with_buffer(torch.tensor(0.0, dtype=torch.float64))
+    run({"model": with_buffer(torch.tensor(2.0)).state_dict()}, {"model": module.state_dict()})
+    assert module.best == 2
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [lambda t: t, lambda t: [t], nn.Parameter, lambda t: nn.ParameterList([t]), lambda t: t[0]],
+)
+def test_an_overflow_is_refused_and_nothing_changes(run, holder):
+    own, saved = torch.zeros(1, dtype=torch.half), {"x": holder(torch.tensor([7e4]))}
+    with pytest.raises(RuntimeError, match=r"(?s)'x.*too large.*wider range.*changed nothing"):
+        run(saved, {"x": holder(own)})
+    assert own == 0
+
+
+def test_without_strict_an_overflow_is_named(run):
+    with pytest.warns(UserWarning) as caught:
+        run({"x": torch.tensor([300])}, {"x": torch.zeros(2, dtype=torch.int8)[:1]}, strict=False)
+    assert any("'x' are too large" in str(each.message) for each in caught)
+
+
+def test_a_long_history_comes_back_with_the_odd_rows_in_it(run):
+    rows = [{"step": n, "losses": [(0.5, n)]} for n in range(600)]
+    rows[130]["losses"].append(np.float32(2))
+    rows[260][np.int64(3)] = None
+    rows[390]["weight"], rows[391]["rows"] = torch.ones(2), rows
+    own = run({"rows": rows}, {"rows": []})["rows"]
+    assert own[391].pop("rows") is own and rows[391].pop("rows") is rows
+    assert described(own) == described(rows)
 
 
 @pytest.mark.parametrize("part", [lambda m: m, lambda m: m.state_dict()])

@@ -1,0 +1,79 @@
+"""Seeing which entry each parameter gets from a module whose own code may rename the entries.
+
+An optimizer's state has to follow the weights. Names prove nothing here, because a hook may give
+one layer the name that another had. So each module gets a last hook that looks at what reaches it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from .plan import Moves
+from .ties import is_plain, memory_of
+
+
+@contextlib.contextmanager
+def noting_moves(
+    moves: Moves | None, root: Module, wanted: Mapping[str, Any], state: dict[str, Any], path: str
+) -> Iterator[None]:
+    """The block loads `state` into `root`, whose own state dict is `wanted`."""
+    if moves is None:
+        yield
+        return
+    state = dict(state)  # as it is before any hook has run
+    keys_of = collections.defaultdict(list)  # by the id of an entry
+    for key, entry in state.items():
+        keys_of[id(entry)].append(key)
+    sources: dict[torch.Tensor, list[str]] = {}
+    # Those that get nothing, or a tensor which a hook has made, or whose module copies by itself.
+    unseen = dict.fromkeys(root.parameters())
+
+    def look(module: Module, entries: Mapping[str, Any], prefix: str, *_: Any) -> None:
+        for name, parameter in module._parameters.items():
+            entry = entries.get(prefix + name)
+            if parameter is None or (entry is None and parameter.requires_grad):
+                continue
+            if entry is None or id(entry) in keys_of:
+                sources.setdefault(parameter, []).extend(keys_of.get(id(entry), ()))
+                unseen.pop(parameter, None)
+
+    with contextlib.ExitStack() as hooks:
+        for module in root.modules():
+            hook = functools.partial(look, module)
+            # Through the class, because a scripted module refuses the method.
+            hooks.enter_context(Module._register_load_state_dict_pre_hook(module, hook))
+        yield
+
+    own_keys: dict[Hashable, list[str]] = {}
+    for key, tensor in wanted.items():
+        if isinstance(tensor, torch.Tensor):
+            own_keys.setdefault(memory_of(tensor), []).append(key)
+
+    def has_moved(parameter: torch.Tensor) -> bool:
+        return set(own_keys.get(memory_of(parameter), ())).isdisjoint(sources[parameter])
+
+    # Only their values can tell. Equal ones leave a doubt, unless all else has stayed in its place.
+    # One that no state dict shows, such as FSDP's flat parameter, has nothing but its name.
+    compared = [p for p in unseen if p.requires_grad and is_plain(p) and memory_of(p) in own_keys]
+    for parameter in compared:
+        sources[parameter] = _equal_to(parameter, state, own_keys[memory_of(parameter)])
+    others = (p for p, keys in sources.items() if keys and memory_of(p) in own_keys)
+    if any(map(has_moved, (*compared, *others))):
+        for parameter in compared:
+            keys = _equal_to(parameter, state, list(state))
+            sources[parameter] = keys if len({memory_of(state[k]) for k in keys}) == 1 else []
+    moves |= {p: [path + key for key in keys] for p, keys in sources.items() if has_moved(p)}
+
+
+def _equal_to(parameter: torch.Tensor, state: Mapping[str, Any], keys: list[str]) -> list[str]:
+    """Those of the keys whose entries have the values that the parameter has got."""
+    own = parameter.detach().cpu()
+    alike = (key for key in keys if is_plain(state.get(key)) and state[key].shape == own.shape)
+    return [key for key in alike if own.equal(state[key].detach().cpu().to(own.dtype))]
