@@ -65,6 +65,7 @@ FULL = (
         ("resnet50 trainer one extras", "bytes files"),
         ("gpt2", "disk readers overwrite"),
         ("small", "read-side kept"),
+        ("history", "run-stall"),
         ("gpt2 mixed few", "hand-over"),
         ("gpt2 small", "broadcast"),
         ("5gb", "growth disk"),

@@ -63,6 +63,7 @@ SPEEDS: dict[str, list[tuple]] = {
         (["into-or-load"], ["small"], "fastmove", "load", 0.5),
         (["load-legacy"], ["small"], "fastmove", "torch", 0.9),
         (["restore-kept"], ["small"], "30 kept", "1 kept", 0.8),
+        (["checkpoint-stall"], ["history"], "fastmove", "torch", 1 / 4),
         (["hand-over"], LARGE, "fastmove", SHARING, 4),
         (["hand-over"], ["few"], "fastmove", SHARING, 15),
         (["broadcast"], ["gpt2"], "fastmove", EACH, 1 / 1.25),

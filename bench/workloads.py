@@ -126,6 +126,11 @@ def _extras(shrink: int, device: str) -> Any:
     return {"model": state, "history": rows, "tags": {"best"}, "device": torch.device("cpu")}
 
 
+def _history(shrink: int, device: str) -> Any:
+    rows = [{"step": i, "loss": 1 / (i + 1), "lr": 0.001} for i in range(30_000 // shrink)]
+    return {"model": uniform(2, 4096, device), "history": rows}
+
+
 def download(name: str) -> tuple[Any, str]:
     """A real model's class and folder."""
     import transformers
@@ -158,6 +163,7 @@ BUILDERS: dict[str, tuple[str, Builder]] = {
     ),
     "one": ("one tensor of 4 KiB", lambda s, d: uniform(1, 4096, d)),
     "extras": ("100 small tensors beside 1 MB of plain data", _extras),
+    "history": ("a history of 30,000 small dicts", _history),
     "plain": ("25,000 dicts, no tensors", _plain),
     "plain-bytes": (
         "16 MB of bytes, no tensors",

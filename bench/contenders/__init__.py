@@ -27,6 +27,7 @@ HEATS = {
     "into": loading.into,
     "read-side": loading.read_side,
     "kept": loading.kept,
+    "run-stall": snapshots.run_stall,
     "disk": storage.disk,
     "readers": storage.readers,
     "overwrite": storage.overwrite,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -65,4 +66,24 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
         ours(Step("stall", "snapshot", partial(fastmove.snapshot, obj)), None),
         loop(".to() loop, non-blocking", True),
         limits.pinned_copy(workload, "snapshot", "restore"),
+    ]
+
+
+def run_stall(workload: Workload, directory: Path) -> list[Contender]:
+    """How long `Checkpoints.save` blocks the loop, beside all of `torch.save`."""
+    obj, path, steps = workload.obj, directory / "torch.pt", itertools.count()
+    checkpoints, same = (
+        fastmove.Checkpoints(directory / "run", keep=1),
+        partial(check, expected=obj),
+    )
+
+    def restored(_: Any) -> Any:
+        checkpoints.restore(state := dict.fromkeys(obj))
+        return state
+
+    ours = Step("checkpoint-stall", "fastmove", lambda: checkpoints.save(obj, next(steps)))
+    stock_save = Step("checkpoint-stall", "torch", partial(torch.save, obj, path))
+    return [
+        Contender("ours", ours, (Step(None, "fastmove", restored),), same),
+        Contender("peer", stock_save, (Step(None, "torch", lambda _: torch.load(path)),), same),
     ]
