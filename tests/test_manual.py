@@ -10,6 +10,7 @@ import queue
 import re
 import shlex
 import threading
+import warnings
 from collections import OrderedDict
 
 import pytest
@@ -56,8 +57,9 @@ def given(tmp_path, monkeypatch):
     train()
     training = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
     fastmove.save({**{key: x.state_dict() for key, x in training.items()}, "step": 1}, "run.pt")
-    modules = {module.__name__: module for module in (fastmove, pickle, threading, torch)}
+    modules = {module.__name__: module for module in (fastmove, pickle, threading, torch, warnings)}
     others = {"batch": batch, "train": train, "steps": 100, "rank": 0, "queue": queue.Queue()}
+    others["make_scheduler"] = lambda: torch.optim.lr_scheduler.StepLR(optimizer, 20)
     return {"__name__": __name__, **modules, **training, **others}
 
 
