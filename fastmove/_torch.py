@@ -76,12 +76,14 @@ NAMES: dict[str, dict[str, str]] = {
 ATTRIBUTES = {
     "module": "_parameters _buffers _modules _is_full_backward_hook _non_persistent_buffers_set "
     "_version _save_to_state_dict _state_dict_hooks _forward_pre_hooks "
-    "_load_from_state_dict _load_state_dict_pre_hooks _load_state_dict_post_hooks",
+    "_load_from_state_dict _load_state_dict_pre_hooks _load_state_dict_post_hooks "
+    "_register_load_state_dict_pre_hook",
     "view": "_base",
     "device module": "_is_in_bad_fork",
     "sparse tensor": "_values",
     "state dict": "_metadata",
     "compiled module": "_orig_mod",
+    "checkpointed module": "_checkpoint_wrapped_module",
     "fx module": "_graph _tracer_cls _tracer_extras",
     "fx graph": "_codegen",
     "lazy buffer": "_is_buffer",
@@ -94,11 +96,13 @@ ATTRIBUTES = {
     "scaler": "_device _enabled _scale _per_optimizer_states",
 }
 
-# The way to FSDP2's unreduced gradients. Only a process group shows them: see tests/runs.
+# The way to FSDP2's unreduced gradients, and FSDP1's wrapper. Only a process group shows them.
 FSDP_ATTRIBUTES = (
     "_get_fsdp_state _fsdp_param_group _fsdp_param_groups _unsharded_param _partial_reduce_output"
-    " _partial_reduce_output_layout"
+    " _partial_reduce_output_layout _fsdp_wrapped_module"
 )
+# Of torchdata's loader, its iterator and its state, which tests/runs/test_loaders.py goes through.
+LOADER_ATTRIBUTES = "_get_iterator _iterator _finished _sampler_iter _iterator_finished"
 GROUP_ATTRIBUTES = "_get_backend _device_types _timeout"  # the way to a process group's timeout
 METADATA_FUNCTION = ("torch.serialization", "_get_layout")  # which DCP's .metadata calls
 

@@ -8,6 +8,7 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from fastmove import _torch
 
@@ -48,6 +49,7 @@ def owners():
         "view": torch.ones(2)[1:],
         "state dict": module.state_dict(),
         "compiled module": torch.compile(module, backend="eager"),
+        "checkpointed module": checkpoint_wrapper(module),
         "fx module": traced,
         "fx graph": traced.graph,
         "lazy buffer": nn.UninitializedBuffer(),
@@ -99,7 +101,7 @@ def test_no_private_name_is_used_without_being_listed():
             assert not re.search(r"[ .]_", ast.unparse(node))
     listed = {path.rpartition(".")[2] for path in NAMES.values()}
     listed |= set(" ".join(_torch.ATTRIBUTES.values()).split()) | {*_torch.FSDP_ATTRIBUTES.split()}
-    listed |= set(_torch.GROUP_ATTRIBUTES.split())
+    listed |= {*_torch.GROUP_ATTRIBUTES.split(), *_torch.LOADER_ATTRIBUTES.split()}
     private = {name for name in used if re.fullmatch(r"_[a-zA-Z]\w*", name)}
     assert private - own - listed - PYTHONS == set()
 
