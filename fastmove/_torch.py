@@ -37,6 +37,9 @@ NAMES: dict[str, dict[str, str]] = {
         "set_neg": "_C._set_neg",
         "check_sparse_tensors": "_utils._validate_loaded_sparse_tensors",
     },
+    "preemption with a DataLoader": {
+        "set_worker_handlers": "utils.data._utils.signal_handling._set_worker_signal_handlers",
+    },
     "filling a meta tensor": {"swap_contents": "_C._swap_tensor_impl"},
     "the warning about gradient hooks": {
         "backward_hooks": "Tensor._backward_hooks",

@@ -1,16 +1,8 @@
-"""Turning a signal into a flag, and keeping it from the workers that the loop depends on.
-
-torchrun and Slurm signal every process of a job. A DataLoader's worker would die of that, and torch
-would then raise in the loop before it could save. So a process that multiprocessing forks inside
-the `with` block starts with the signal blocked, and a thread of its own looks at who sent it.
-"""
+"""Turning a signal into a flag, and shielding the workers that are forked meanwhile."""
 
 from __future__ import annotations
 
-import _thread
 import mmap
-import multiprocessing
-import os
 import signal
 import sys
 import threading
@@ -18,16 +10,13 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-import torch
-
 from .. import _system
 from ..errors import warn
-
-_RECHECK_S = 0.1
+from .shield import Shield, note_kills, prolong_pause
 
 _catching: list[Preemption] = []  # outermost first
 _forking = threading.local()  # `blocked` has the signals that this thread blocked in order to fork
-_withheld: set[int] = set()  # the signals that are blocked in this process because it is a worker
+_shields: list[Shield] = []  # this process's own, if it is a worker
 
 
 def checked_signals(signals: Iterable[int] | int) -> list[signal.Signals]:
@@ -52,6 +41,8 @@ class Preemption:
                 break
             self.earlier[number] = signal.getsignal(number) or signal.SIG_DFL
             signal.signal(number, self)
+        if self.earlier and hasattr(signal, "pause"):
+            prolong_pause()
         _catching.append(self)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
@@ -74,16 +65,15 @@ class Preemption:
 
 
 def _before_fork() -> None:
-    """Other forks are left alone: a program that they went on to run would keep the signal blocked,
-    and would have no thread to receive it."""
+    """Only multiprocessing's forks are workers. Signals wait until the child has its handler."""
     _forking.blocked = set()
     is_worker = sys._getframe(1).f_globals.get("__name__") == "multiprocessing.popen_fork"
-    if _catching and is_worker and hasattr(signal, "sigtimedwait"):
-        numbers = {number for each in _catching for number in each.earlier}
+    if is_worker and (numbers := {number for each in _catching for number in each.earlier}):
+        note_kills()
         _forking.blocked = numbers - signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
 
-def _in_parent() -> None:
+def _unblock() -> None:
     if _forking.blocked:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _forking.blocked)
 
@@ -91,44 +81,13 @@ def _in_parent() -> None:
 def _in_child() -> None:
     for each in reversed(_catching):
         each.restore_handlers()
-    if _withheld:  # a worker has forked, and its watching thread has stayed behind
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _withheld)
-        _withheld.clear()
+    while _shields:
+        _shields.pop().remove()
     if _forking.blocked:
-        _withheld.update(_forking.blocked)
-        signal.signal(signal.SIGURG, lambda *_: None)  # which is ignored otherwise
-        _thread.start_new_thread(_watch, (os.getppid(), _catching[0].has_ended))
+        _shields.append(Shield(_forking.blocked, note_kills(), _catching[0].has_ended))
+    note_kills.cache_clear()
     _catching.clear()
+    _unblock()
 
 
-def _watch(parent: int, has_ended: mmap.mmap) -> None:
-    """In a worker. A signal from the parent, as from `terminate()`, has its usual effect at once.
-    One from anybody else has it when the parent has left the block, or has died."""
-    postponed: set[int] = set()
-    while True:
-        arrived = (
-            signal.sigtimedwait(_withheld, _RECHECK_S)
-            if postponed
-            else signal.sigwaitinfo(_withheld)
-        )
-        if arrived and (arrived.si_pid == parent or has_ended[0]):
-            _deliver(arrived.si_signo)
-        elif arrived:
-            postponed.add(arrived.si_signo)
-        # The parent's exit ends a daemon, which may be of use until then, and waits for any other.
-        is_awaited = has_ended[0] and not multiprocessing.current_process().daemon
-        while postponed and (is_awaited or os.getppid() != parent):
-            _deliver(postponed.pop())
-
-
-def _deliver(number: int) -> None:
-    if number == signal.SIGTERM and torch.utils.data.get_worker_info():
-        os._exit(0)  # as torch's handler does for the parent's signal. Else the parent would raise.
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-    signal.raise_signal(number)
-    signal.pthread_sigmask(signal.SIG_BLOCK, [number])
-    # A handler in Python runs on the main thread, which may be asleep.
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
-
-
-_system.at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+_system.at_fork(before=_before_fork, after_in_parent=_unblock, after_in_child=_in_child)
