@@ -16,7 +16,7 @@ import os
 from typing import Any
 
 from .. import _system
-from . import settings
+from . import messages, settings
 from .extension import core
 
 _POOLED = 4  # a sender that is further ahead of its receivers gets segments that are used once
@@ -73,6 +73,7 @@ _pool: collections.deque[Segment] = collections.deque(maxlen=_POOLED)
 
 def claim(size: int) -> tuple[Segment, Descriptor]:
     """A segment of at least this size that nobody can read, and the ticket for its new contents."""
+    messages.release_unreadable()
     size, found = rounded_up(size), None
     for _ in range(len(_pool)):
         try:
@@ -93,7 +94,8 @@ def claim(size: int) -> tuple[Segment, Descriptor]:
 
 
 def empty_pool() -> None:
+    messages.release_unreadable()
     _pool.clear()
 
 
-_system.at_fork(after_in_child=empty_pool)  # the parent goes on writing to them
+_system.at_fork(after_in_child=_pool.clear)  # the parent goes on writing to them
