@@ -17,6 +17,11 @@ def unpack(header: bytes, body: bytes, *buffers: Any) -> Any:
     return reader.unpack(header, body, buffers, LoadOptions(placement_for()))
 
 
+def unwrap(label: str, *parts: Any) -> Any:
+    """The same for the envelope in which protocols 0 to 3 have a record."""
+    return reader.unwrap(label, parts, LoadOptions(placement_for()))
+
+
 def loads(data: bytes) -> Any:
     """Opens a record that is stored whole inside another pickle."""
     return reader.loads(data, LoadOptions(placement_for()))

@@ -7,19 +7,20 @@ import mmap
 import os
 import pickle
 import weakref
-from multiprocessing import reduction
 from typing import Any, NamedTuple
 
 from . import _system
-from .errors import CorruptDataError, damaged
+from .errors import damaged
+from .formats.record.layout import check_version
 from .overlap import Overlap
 from .pickling.graph import Graph, Stepped
-from .transfer import buffers
+from .transfer import buffers, messages
+from .transfer.checksum import crc32
 from .transfer.hostcopy import HostBlock, packed
 from .transfer.media import BytesSink
 from .transfer.segments import Descriptor
 
-_VERSION = 1  # of a snapshot that is pickled by value
+_VERSION = 2  # of a snapshot that is pickled by value
 
 _copying: weakref.WeakSet[Shared] = weakref.WeakSet()
 
@@ -37,6 +38,13 @@ class Manifest(NamedTuple):
         steps = (part if type(part) is Stepped else Stepped(part) for part in graph)
         return Manifest([(bytes(data), text) for data, text in steps], unpickler, offsets, sizes)
 
+    def encode(self) -> bytes:
+        return pickle.dumps(tuple(self), 4)
+
+    @staticmethod
+    def decode(data: bytes) -> Manifest:
+        return Manifest(*pickle.loads(data))
+
     def graph(self) -> Graph:
         return Graph(Stepped(data, True) if is_text else data for data, is_text in self.parts)
 
@@ -45,19 +53,30 @@ def by_value(graph: Graph, unpickler: str, block: Any) -> dict[str, Any]:
     pieces = block.pieces()
     sink = BytesSink(size := packed(pieces))
     sink.move(pieces, size, checksum=False)
-    manifest, data = Manifest.of(graph, unpickler, pieces.offsets, pieces.sizes), sink.result()
-    return {"version": _VERSION, **manifest._asdict(), "data": data, "crc": buffers.crc_of(data)}
+    manifest = Manifest.of(graph, unpickler, pieces.offsets, pieces.sizes).encode()
+    crc = crc32(manifest, buffers.crc_of(data := sink.result()))
+    return {"version": _VERSION, "manifest": manifest, "data": data, "crc": crc}
 
 
-def from_value(state: dict[str, Any]) -> tuple[Manifest, HostBlock]:
-    if state["version"] > _VERSION:
-        raise CorruptDataError(f"the snapshot has version {state['version']}. Upgrade fastmove.")
-    manifest, data = Manifest(*map(state.get, Manifest._fields)), state["data"]  # type: ignore[arg-type]
+def _checked(state: dict[str, Any]) -> tuple[Manifest, bytes]:
+    """Version 1 has the manifest's fields in the state itself, outside the checksum."""
+    check_version(version := state["version"], _VERSION, "the snapshot")
+    data, encoded = state["data"], b"" if version == 1 else state["manifest"]
+    if crc32(encoded, buffers.crc_of(data)) != state["crc"]:
+        raise damaged("the snapshot", "it does not match its checksum")
+    fields = (state[field] for field in Manifest._fields)
+    manifest = Manifest(*fields) if version == 1 else Manifest.decode(encoded)
     places = zip(manifest.offsets, manifest.sizes, strict=True)
     if not all(0 <= at <= at + size <= len(data) for at, size in places):
         raise damaged("the snapshot", "a storage lies outside its data")
-    if buffers.crc_of(data) != state["crc"]:
-        raise damaged("the snapshot", "its data does not match its checksum")
+    return manifest, data
+
+
+def from_value(state: dict[str, Any]) -> tuple[Manifest, HostBlock]:
+    try:
+        manifest, data = _checked(state)
+    except (LookupError, TypeError, ValueError) as error:
+        raise damaged("the snapshot", f"its state is malformed ({error!r})") from None
     memory = buffers.scratch(len(data) or 1)  # which, unlike the bytes, tensors may write to
     memory[: len(data)] = data
     return manifest, HostBlock(memory, manifest.offsets, manifest.sizes)
@@ -77,7 +96,7 @@ class Shared:
         segment, ticket = copy.copy.segment, copy.copy.ticket
         assert segment and ticket
         manifest = Manifest.of(graph, unpickler, *copy.copy.places_in_segment())
-        segment.write_trailer(pickle.dumps(tuple(manifest)))
+        segment.write_trailer(manifest.encode())
         shared = Shared(ticket, segment.size, manifest)
         if copy.copy.is_copying:
             shared._copy = copy
@@ -85,16 +104,16 @@ class Shared:
         return shared
 
     def message(self) -> tuple[Any, int]:
-        """For multiprocessing's pickler. It keeps the segment from reuse until it has been read."""
+        """For multiprocessing's pickler. It keeps the segment from reuse while it may be read."""
         self.complete()
-        return reduction.DupFd(self._ticket.fileno()), self._size  # which Windows does not have
+        return messages.attach(self._ticket.fileno()), self._size
 
     @staticmethod
     def received(descriptor: Any, size: int) -> tuple[Manifest, Shared]:
         ticket = Descriptor(descriptor.detach())
         os.set_inheritable(ticket.fileno(), False)
         with mmap.mmap(ticket.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
-            manifest = Manifest(*pickle.loads(mapping[size:]))
+            manifest = Manifest.decode(mapping[size:])
         return manifest, Shared(ticket, size, manifest)
 
     def complete(self) -> None:

@@ -18,11 +18,11 @@ from ._wire import objects, session
 from .errors import CorruptDataError
 from .files.saving import giving_up
 from .formats import sniff
+from .formats.pickles import ran_out
 from .formats.record import reader, writer
 from .mixin.context import Handles, InlineContext, Ledger
 from .mixin.dump import dump_inline
 from .pickling.pickler import chosen_module, persistent_id_of, subclass
-from .rules.context import Call
 from .tensors.placement import MapLocation, placement_for
 from .transfer.media import Sink
 from .unpickling.contents import LoadOptions
@@ -103,19 +103,8 @@ def dump(
     protocol, module = _protocol(protocol, buffer_callback), chosen_module(pickle_module)
     give_up = giving_up(file)
     try:
-        if protocol >= 4:
-            writer.dump(obj, Sink(file), protocol, module, bool(checksum), buffer_callback, compact)
-        elif compact:  # inline, a storage is written before all its tensors are known
-            record = writer.dumps(obj, 4, module, bool(checksum), compact=True)
-            _stock.dump(Call(_record.loads, record), file, protocol)
-        else:
-            keywords = (
-                {} if fix_imports else {"fix_imports": False}
-            )  # cloudpickle has no such keyword
-            pickler = subclass(module.Pickler)(file, protocol, **keywords)
-            dump_inline(
-                pickler, pickler.dump, obj, InlineContext(protocol, module, checksum, Ledger())
-            )
+        how = bool(checksum), buffer_callback, compact, fix_imports
+        writer.dump(obj, Sink(file), protocol, module, *how)
     except BaseException:
         give_up()
         raise
@@ -231,10 +220,15 @@ class Unpickler(_stock.Unpickler):
             return super().load()  # which says that __init__ has not run
         options = LoadOptions(placement_for(self.__map_location), keywords=self.__keywords)
         substitutes, own = Substitutes(options.placement), self.find_class
+        has_begun = False
 
         def find_class(module: str, name: str) -> Any:
+            nonlocal has_begun
+            has_begun = True
             if (module, name) == (_record.__name__, "unpack"):
                 return lambda header, body, *rest: reader.unpack(header, body, rest, options)
+            if (module, name) == (_record.__name__, "unwrap"):
+                return lambda label, *parts: reader.unwrap(label, parts, options)
             if (module, name) == (_record.__name__, "loads"):
                 return lambda data: reader.loads(data, options)
             if (module, name) in _FRAMING:
@@ -246,8 +240,9 @@ class Unpickler(_stock.Unpickler):
         vars(self)["find_class"] = find_class
         try:
             return substitutes.run(super().load)
-        except UnpicklingError as error:
-            if type(error) is UnpicklingError and "truncated" in str(error):
+        except (UnpicklingError, EOFError) as error:
+            is_truncated = type(error) is UnpicklingError and "truncated" in str(error)
+            if is_truncated or (has_begun and ran_out(error)):
                 raise CorruptDataError(f"the pickle is cut short: {error}") from None
             raise
         finally:

@@ -12,6 +12,12 @@ import fastmove
 from .support import LEGACY_NEEDS_TRUST
 from .test_load import rezip, saved
 
+
+def pickled_inline(obj):
+    fastmove.pickle.Pickler(file := io.BytesIO(), 2).dump(obj)
+    return file.getvalue()
+
+
 RESTRICTED = {
     "torch": saved,
     "fastmove": lambda obj: saved(obj, fastmove.save),
@@ -20,7 +26,8 @@ RESTRICTED = {
 TRUSTED = {
     "protocol-5": lambda obj: saved(obj, pickle_protocol=5),
     "record": fastmove.pickle.dumps,
-    "inline": lambda obj: fastmove.pickle.dumps(obj, 2),
+    "envelope": lambda obj: fastmove.pickle.dumps(obj, 2),
+    "inline": pickled_inline,
     "portable": lambda obj: pickle.dumps(fastmove.portable(obj)),
 }
 (TRUSTED if LEGACY_NEEDS_TRUST else RESTRICTED)["legacy"] = lambda obj: saved(

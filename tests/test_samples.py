@@ -48,6 +48,16 @@ def test_state_dicts(name):
     assert state["device"] == DEVICE
 
 
+@pytest.mark.parametrize("loads", [pickle.loads, fastmove.pickle.loads])
+@pytest.mark.parametrize(
+    "name",
+    [*(f"envelope-v1-protocol-{n}" for n in range(4)), "inline-protocol-2", "compact-protocol-2"],
+)
+def test_old_protocols(name, loads):
+    with quiet():
+        check_state(loads((SAMPLES / f"{name}.pkl").read_bytes()))
+
+
 def test_a_stock_pickle_of_cuda_tensors():
     with quiet():
         state = fastmove.pickle.loads((SAMPLES / "stock.pkl").read_bytes())

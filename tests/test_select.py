@@ -71,7 +71,7 @@ def test_every_path_gives_what_indexing_gives(kind):
     )
 
 
-@pytest.mark.parametrize("kind", ["fastmove", "record", "inline"])
+@pytest.mark.parametrize("kind", ["fastmove", "record", "envelope", "inline"])
 @settings(max_examples=60)
 @given(nodes=graphs(["cpu"]), data=st.data())
 def test_any_part_of_a_random_graph(kind, nodes, data):

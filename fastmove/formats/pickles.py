@@ -16,7 +16,7 @@ from ..unpickling.substitutes import Substitutes
 from ..unpickling.unpickler import unpickler_for
 from . import not_checkpoints
 from .reader import Reader, require_trust
-from .record.layout import OPENING_BYTES, SIGNATURE, is_record, may_be_record
+from .record.layout import OPENING_BYTES, may_be_record, resembles_record
 from .torchzip.layout import LOCAL_MAGIC
 
 
@@ -32,6 +32,9 @@ class PickleReader(Reader):
 
     def contents(self, options: LoadOptions) -> Contents:
         require_trust(self, options)
+        # A shorter head may end inside the name of another of fastmove's functions.
+        if len(self._head) >= OPENING_BYTES - 3 and resembles_record(self._head):
+            self.check_head()
         file, unfollowed = self.source.file, options.select
         if unfollowed:
             file, unfollowed = cut_to_selection(read_one_pickle(file), options, self.name)
@@ -85,16 +88,21 @@ class Replay:
         return self._note(line if line.endswith(b"\n") else line + self._file.readline())
 
 
+def ran_out(error: Exception) -> bool:
+    """Whether an unpickler has found no next opcode, which it reports like the end of a file."""
+    return type(error) is EOFError and str(error) == "Ran out of input"
+
+
 def _diagnosed(error: Exception, head: bytes, name: str) -> Exception:
     """What an unpickler's error means, given how the data began."""
     if head and len(head) < OPENING_BYTES and may_be_record(head):
         return cut_short(name, "its header", OPENING_BYTES, len(head))
     if head.startswith(LOCAL_MAGIC):
         return CorruptDataError(f"{name} is a zip, not a pickle. Open it with fastmove.load.")
-    differences = sum(a != b for a, b in zip(head[2:], SIGNATURE))
-    if len(head) >= OPENING_BYTES // 2 and differences <= 4 and not is_record(head):
+    if len(head) >= OPENING_BYTES // 2 and resembles_record(head):
         return damaged(name, "its first bytes are not quite those of a fastmove record")
-    if type(error) is pickle.UnpicklingError:
+    # CPython's own tests want the EOFError after a lone opcode.
+    if type(error) is pickle.UnpicklingError or (len(head) > 1 and ran_out(error)):
         if what := not_checkpoints.by_magic(head):
             return CorruptDataError(f"{name} is not a pickle. It is {what}")
         return CorruptDataError(f"{name} is cut short, damaged or not a pickle: {error}")

@@ -12,8 +12,8 @@ from . import not_checkpoints
 from .legacy import LegacyReader, TarReader, is_legacy
 from .pickles import PickleReader, Replay
 from .reader import Reader
-from .record.layout import OPENING_BYTES, is_record, may_be_record
-from .record.reader import RecordReader
+from .record.layout import ENVELOPE_OPENINGS, OPENING_BYTES, is_record, may_be_record
+from .record.reader import RecordReader, in_envelope
 from .safetensors import MAX_HEADER_BYTES, SafetensorsReader
 from .sharded import ShardedReader, weight_map
 from .torchzip.layout import LOCAL_MAGIC
@@ -30,6 +30,8 @@ def reader_for(source: Source) -> Reader:
         return ZipReader(source)
     if is_record(head):
         return RecordReader(source)
+    if head.startswith(ENVELOPE_OPENINGS):
+        return in_envelope(source, head[:OPENING_BYTES])
     if head[8:9] == b"{" and 2 <= int.from_bytes(head[:8], "little") <= MAX_HEADER_BYTES:
         return SafetensorsReader(source)
     if is_legacy(head):
@@ -51,6 +53,8 @@ def pickle_in(data: Any) -> Reader:
     head = bytes(view[:OPENING_BYTES])
     if is_record(head):
         return RecordReader(MemorySource(view, "the pickle"))
+    if head in ENVELOPE_OPENINGS:
+        return in_envelope(MemorySource(view, "the pickle"), head)
     source = Source(io.BytesIO(data if type(data) is bytes else view), "the pickle")
     return PickleReader(source, head, view)
 
@@ -62,6 +66,8 @@ def next_pickle(file: Any) -> Reader:
     head, taken = _look(file)
     if is_record(head):
         return RecordReader(open_source(file, taken))
+    if head in ENVELOPE_OPENINGS:
+        return in_envelope(open_source(file, taken), head)
     return PickleReader(Source(Replay(file, taken) if taken else file, name_of(file)), head)
 
 

@@ -160,7 +160,8 @@ def test_a_storage_falls_back(dump, load, tag, monkeypatch):
 
 
 def test_fastmoves_own_pickles_fall_back():
-    data = fastmove.pickle.dumps([WEIGHT, torch.device("xla", 1)], 2)
+    fastmove.pickle.Pickler(file := io.BytesIO(), 2).dump([WEIGHT, torch.device("xla", 1)])
+    data = file.getvalue()
     with pytest.warns(DeviceFallbackWarning, match="npu"):
         loaded = pickle.loads(data.replace(b"cpu", b"npu").replace(b"xla", b"mlu"))
     assert_same(loaded, [WEIGHT, torch.device("cpu")])

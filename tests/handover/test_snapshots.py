@@ -1,5 +1,6 @@
 """A snapshot on its way to another process."""
 
+import contextlib
 import copy
 import errno
 import gc
@@ -87,8 +88,9 @@ def test_its_options_go_with_it():
     assert function() == 7 and column.untyped_storage().nbytes() == 400
 
 
-def test_the_stored_sample():
-    state = pickle.loads((SAMPLES / "snapshot-v1.pkl").read_bytes()).restore()
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_sample(version):
+    state = pickle.loads((SAMPLES / f"snapshot-v{version}.pkl").read_bytes()).restore()
     assert state["weight"].tolist() == [0, 1, 2, 3] and shares(state["view"], state["weight"])
 
 
@@ -96,6 +98,28 @@ def test_damage_on_the_way_is_noticed():
     data = pickle.dumps(fastmove.snapshot(torch.full((9,), 65, dtype=torch.uint8)))
     with pytest.raises(fastmove.CorruptDataError, match="checksum"):
         pickle.loads(data.replace(b"A" * 9, b"A" * 8 + b"B"))
+
+
+def test_every_flipped_bit_of_its_state_is_noticed():
+    snapshot = fastmove.snapshot({"w": torch.arange(6.0).reshape(2, 3), "step": 5})
+    data, state = pickle.dumps(snapshot, 4), snapshot.__getstate__()
+    fields = [*map(str.encode, state), state["manifest"], state["data"]]
+    places = [data.index(field) + i for field in fields for i in range(len(field))]
+    places += [data.index(b"version") + 9, data.index(b"crc") + 6]  # the numbers
+    for position in places:
+        for bit in range(7):  # the eighth makes a key invalid text, which the unpickler refuses
+            changed = bytearray(data)
+            changed[position] ^= 1 << bit
+            with pytest.raises(fastmove.CorruptDataError):
+                pickle.loads(changed)
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_a_cut_one_is_no_clean_end_of_a_file(protocol):
+    data = pickle.dumps(fastmove.snapshot(torch.ones(2)), protocol)
+    for size in range(1, len(data)):
+        with pytest.raises(fastmove.CorruptDataError):
+            fastmove.pickle.loads(data[:size])
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
@@ -220,6 +244,64 @@ def test_a_sender_that_has_gone_is_named():
     assert early.restore().all()
     with pytest.raises(RuntimeError, match="sender had ended"):
         ours.recv().restore()
+
+
+def send_and_drop(kind):
+    if kind.endswith("Queue"):
+        (queue := getattr(fork, kind)()).put(shared(torch.ones(9)))
+        queue.close()
+        if kind == "Queue":
+            queue.join_thread()
+        return
+    theirs, ours = fork.Pipe(duplex="socket" in kind)
+    with theirs, ours:
+        if "broken" in kind:
+            theirs.close()
+        with pytest.raises(BrokenPipeError) if theirs.closed else contextlib.nullcontext():
+            ours.send(shared(torch.ones(9)))
+
+
+@needs_segments
+@pytest.mark.parametrize(
+    "kind", ["socket", "pipe", "broken socket", "broken pipe", "Queue", "SimpleQueue"]
+)
+def test_messages_that_nobody_can_read_keep_no_segment(kind):
+    before = set(segments())
+    for _ in range(7):
+        send_and_drop(kind)
+    assert len(set(segments()) - before) <= 2
+    fastmove.empty_cache()
+    assert set(segments()) <= before
+
+
+@needs_segments
+@pytest.mark.parametrize("duplex", [True, False])
+def test_a_message_lasts_as_long_as_any_process_could_read_it(duplex):
+    def read_one():
+        ours.close(), go.wait()
+        answers.put(theirs.recv().restore().sum().item())
+        signal.pause()
+
+    before = set(segments())
+    (theirs, ours), go, answers = fork.Pipe(duplex), fork.Event(), fork.SimpleQueue()
+    (reader := fork.Process(target=read_one, daemon=True)).start()
+    with theirs, ours:
+        ours.send(shared(torch.ones(9))), ours.send(shared(torch.ones(9)))
+    shared(torch.zeros(9)), fastmove.empty_cache(), go.set()
+    assert answers.get() == 9 and set(segments()) - before
+    reader.kill(), reader.join(), fastmove.empty_cache()
+    assert set(segments()) <= before
+
+
+@needs_segments
+@pytest.mark.parametrize("duplex", [True, False])
+def test_a_message_that_is_never_unpickled_does_not_hold_its_channel_open(duplex):
+    theirs, ours = fork.Pipe(duplex)
+    with theirs:
+        ours.send(shared(torch.ones(9))), ours.close(), theirs.recv_bytes()
+        assert theirs.poll()
+        with pytest.raises(EOFError):
+            theirs.recv()
 
 
 def doubled(snapshot):

@@ -108,7 +108,7 @@ def snapshotted(obj):
 WRITERS = {
     "dumps": fastmove.pickle.dumps,
     "compact dumps": lambda obj: fastmove.pickle.dumps(obj, compact=True),
-    "inline": lambda obj: fastmove.pickle.dumps(obj, 2),
+    "envelope": lambda obj: fastmove.pickle.dumps(obj, 2),
     "mixin": lambda obj: pickle.dumps(Box(obj)),
     "save": saved,
     "compact save": lambda obj: saved(obj, compact=True),

@@ -5,6 +5,9 @@
 A sample is never rewritten, so only missing ones are written. A new format version, or a new name
 that pickles can hold, gets a new file. Those called `-v1` are from the first release.
 
+`inline-protocol-2.pkl` and `compact-protocol-2.pkl` hold `state` as `fastmove.pickle.dumps`
+wrote it before there were envelopes.
+
 `compiled-torch-*.pkl` take several installations, so they are not made here. By the commit or the
 version of fastmove that wrote it under that torch, each has a result of `across_torch.written`.
 """
@@ -135,6 +138,11 @@ WRITERS = {
     "public-v1.pkl": lambda: pickle.dumps(public(), 4),
     "later-names.pkl": lambda: pickle.dumps([pickle.loads(failure()), public()], 4),
     "snapshot-v1.pkl": lambda: pickle.dumps(snapshot(), 4),
+    "snapshot-v2.pkl": lambda: pickle.dumps(snapshot(), 4),
+    **{
+        f"envelope-v1-protocol-{n}.pkl": lambda n=n: fastmove.pickle.dumps(state(DEVICE), n)
+        for n in range(4)
+    },
     "names-0.2.pkl": lambda: pickle.dumps(public(), 4),
     "checkpoint-v1.pt": lambda: saved(fastmove.save, everything()),
     "state-dict-v1.pt": lambda: saved(fastmove.save, state(DEVICE)),

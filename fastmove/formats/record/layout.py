@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import operator
 import pickle
 import struct
 from collections.abc import Iterable
@@ -21,6 +22,15 @@ SIGNATURE = b"cfastmove._record\nunpack\n(C"
 
 OPENING_BYTES = 2 + len(SIGNATURE)  # enough to tell a record by
 
+# How the envelope around a record begins, by protocol.
+ENVELOPE_OPENINGS = (
+    b"cfastmove._record\nunwrap\n(N0V",  # a value and its POP stand in for PROTO
+    b"cfastmove._record\nunwrap\n()0V",
+    b"\x80\2cfastmove._record\nunwrap\n(V",
+    b"\x80\3cfastmove._record\nunwrap\n(V",
+)
+_OPENINGS = (*ENVELOPE_OPENINGS, b"\x80\4" + SIGNATURE, b"\x80\5" + SIGNATURE)
+
 _FIELDS = struct.Struct("<HBBIIQQQI")
 _CRC = struct.Struct("<I")
 _HEADER_BYTES = _FIELDS.size + _CRC.size
@@ -36,8 +46,27 @@ def is_record(head: bytes) -> bool:
 
 
 def may_be_record(head: bytes) -> bool:
-    """For a head that may be too short to tell."""
-    return pickle.PROTO.startswith(head[:1]) and SIGNATURE.startswith(head[2:OPENING_BYTES])
+    """For a head that may be too short to tell. The record may be in an envelope."""
+    if head[:1] == pickle.PROTO:  # whose number may be damaged
+        return any(opening[2:].startswith(head[2:]) for opening in _OPENINGS[2:])
+    return any(opening.startswith(head) for opening in _OPENINGS)
+
+
+def resembles_record(head: bytes) -> bool:
+    """Whether few bytes, if any, differ from those of a record or an envelope."""
+    if head[:2] in (b"N.", b").", b"].", b"}."):  # a whole pickle, which an envelope may follow
+        return False
+    return any(sum(map(operator.ne, head, opening)) <= 4 for opening in _OPENINGS)
+
+
+def check_version(version: int, newest: int, name: str) -> None:
+    if version > newest:
+        raise CorruptDataError(
+            f"{name} has format version {version}, and this fastmove reads up to {newest}. "
+            "Upgrade fastmove."
+        )
+    if version < 1:
+        raise damaged(name, f"it has format version {version}")
 
 
 class Header(NamedTuple):
@@ -74,13 +103,8 @@ class Header(NamedTuple):
         """Every version starts with its number and ends with a CRC, whatever lies between."""
         if len(data) < 2 + _CRC.size or _CRC.pack(crc32(data[:-4])) != data[-4:]:
             raise damaged(name, "its header does not match its checksum")
-        version = int.from_bytes(data[:2], "little")
-        if version > VERSION:
-            raise CorruptDataError(
-                f"{name} has format version {version}, and this fastmove reads up to {VERSION}. "
-                "Upgrade fastmove."
-            )
-        if version < 1 or len(data) != _HEADER_BYTES:
+        check_version(int.from_bytes(data[:2], "little"), VERSION, name)
+        if len(data) != _HEADER_BYTES:
             raise damaged(name, "its header is malformed")
         header = Header(*_FIELDS.unpack_from(data))
         if header.body_bytes >= 1 << 63 or max(header.storages, header.buffers) > 1 << 28:

@@ -25,10 +25,22 @@ from ...unpickling.outline import Outline
 from ...unpickling.selection import cut_to_selection
 from ...unpickling.unpickler import unpickler_for
 from ..reader import Reader, require_trust
-from .layout import BODY_START, SIGNATURE, Header, Index, lay_out
+from . import envelope
+from .layout import BODY_START, ENVELOPE_OPENINGS, SIGNATURE, Header, Index, lay_out
 
 
-def loads(data: bytes, options: LoadOptions) -> Any:
+def in_envelope(source: Source, head: bytes) -> RecordReader:
+    """Reads the whole envelope, which begins with `head`."""
+    record = envelope.read(source, ENVELOPE_OPENINGS.index(head))
+    return RecordReader(MemorySource(record, source.name))
+
+
+def unwrap(label: str, parts: Sequence[Any], options: LoadOptions) -> Any:
+    """Opens the parts of an envelope that another unpickler has read."""
+    return loads(envelope.joined(label, parts, "the pickle"), options)
+
+
+def loads(data: bytes | bytearray, options: LoadOptions) -> Any:
     return RecordReader(MemorySource(data, "the pickle")).load(options)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import re
 import struct
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -13,12 +14,14 @@ from ...transfer import buffers, hold_storages
 from ...transfer.checksum import combined, crc32
 from ...transfer.engine import Pieces
 from ...transfer.media import BytesSink, Sink
+from .envelope import EnvelopeFile
 from .layout import Index, Layout
 
 T = TypeVar("T")
 
 _SMALL_BYTES = 64 << 10  # a record that is cheaper to write with one call
 _NO_FRAMES = Pieces()
+_MAY_HOLD_WEIGHTS = re.compile(rb"c(?:fastmove|torch|numpy)[.\n]")  # a GLOBAL from there
 
 
 class _Record:
@@ -32,14 +35,21 @@ class _Record:
         checksum: bool,
         buffer_callback: Callable[[pickle.PickleBuffer], Any] | None,
         compact: bool,
+        fix_imports: bool = True,
     ) -> None:
         self._checksum = checksum
         self._buffer_callback = buffer_callback
         self._buffer_count = 0
         self._splitter = Splitter(protocol, pickle_module, compact)
-        self._graph = self._splitter.split(
-            obj, **({"buffer_callback": self._offer} if buffer_callback else {})
-        )
+        keywords: dict[str, Any] = {"buffer_callback": self._offer} if buffer_callback else {}
+        if not fix_imports and protocol < 3:  # cloudpickle has no such keyword
+            keywords["fix_imports"] = False
+        self._graph = self._splitter.split(obj, **keywords)
+
+    def plain_pickle(self) -> list[bytes] | None:
+        """The graph, if it is all there is and has no weights. Below protocol 4 that is written
+        as it is, since those protocols serve readers that cannot have fastmove."""
+        return None if any(map(_MAY_HOLD_WEIGHTS.search, self._graph)) else self._graph
 
     def deliver(self, how: Callable[[_Record], T]) -> T:
         """Lays the record out and calls `how` to write it, while its storages stay in place."""
@@ -143,11 +153,19 @@ def dump(
     checksum: bool,
     buffer_callback: Any,
     compact: bool,
+    fix_imports: bool,
 ) -> None:
     def write(record: _Record) -> None:
-        if record.size <= _SMALL_BYTES:
+        if protocol < 4:
+            record.write(Sink(EnvelopeFile(sink, protocol, record.size)))
+        elif record.size <= _SMALL_BYTES:
             sink.write(record.to_bytes())
         else:
             record.write(sink)
 
-    _Record(obj, protocol, pickle_module, checksum, buffer_callback, compact).deliver(write)
+    record = _Record(obj, protocol, pickle_module, checksum, buffer_callback, compact, fix_imports)
+    if protocol < 4 and (parts := record.plain_pickle()):
+        for part in parts:
+            sink.write(part)
+    else:
+        record.deliver(write)
