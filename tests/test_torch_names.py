@@ -23,6 +23,7 @@ PYTHONS |= {
     "_bit_generator",  # NumPy's
     "_register_atexit",
     "_operator",
+    *("_condition", "_is_owned"),  # a future's
     *("_cache", "_feed", "_id", "_resource_sharer", "_writer"),  # multiprocessing's
     "_Pickler__settings",
     "_Unpickler__keywords",
