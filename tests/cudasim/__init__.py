@@ -80,3 +80,15 @@ def failing(prefix, error, skip=0, times=-1):
         yield
     finally:
         fail(b"", 0, 0, 0)
+
+
+@contextlib.contextmanager
+def free_link():
+    """Skips the copies between a device and pinned memory, which on a GPU take none of the host's
+    time. A stopwatch then shows the host's share. Values are wrong, so check them outside it."""
+    set_free = ctypes.CDLL(None).cudasim_free_link
+    set_free(1)
+    try:
+        yield
+    finally:
+        set_free(0)

@@ -43,13 +43,16 @@ Region reachable(const void* address, size_t size, int device) {
 void run(const Row* table, unsigned blocks, unsigned threads, int device) {
   if (!reachable(table, blocks * sizeof(Row), device).size) return ruin_context();
   std::vector<Row> rows(table, table + blocks);
+  bool is_skipped = false;
   for (Row& row : rows) {
     Region to = reachable(row.to, row.size, device), from = reachable(row.from, row.size, device);
     if (!to.size || !from.size) return ruin_context();
     if (to.kind == Memory::kDevice) count("h2d_bytes", row.size);
     if (from.kind == Memory::kDevice) count("d2h_bytes", row.size);
+    is_skipped |= to.kind != from.kind && is_free(Memory::kPinned);
     row = {to.backing + (row.to - to.start), from.backing + (row.from - from.start), row.size};
   }
+  if (is_skipped) return;
   blockDim.x = threads;
   unsigned skipped = setting("CUDASIM_SKIPPED_THREADS", 0);
   for (blockIdx.x = blocks; blockIdx.x--;)

@@ -38,6 +38,7 @@ struct Failure {
 struct State {
   Phase phase = Phase::kFresh;
   Failure failure;
+  bool has_free_link = false;
   CUresult context_error = CUDA_SUCCESS;
   std::map<int, Device> devices;
   std::map<const char*, Region> regions;
@@ -367,11 +368,15 @@ Mark enqueue(Stream* stream, std::function<void()> run, Mark after) {
   return end_of(stream);
 }
 
+bool is_free(Memory host) { return state().has_free_link && host != Memory::kPageable; }
+
 Mark copy(void* to, const void* from, size_t size, Stream* stream, bool read_now) {
   Memory to_kind = region_of(to).kind, from_kind = region_of(from).kind;
   bool to_device = to_kind == Memory::kDevice, from_device = from_kind == Memory::kDevice;
   if (to_device != from_device) count(to_device ? "h2d_bytes" : "d2h_bytes", size);
   if (to_kind == Memory::kPageable || from_kind == Memory::kPageable) count("pageable_bytes", size);
+
+  if (to_device != from_device && is_free(to_device ? from_kind : to_kind)) size = 0;
 
   char* target = bytes_of(to);
   const char* source = bytes_of(from);
@@ -422,4 +427,9 @@ extern "C" int64_t cudasim_counter(const char* name) {
 extern "C" void cudasim_fail(const char* prefix, int error, int skip, int times) {
   cudasim::Lock lock(cudasim::mutex());
   cudasim::state().failure = {prefix, static_cast<CUresult>(error), skip, times};
+}
+
+extern "C" void cudasim_free_link(int is_free) {
+  cudasim::Lock lock(cudasim::mutex());
+  cudasim::state().has_free_link = is_free;
 }

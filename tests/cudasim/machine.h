@@ -95,6 +95,7 @@ bool destroy_stream(void* handle);
 bool destroy_event(void* handle);
 
 Mark enqueue(Stream* stream, std::function<void()> run, Mark after = {});
+bool is_free(Memory host);  // whether a copy between it and a device is skipped just now
 Mark copy(void* to, const void* from, size_t size, Stream* stream, bool read_now);
 void fill(void* to, int value, size_t size, Stream* stream);
 void host_wait(Mark mark, bool spins = false);
