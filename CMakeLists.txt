@@ -21,19 +21,23 @@ file(CONFIGURE OUTPUT copy_rows_ptx.h @ONLY
 
 add_library(engine STATIC
   csrc/capture.cpp
+  csrc/conversion.cpp
   csrc/copier.cpp
   csrc/cuda/driver.cpp
   csrc/cuda/handles.cpp
   csrc/kernel.cpp
   csrc/lanes.cpp
+  csrc/mapped_file.cpp
   csrc/medium.cpp
   csrc/pages.cpp
   csrc/pipeline.cpp
   csrc/plan.cpp
   csrc/pool.cpp
+  csrc/reader.cpp
   csrc/ring.cpp
   csrc/scan.cpp
-  csrc/uploader.cpp)
+  csrc/uploader.cpp
+  csrc/writer.cpp)
 target_include_directories(engine PUBLIC csrc PRIVATE ${PROJECT_BINARY_DIR})
 target_compile_options(engine PRIVATE -Wconversion -Wshadow)
 target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})

@@ -11,8 +11,9 @@
 #include "bare/bare.h"
 #include "capture.h"
 #include "copier.h"
+#include "job.h"
+#include "mapped_file.h"
 #include "pages.h"
-#include "pipeline.h"
 #include "pool.h"
 #include "scan.h"
 #include "uploader.h"
@@ -109,34 +110,55 @@ std::vector<Piece> to_pieces(const std::vector<uintptr_t>& addresses,
   return pieces;
 }
 
-std::unique_ptr<File> file_for(const Job& job, int descriptor, bool writing, bool uncached) {
+std::unique_ptr<File> file_for(const std::vector<Piece>& pieces, int descriptor, bool writing,
+                               bool uncached, const Options& options) {
   constexpr uint64_t kWorthwhileBytes = 16 << 20;
   auto file = std::make_unique<File>(descriptor);
   uint64_t total = 0;
-  for (const Piece& piece : job.pieces) total += piece.size;
+  for (const Piece& piece : pieces) total += piece.size;
   auto would_win = [&] {
     return total >= kWorthwhileBytes && (uncached || !writing) && file->is_on_disk() &&
-           (writing || !file->is_cached(job.pieces));
+           (writing || !file->is_cached(pieces));
   };
-  if (job.options.direct_io ? *job.options.direct_io : would_win()) file->try_direct();
+  if (options.direct_io ? *options.direct_io : would_win()) file->try_direct();
   return file;
 }
 
-// `medium` is None for memory, a file descriptor, or a callable for a Python stream. Offsets count
-// from `base`. With a `length`, all of [0, length) is moved. `uncached` says that the page cache
-// would be of no use to what is written.
-std::vector<uint32_t> move(bool writing, const std::vector<uintptr_t>& addresses,
-                           const std::vector<size_t>& sizes, const std::vector<int>& devices,
-                           const std::vector<uint64_t>& offsets, const Streams& streams,
-                           py::handle medium, uint64_t base, std::optional<uint64_t> length,
-                           uintptr_t gap_contents, int seal_distance, std::optional<Crc32> crc,
-                           const Options& options, py::handle progress, bool uncached) {
+std::unique_ptr<Medium> files_for(const Job& job, const std::vector<int>& descriptors, bool writing,
+                                  bool uncached, bool is_private) {
+  if (descriptors.size() == 1) {
+    auto file = file_for(job.pieces, descriptors[0], writing, uncached, job.options);
+    if (!is_private || file->is_direct()) return file;
+    auto mapped = MappedFile::attempt(descriptors[0], job.gaps.begin, job.gaps.end, job.options);
+    if (!mapped) return file;
+    return mapped;
+  }
+  std::vector<std::unique_ptr<File>> files;
+  for (const std::vector<Piece>& own : Files::split(job.pieces, descriptors.size())) {
+    files.push_back(file_for(own, descriptors[files.size()], writing, uncached, job.options));
+  }
+  return std::make_unique<Files>(std::move(files));
+}
+
+// fastmove/transfer/engine.py explains the arguments. A conversion is 3 * from + to.
+std::vector<Check> move(bool writing, const std::vector<uintptr_t>& addresses,
+                        const std::vector<size_t>& sizes, const std::vector<int>& devices,
+                        const std::vector<uint64_t>& offsets, const Streams& streams,
+                        py::handle medium, uint64_t base, std::optional<uint64_t> length,
+                        uintptr_t gap_contents, int seal_distance, std::optional<Crc32> crc,
+                        const Options& options, py::handle progress, bool uncached, bool is_private,
+                        const std::vector<int>& conversions) {
   constexpr auto kPollInterval = std::chrono::milliseconds(50);
   constexpr uint64_t kReadThroughBytes = 8192;
-  int descriptor = py::isinstance<py::int_>(medium) ? medium.cast<int>() : -1;
+  std::vector<int> descriptors;
+  if (py::isinstance<py::int_>(medium)) descriptors = {medium.cast<int>()};
+  if (py::isinstance<py::list>(medium)) descriptors = medium.cast<std::vector<int>>();
   auto on_heap = std::make_unique<Job>();  // `progress` may switch greenlets
   Job& job = *on_heap;
   job.pieces = to_pieces(addresses, sizes, devices, offsets, base);
+  for (size_t i = 0; i < conversions.size(); i++) {
+    job.pieces.at(i).conversion = {Precision(conversions[i] / 3), Precision(conversions[i] % 3)};
+  }
   job.gaps = {length.has_value(),        base,
               base + length.value_or(0), medium.is_none() ? 0 : kReadThroughBytes,
               as_address(gap_contents),  seal_distance};
@@ -157,8 +179,8 @@ std::vector<uint32_t> move(bool writing, const std::vector<uintptr_t>& addresses
   std::unique_ptr<Medium> other;
   if (medium.is_none()) {
     other = std::make_unique<Memory>();
-  } else if (descriptor >= 0) {
-    other = file_for(job, descriptor, writing, uncached);
+  } else if (!descriptors.empty()) {
+    other = files_for(job, descriptors, writing, uncached, is_private);
   } else {
     other = std::make_unique<PythonStream>(medium, gil);
   }
@@ -297,6 +319,8 @@ void translate_errors(std::exception_ptr thrown) {
 
 PYBIND11_MODULE(_core, module) {
   module.attr("SOURCE_HASH") = FASTMOVE_SOURCE_HASH;
+  module.attr("FILE_BITS") = Files::kFileBits;
+  module.attr("PRECISIONS") = py::make_tuple("float32", "float16", "bfloat16");  // as in Precision
   py::register_local_exception_translator(translate_errors);
 
   py::class_<Options>(module, "Options")
@@ -328,6 +352,15 @@ PYBIND11_MODULE(_core, module) {
       .def("pass_to_children", &Capture::pass_to_children)
       .def("hold_back",
            [](Capture& capture, const Streams& streams) { capture.hold_back(to_handles(streams)); })
+      .def(
+          "upload",
+          [](Capture& capture, const std::vector<uintptr_t>& addresses,
+             const std::vector<size_t>& sizes, const std::vector<int>& devices,
+             const std::vector<uint64_t>& offsets, const Streams& streams, const Options& options) {
+            WithoutGil gil;
+            capture.upload(to_pieces(addresses, sizes, devices, offsets, 0), to_handles(streams),
+                           options);
+          })
       .def("wait", &Capture::wait, py::call_guard<WithoutGil>());
   py::class_<Uploader>(module, "Uploader")
       .def(py::init<Options>())

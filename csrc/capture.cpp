@@ -33,8 +33,8 @@ Capture::Capture(const std::vector<Piece>& pieces, size_t size, const cuda::Call
   }
 }
 
-// Queues those of the pieces that are on the device, and returns whether there are any.
-bool Capture::queue(const Piece* first, const Piece* last, int device) {
+// Those of the pieces that are on the device.
+std::vector<Copy> Capture::copies_for(const Piece* first, const Piece* last, int device) const {
   std::vector<Copy> copies;
   for (const Piece* piece = first; piece != last; piece++) {
     for (size_t done = 0, part = 0; piece->device == device && done < piece->size; done += part) {
@@ -43,10 +43,39 @@ bool Capture::queue(const Piece* first, const Piece* last, int device) {
       copies.push_back({piece->address + done, data() + piece->offset + done, part});
     }
   }
+  return copies;
+}
+
+// Returns whether the device has any of the pieces.
+bool Capture::queue(const Piece* first, const Piece* last, int device) {
+  std::vector<Copy> copies = copies_for(first, last, device);
   if (copies.empty()) return false;
   copier_.queue(std::move(copies), Direction::kToHost, device, own_.at(device).handle(),
                 lease_.kind());
   return true;
+}
+
+void Capture::upload(const std::vector<Piece>& pieces, const cuda::CallerStreams& streams,
+                     const Options& options) {
+  std::map<int, cuda::PrivateStream> uploading;
+  for (auto [device, caller] : streams) uploading.try_emplace(device, device, caller);
+  Copier copier(options);
+  try {
+    std::vector<cuda::Event> ends;
+    for (auto& [device, stream] : uploading) {
+      copier.queue(copies_for(pieces.data(), pieces.data() + pieces.size(), device),
+                   Direction::kToDevice, device, stream.handle(), lease_.kind());
+      ends.emplace_back(device, /*sleeps=*/true).record(stream.handle());
+    }
+    for (const cuda::Event& end : ends) end.wait();
+  } catch (...) {
+    for (auto& [device, stream] : uploading) {
+      if (stream.drain()) continue;
+      lease_.condemn();
+      copier.condemn();
+    }
+    throw;
+  }
 }
 
 void Capture::condemn() {

@@ -26,8 +26,13 @@ class Capture {
   void hold_back(const cuda::CallerStreams& streams) const;
   // Thread-safe. The pieces must stay allocated until this or the destructor has returned.
   void wait() const;
+  // Copies from those offsets of the complete block to device pieces, after the work that is queued
+  // on the caller's streams, and waits for that. Thread-safe.
+  void upload(const std::vector<Piece>& pieces, const cuda::CallerStreams& streams,
+              const Options& options);
 
  private:
+  std::vector<Copy> copies_for(const Piece* first, const Piece* last, int device) const;
   bool queue(const Piece* first, const Piece* last, int device);
   void condemn();
 

@@ -84,16 +84,16 @@ void File::consider_other_readers(const std::vector<Piece>& pieces) {
   uint64_t mark = largest.offset + largest.size / 2;
   if (is_resident(descriptor_, mark)) return stop_direct();
   posix_fadvise(descriptor_, static_cast<off_t>(mark), 1, POSIX_FADV_WILLNEED);
-  began_ = std::chrono::steady_clock::now();
+  is_on_trial_ = true;
 }
 
 // Direct reads save the processor's time, which is no gain while it waits for a slow disk. There,
 // a second pass over the disk would cost the next reader more than any copy.
 void File::stop_direct_if_slow(size_t more_bytes) {
   constexpr double kTrialSeconds = 0.25, kLeastBytesPerSecond = 500e6;
-  if (!began_ || !direct_) return;
+  if (!is_on_trial_ || !direct_) return;
   auto bytes = static_cast<double>(read_bytes_ += more_bytes);
-  std::chrono::duration<double> passed = std::chrono::steady_clock::now() - *began_;
+  std::chrono::duration<double> passed = std::chrono::steady_clock::now() - began_;
   if (passed.count() > kTrialSeconds && bytes < kLeastBytesPerSecond * passed.count()) {
     stop_direct();
   }
@@ -147,6 +147,7 @@ void File::read(uint64_t offset, char* data, size_t size) {
 }
 
 const char* File::read_sectors(uint64_t offset, char* buffer, size_t size) {
+  std::call_once(has_begun_, [this] { began_ = std::chrono::steady_clock::now(); });
   size_t skipped = offset % kSectorBytes, least = skipped + size;
   read_at_least(offset - skipped, buffer, least, least + -least % kSectorBytes);
   stop_direct_if_slow(size);
@@ -162,6 +163,46 @@ void File::read_at_least(uint64_t offset, char* data, size_t least, size_t most)
     if (count == 0) throw EndOfData(offset + done);
     done += static_cast<size_t>(count);
   }
+}
+
+std::vector<std::vector<Piece>> Files::split(const std::vector<Piece>& pieces, size_t count) {
+  std::vector<std::vector<Piece>> by_file(count);
+  for (const Piece& piece : pieces) {
+    by_file.at(piece.offset >> kFileBits).emplace_back(piece).offset %= uint64_t{1} << kFileBits;
+  }
+  return by_file;
+}
+
+template <class Call>
+auto Files::in_file(uint64_t offset, Call call) {
+  uint64_t start = offset >> kFileBits << kFileBits;
+  try {
+    return call(*files_.at(offset >> kFileBits), offset - start);
+  } catch (const EndOfData& end) {
+    throw EndOfData(start + end.offset);
+  }
+}
+
+bool Files::is_direct() const {
+  return std::any_of(files_.begin(), files_.end(), [](auto& file) { return file->is_direct(); });
+}
+
+void Files::consider_other_readers(const std::vector<Piece>& pieces) {
+  auto by_file = split(pieces, files_.size());
+  for (size_t i = 0; i < files_.size(); i++) files_[i]->consider_other_readers(by_file[i]);
+}
+
+void Files::write(uint64_t, const char*, size_t) {
+  throw std::invalid_argument("several files can only be read");
+}
+
+void Files::read(uint64_t offset, char* data, size_t size) {
+  in_file(offset, [&](File& file, uint64_t at) { file.read(at, data, size); });
+}
+
+const char* Files::read_sectors(uint64_t offset, char* buffer, size_t size) {
+  return in_file(offset,
+                 [&](File& file, uint64_t at) { return file.read_sectors(at, buffer, size); });
 }
 
 }  // namespace fastmove

@@ -5,7 +5,8 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
+#include <memory>
+#include <mutex>
 #include <stdexcept>
 #include <vector>
 
@@ -27,8 +28,13 @@ class Medium {
  public:
   virtual ~Medium() = default;
 
-  // Offsets are addresses, so bytes need no staging on their way.
+  // Its bytes have addresses, and so need no staging on their way.
   virtual bool is_memory() const { return false; }
+  virtual bool is_plain_memory() const { return false; }  // and no file lies behind them
+  virtual char* address_of(uint64_t offset) const { return reinterpret_cast<char*>(offset); }
+  // Around the writing of a range through its addresses.
+  virtual void open_range(uint64_t, size_t) {}
+  virtual void close_range(uint64_t, size_t) {}
   // Only the calling thread may use it, and in the order of the pieces.
   virtual bool is_sequential() const { return false; }
   // It bypasses the page cache, and so wants long runs of whole sectors.
@@ -53,6 +59,7 @@ class Medium {
 class Memory final : public Medium {
  public:
   bool is_memory() const override { return true; }
+  bool is_plain_memory() const override { return true; }
   void write(uint64_t offset, const char* data, size_t size) override;
   void read(uint64_t offset, char* data, size_t size) override;
 };
@@ -89,9 +96,34 @@ class File final : public Medium {
   bool reserved_ = false;
   std::atomic<bool> direct_{false};
   std::atomic<bool> flagged_{false};  // whether the descriptor has O_DIRECT just now
-  // Set if direct reads are to stop on a slow disk: when they began, and what they have brought.
-  std::optional<std::chrono::steady_clock::time_point> began_;
+  // Whether direct reads are to stop on a slow disk, when they began, and what they have brought.
+  bool is_on_trial_ = false;
+  std::once_flag has_begun_;
+  std::chrono::steady_clock::time_point began_;
   std::atomic<uint64_t> read_bytes_{0};
+};
+
+// Several files that are read in one job. File i starts at the offset i << kFileBits.
+class Files final : public Medium {
+ public:
+  static constexpr int kFileBits = 44;
+
+  explicit Files(std::vector<std::unique_ptr<File>> files) : files_(std::move(files)) {}
+
+  // For each file, its pieces with their offsets in it.
+  static std::vector<std::vector<Piece>> split(const std::vector<Piece>& pieces, size_t count);
+
+  bool is_direct() const override;
+  void consider_other_readers(const std::vector<Piece>& pieces) override;
+  void write(uint64_t offset, const char* data, size_t size) override;
+  void read(uint64_t offset, char* data, size_t size) override;
+  const char* read_sectors(uint64_t offset, char* buffer, size_t size) override;
+
+ private:
+  template <class Call>
+  auto in_file(uint64_t offset, Call call);
+
+  std::vector<std::unique_ptr<File>> files_;
 };
 
 }  // namespace fastmove

@@ -17,9 +17,9 @@ uintptr_t page_bytes() {
   return size;
 }
 
-void advise(uintptr_t begin, uintptr_t end, int advice) {
+bool advise(uintptr_t begin, uintptr_t end, int advice) {
   begin -= begin % page_bytes();
-  madvise(reinterpret_cast<void*>(begin), end - begin, advice);
+  return madvise(reinterpret_cast<void*>(begin), end - begin, advice) == 0;
 }
 
 }  // namespace
@@ -33,7 +33,7 @@ void advise_huge_pages(const std::vector<Piece>& pieces) {
   std::vector<std::pair<char*, char*>> ranges;
   for (const Piece& piece : pieces) {
     if (piece.device == kHost && piece.size >= 16 * page_bytes()) {
-      ranges.emplace_back(piece.address, piece.address + piece.size);
+      ranges.emplace_back(piece.address, piece.address + piece.conversion.converted(piece.size));
     }
   }
   std::sort(ranges.begin(), ranges.end());
@@ -46,9 +46,16 @@ void advise_huge_pages(const std::vector<Piece>& pieces) {
   }
 }
 
-void prefault(char* address, size_t size) {
+bool prefault(char* address, size_t size) {
   auto begin = reinterpret_cast<uintptr_t>(address);
-  advise(begin, begin + size, kPopulateWrite);
+  return advise(begin, begin + size, kPopulateWrite);
+}
+
+void unmap_pages(char* address, size_t size) {
+  auto begin = reinterpret_cast<uintptr_t>(address), end = begin + size;
+  begin += -begin % page_bytes();
+  end -= end % page_bytes();
+  if (begin < end) advise(begin, end, MADV_DONTNEED);
 }
 
 HeapWarming::HeapWarming(size_t size) {

@@ -23,7 +23,9 @@ void advise_huge_pages(char* address, size_t size);
 void advise_huge_pages(const std::vector<Piece>& pieces);
 
 // Faults a range in with one system call instead of one trap per page.
-void prefault(char* address, size_t size);
+bool prefault(char* address, size_t size);
+// Drops the page tables of the pages that lie wholly within a range of a shared mapping.
+void unmap_pages(char* address, size_t size);
 
 // Faults a range in on a thread of its own, while the caller does something else. It neither reads
 // nor writes the bytes. Destroying it stops the thread; the range must stay mapped until then.

@@ -1,35 +1,65 @@
-// Moving pieces to or from a medium, chunk by chunk, on several threads.
-//
-// Each thread (a lane) owns a few slots of the ring. While a device copy fills or empties one, the
-// lane moves another to or from the medium, and checksums the bytes while they are in cache. A
-// file or a stream gets its chunks in order.
+// What reading and writing a job share: the plan, the streams, the ring and the lanes.
 #pragma once
 
-#include <functional>
-#include <vector>
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <optional>
 
-#include "checksum.h"
-#include "cuda/handles.h"
-#include "medium.h"
-#include "options.h"
-#include "plan.h"
+#include "copier.h"
+#include "job.h"
+#include "lanes.h"
+#include "ring.h"
 
 namespace fastmove {
 
-struct Job {
-  std::vector<Piece> pieces;
-  Gaps gaps;
-  cuda::CallerStreams streams;
-  Crc32 crc;  // unset to skip checksums
-  Options options;
-  // Called on the calling thread between chunks with the bytes moved so far. Throwing cancels.
-  std::function<void(uint64_t)> poll;
-};
+constexpr size_t kBlockBytes = size_t{256} << 10;   // moved, then checksummed, within L2
+constexpr size_t kOwnCallBytes = size_t{32} << 10;  // worth a system call of its own
 
-// Both return each piece's CRC (zeros without `crc`). Device copies start after the work queued on
-// the caller's streams. Whether they return or throw, no thread or copy is left running.
-// If `poll` can switch stacks, the job and the medium must be on the heap.
-std::vector<uint32_t> write_pieces(const Job& job, Medium& sink);
-std::vector<uint32_t> read_pieces(const Job& job, Medium& source);
+// It has to live on the heap, for the reason given in lanes.h.
+class Pipeline {
+ public:
+  Pipeline(const Job& job, Medium& medium, bool writing);
+  virtual ~Pipeline() = default;
+
+  std::vector<Check> run();
+
+ protected:
+  virtual void run_lane(size_t lane, Tickets& tickets) = 0;
+
+  // A single null when the transfer needs no ring.
+  std::deque<Slot*> slots_of(size_t lane);
+  void queue_device_copies(const Chunk& chunk, Slot* slot, Direction direction);
+  void report(size_t lane, const Chunk& chunk);
+  Check check_of(size_t piece) const;
+
+  // Moves a segment a block at a time through move(start, size), which returns the bytes to
+  // checksum. Those should be what has arrived rather than its source: a tensor that another thread
+  // is changing then still matches its checksum.
+  template <class Move>
+  void move_in_blocks(size_t index, Move move) {
+    const Segment& segment = plan_.segments[index];
+    uint32_t crc = 0;
+    for (size_t start = 0; start < segment.size; start += kBlockBytes) {
+      size_t size = std::min(kBlockBytes, segment.size - start);
+      const char* bytes = move(start, size);
+      if (job_.crc && segment.role == Role::kData) crc = job_.crc.update(crc, bytes, size);
+    }
+    segment_checks_[index] |= crc;
+  }
+
+  const Job& job_;
+  Medium& medium_;
+  Plan plan_;
+  size_t lanes_;
+  std::map<int, cuda::PrivateStream> streams_;
+  std::optional<Ring> ring_;
+  std::vector<Check> segment_checks_;  // each written by the lane that has its chunk
+
+ private:
+  Copier copier_;
+  std::optional<Tickets> tickets_;
+  std::atomic<uint64_t> done_bytes_{0};
+};
 
 }  // namespace fastmove

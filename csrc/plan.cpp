@@ -19,21 +19,25 @@ class Planner {
   uint64_t position() const { return position_; }
   void jump(uint64_t offset) { position_ = offset; }
 
-  void add(Role role, size_t piece, int device, char* address, size_t size) {
+  void add(Role role, size_t piece, int device, char* address, size_t size,
+           Conversion conversion = {}) {
+    size_t width = conversion.from_width(), widest = std::max(width, conversion.to_width());
+    if (size % width || widest > chunk_bytes_) throw std::invalid_argument("an element is split");
     while (size > 0) {
-      if (room_ == 0) {
+      if (room_ < widest) {
         room_ = plan.chunks.empty() ? first_bytes_ : chunk_bytes_;
+        staged_ = 0;
         plan.chunks.push_back({plan.segments.size(), plan.segments.size(), 0});
       }
-      Chunk& chunk = plan.chunks.back();
-      size_t part = std::min(size, room_);
-      room_ -= part;
-      plan.segments.push_back({role, device, piece, address, part, position_, chunk.size});
-      chunk.last++;
-      chunk.size += part;
+      size_t part = std::min(size, room_ / widest * width), taken = part / width * widest;
+      plan.segments.push_back({role, conversion, device, piece, address, part, position_, staged_});
+      plan.chunks.back().last++;
+      plan.chunks.back().size += part;
+      room_ -= taken;
+      staged_ += taken;
       position_ += part;
       size -= part;
-      if (address) address += part;
+      if (address) address += conversion.converted(part);
     }
   }
 
@@ -46,7 +50,7 @@ class Planner {
 
  private:
   size_t chunk_bytes_, first_bytes_;
-  size_t room_ = 0;  // in the last chunk
+  size_t room_ = 0, staged_ = 0;  // free and used in the last chunk
   uint64_t position_;
   char* contents_;
 };
@@ -64,7 +68,8 @@ Plan make_plan(const std::vector<Piece>& pieces, const Gaps& gaps, size_t chunk_
   for (size_t i = 0; i < pieces.size(); i++) {
     const Piece& piece = pieces[i];
     if (piece.size == 0) continue;
-    if (!piece.address) throw std::invalid_argument("a storage has a size but no memory");
+    if (!piece.address && piece.device != kNowhere)
+      throw std::invalid_argument("a storage has a size but no memory");
     bool near = !plan.segments.empty() && piece.offset >= planner.position() &&
                 piece.offset - planner.position() <= gaps.read_through_bytes;
     if (gaps.dense || near) {
@@ -73,7 +78,7 @@ Plan make_plan(const std::vector<Piece>& pieces, const Gaps& gaps, size_t chunk_
       planner.jump(piece.offset);
     }
     plan.first_segment[i] = plan.segments.size();
-    planner.add(Role::kData, i, piece.device, piece.address, piece.size);
+    planner.add(Role::kData, i, piece.device, piece.address, piece.size, piece.conversion);
     plan.last_segment[i] = plan.segments.size();
     if (gaps.seal_distance >= 0) {
       planner.fill(Role::kGap, i, planner.position() + static_cast<size_t>(gaps.seal_distance));

@@ -5,16 +5,20 @@
 #include <cstdint>
 #include <vector>
 
+#include "conversion.h"
+
 namespace fastmove {
 
 constexpr int kHost = -1;
+constexpr int kNowhere = -2;  // for bytes that are read only for their checksum
 
 // The bytes of one storage, and where they lie in the medium.
 struct Piece {
   char* address;
-  size_t size;
-  int device;  // a CUDA ordinal, or kHost
+  size_t size;  // in the medium
+  int device;   // a CUDA ordinal, kHost or kNowhere
   uint64_t offset;
+  Conversion conversion = {};  // only for a read
 };
 
 // What lies between the pieces in the medium.
@@ -36,18 +40,19 @@ constexpr size_t kSealBytes = 4;
 
 struct Segment {
   Role role;
+  Conversion conversion;
   int device;
   size_t piece;   // of data or a seal
-  char* address;  // null for zeros, and for a gap that is read
-  size_t size;
-  uint64_t offset;  // in the medium
-  size_t staged;    // in the chunk's buffer
+  char* address;  // null for zeros, and for what is read and dropped
+  size_t size;    // in the medium
+  uint64_t offset;
+  size_t staged;  // in the chunk's buffer
 };
 
 struct Chunk {
   size_t first;  // segments [first, last)
   size_t last;
-  size_t size;
+  size_t size;  // in the medium
 };
 
 struct Plan {
@@ -58,7 +63,8 @@ struct Plan {
   std::vector<size_t> last_segment;
 };
 
-// No chunk exceeds `chunk_bytes`, and the first has at most `first_bytes`, unless that is zero.
+// No chunk exceeds `chunk_bytes`, in the medium or in its buffer, and the first has at most
+// `first_bytes`, unless that is zero. No element that is converted is split.
 Plan make_plan(const std::vector<Piece>& pieces, const Gaps& gaps, size_t chunk_bytes,
                size_t first_bytes = 0);
 

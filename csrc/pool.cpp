@@ -209,7 +209,7 @@ Lease pin_afresh(size_t size, size_t mapped, int device, const Options& options)
 
 size_t Lease::contiguous_from(size_t offset) const {
   auto end = std::upper_bound(block_.slab_ends.begin(), block_.slab_ends.end(), offset);
-  return (end == block_.slab_ends.end() ? block_.size : *end) - offset;
+  return (end == block_.slab_ends.end() ? std::max(block_.size, offset) : *end) - offset;
 }
 
 bool Lease::pass_to_children() {
@@ -236,7 +236,28 @@ Lease lease_pinned(size_t size, int device, const Options& options) {
   size = round_up(std::max<size_t>(size, 1), kGranuleBytes);
   cuda::ContextGuard guard(device);
   if (Lease lease = reuse(size, true, false)) return lease;
-  return pin_afresh(size, size, device, options);
+  Options in_one_slab = options;
+  in_one_slab.slab_bytes = size;
+  return pin_afresh(size, size, device, in_one_slab);
+}
+
+std::vector<Lease> lease_many_pinned(size_t count, size_t size, int device,
+                                     const Options& options) {
+  cuda::driver();  // throws in a forked child
+  std::vector<Lease> leases(count);
+  size_t reused = 0;
+  while (reused < count && (leases[reused] = reuse(round_up(size, kGranuleBytes), true, false))) {
+    reused++;
+  }
+  Tickets tickets(count - reused);
+  run_lanes(std::min(options.threads, count - reused), tickets, [&](size_t) {
+    while (auto ticket = tickets.take()) {
+      if (!(leases[reused + *ticket] = lease_pinned(size, device, options))) tickets.cancel();
+    }
+  });
+  auto is_empty = [](const Lease& lease) { return !lease; };
+  leases.erase(std::remove_if(leases.begin(), leases.end(), is_empty), leases.end());
+  return leases;
 }
 
 Lease lease_growing(size_t size, int device, const Options& options) {

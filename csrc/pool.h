@@ -56,10 +56,14 @@ class Lease {
   std::optional<unsigned> forks_before_;  // set if it was passed to children
 };
 
-// Registers fresh pages, or failing that asks the driver for memory. Empty if both fail.
+// Registers fresh pages in one piece, or failing that asks the driver for memory. Empty if both
+// fail.
 Lease lease_pinned(size_t size, int device, const Options& options);
-// The same for an object that comes again and may have grown. The block has some room to spare, is
-// registered in slabs, and gains slabs instead of being pinned afresh.
+// Up to `count` of them. Those that are new are made on several threads: clearing their pages would
+// otherwise take a process's first transfer about as long as its copies do.
+std::vector<Lease> lease_many_pinned(size_t count, size_t size, int device, const Options& options);
+// The same as the first for an object that comes again and may have grown. The block has some room
+// to spare, is registered in slabs, and gains slabs instead of being pinned afresh.
 Lease lease_growing(size_t size, int device, const Options& options);
 Lease lease_pageable(size_t size, const Options& options);
 

@@ -33,10 +33,10 @@ Ring::Ring(size_t wanted, int device, const Options& options) {
   size_t free_bytes = kBudgetBytes - std::min(kBudgetBytes, lent_bytes.load());
   wanted = std::max<size_t>(1, std::min(wanted, free_bytes / options.chunk_bytes));
   slots_.reserve(wanted);
-  while (device != kHost && size() < wanted) {
-    Lease lease = lease_pinned(options.chunk_bytes, device, options);
-    if (!lease) break;
-    slots_.emplace_back(std::move(lease));
+  if (device != kHost) {
+    for (Lease& lease : lease_many_pinned(wanted, options.chunk_bytes, device, options)) {
+      slots_.emplace_back(std::move(lease));
+    }
   }
   if (slots_.empty()) {
     while (size() < wanted) slots_.emplace_back(lease_pageable(options.chunk_bytes, options));

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 SOURCE_HASH: str
+FILE_BITS: int | None
+PRECISIONS: tuple[str, ...]
 
 class Options:
     def __init__(
@@ -53,6 +55,16 @@ class Capture:
     def address(self) -> int: ...
     def contiguous_from(self, offset: int, /) -> int: ...
     def pass_to_children(self) -> bool: ...
+    def upload(
+        self,
+        addresses: Sequence[int],
+        sizes: Sequence[int],
+        devices: Sequence[int],
+        offsets: Sequence[int],
+        streams: dict[int, int],
+        options: Options,
+        /,
+    ) -> None: ...
     def hold_back(self, streams: dict[int, int], /) -> None: ...
     def wait(self) -> None: ...
 
@@ -121,7 +133,7 @@ def move(
     devices: Sequence[int],
     offsets: Sequence[int],
     streams: dict[int, int],
-    medium: int | Callable[[int, int, int], int] | None,
+    medium: int | list[int] | Callable[[int, int, int], int] | None,
     base: int,
     length: int | None,
     gap_contents: int,
@@ -130,6 +142,8 @@ def move(
     options: Options,
     progress: Callable[[int], object] | None,
     uncached: bool,
+    is_private: bool,
+    conversions: Sequence[int],
     /,
 ) -> list[int]: ...
 def scan(pickle: bytes, is_legacy: bool, /) -> tuple[Any, ...]: ...

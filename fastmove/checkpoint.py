@@ -21,7 +21,6 @@ from .pickling.graph import Graph
 from .pickling.pickler import chosen_module
 from .transfer import hold_storages
 from .transfer.engine import Pieces
-from .transfer.media import Sink
 
 _torch_save = torch.serialization.save  # `torch.save` itself may have been set to the one below
 
@@ -107,7 +106,7 @@ class Writer:
             self.target.opened(archive.size) as file,
             reporting(self._progress, archive.size, "saving") as report,
         ):
-            archive.write(Sink(file, self.target.will_sync()), self._checksum, report)
+            archive.write(self.target.sink_for(file), self._checksum, report)
 
     def write_safetensors(self, state: object) -> None:
         contents = SafetensorsFile(state)
@@ -115,5 +114,5 @@ class Writer:
             self.target.opened(contents.size) as file,
             reporting(self._progress, contents.size, "saving") as report,
         ):
-            sink = Sink(file, self.target.will_sync())
+            sink = self.target.sink_for(file)
             hold_storages.holding(contents.storages, lambda: contents.write(sink, report))

@@ -40,6 +40,11 @@ def needs_sync(path: str, fsync: bool | None) -> bool:
     return os.path.isfile(path) if fsync is None else fsync
 
 
+def is_temporary(file: object, turn: Turn) -> bool:
+    """Whether `replacing` has given a new file, which nobody else knows of, and not the target."""
+    return getattr(file, "name", None) in (os.path.dirname(turn.target), turn.temporary)
+
+
 @contextlib.contextmanager
 def replacing(path: str, turn: Turn, fsync: bool | None, size: int) -> Iterator[BinaryIO]:
     """Like `open(path, "wb")`, but the old file stays whole unless the block succeeds.

@@ -13,6 +13,7 @@ from typing import Any
 
 from .. import _system
 from ..transfer.media import Source, name_of, open_source
+from ..transfer.spans import FILES_PER_JOB
 from ..unpickling.selection import listed
 from . import background
 from .forks import open_own
@@ -27,6 +28,7 @@ _IN_A_FOLDER = (
     *("*.safetensors*.index*.json", "*.bin*.index*.json", "*.safetensors"),
     *("*_model.bin", "*_model[.-]*.bin"),
 )
+_MOST_OPEN_URLS = 4  # each may hold what it has fetched ahead
 _SHARD = re.compile(r"-\d+-of-\d+")
 _FORMAT_WORDS = ("safetensors", "bin", "index", "json")
 
@@ -61,7 +63,7 @@ def _open_path(path: str, files: contextlib.ExitStack) -> Source:
     source.version = _version(file)
     if _system.IS_WINDOWS:
         files.enter_context(_unless_overwritten(file, source))
-    source.beside = files.enter_context(Siblings(open_beside)).source
+    source.beside = files.enter_context(Siblings(open_beside, FILES_PER_JOB)).source
     return source
 
 
@@ -94,7 +96,7 @@ def _open_url(
         return _open_url(joined(url, name), options, files, whole)
     source = _source(files.enter_context(remote.reading(whole)))
     source.version = remote.version()
-    source.beside = files.enter_context(Siblings(open_beside)).source
+    source.beside = files.enter_context(Siblings(open_beside, _MOST_OPEN_URLS)).source
     return source
 
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .. import _system
-from .atomic import needs_sync, replacing
+from ..transfer.media import Sink
+from .atomic import is_temporary, needs_sync, replacing
 from .names import is_url, path_of
 from .save_order import Turn
 
@@ -31,9 +32,11 @@ class Target:
 
             self._remote = Remote(self._path, storage_options)
 
-    def will_sync(self) -> bool:
-        """Whether the data is going to be synced, so that the page cache would only delay it."""
-        return bool(self._fsync) if self._path is None else needs_sync(self._path, self._fsync)
+    def sink_for(self, file: Any) -> Sink:
+        """`file` is what `opened` has given."""
+        if self._path is None or self._turn is None:
+            return Sink(file, durable=bool(self._fsync))
+        return Sink(file, needs_sync(self._path, self._fsync), is_temporary(file, self._turn))
 
     @contextlib.contextmanager
     def opened(self, size: int = 0) -> Iterator[Any]:

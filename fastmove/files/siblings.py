@@ -9,8 +9,6 @@ from typing import Any, cast
 from ..errors import CorruptDataError
 from ..transfer.media import Source
 
-_MOST_OPEN = 4
-
 Opener = Callable[[str, contextlib.ExitStack], Source]  # the stack gets what is to be closed
 
 
@@ -25,8 +23,8 @@ class Siblings(contextlib.AbstractContextManager["Siblings"]):
     """A reader keeps its source for the whole load, and a model may have more shards than a process
     may have descriptors. So the file that was used longest ago is closed, until it is needed."""
 
-    def __init__(self, opener: Opener) -> None:
-        self._opener = opener
+    def __init__(self, opener: Opener, most_open: int) -> None:
+        self._opener, self._most_open = opener, most_open
         self._open: dict[str, tuple[Source, contextlib.ExitStack]] = {}  # oldest first
         self._closed: dict[str, tuple[object, int, int]] = {}  # its version, and where it stood
         self._indexes: set[str] = set()  # stay open, since closing one would close its own shards
@@ -50,7 +48,7 @@ class Siblings(contextlib.AbstractContextManager["Siblings"]):
 
     def _open_anew(self, name: str) -> tuple[Source, contextlib.ExitStack]:
         closable = [other for other in self._open if other not in self._indexes]
-        if len(closable) == _MOST_OPEN:
+        if len(closable) == self._most_open:
             source, files = self._open.pop(oldest := closable[0])
             with files:
                 self._closed[oldest] = source.version, source.position, source.file.tell()

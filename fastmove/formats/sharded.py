@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import CorruptDataError, damaged
 from ..transfer.media import Source
-from ..transfer.spans import counting_from
+from ..unpickling import steps
 from ..unpickling.contents import Contents, LoadOptions
 from ..unpickling.selection import no_key
 from .reader import Reader
@@ -73,14 +73,15 @@ class ShardedReader(Reader):
         if options.select[0] not in self._files:
             raise no_key(self.name, options.select, 0, self._files)
         reader = self._shard(self._files[options.select[0]])
-        return Contents(lambda *_: _load_shard(reader, own, 0), ())
+        own.mmap = own.mmap and reader.can_map
+        return Contents(lambda *_: reader.load(own), ())
 
     def _load_all(self, options: LoadOptions) -> dict[str, Any]:
-        parts, done = {}, 0
-        for file, reader in self.shards().items():
-            parts[file] = _load_shard(reader, options, done)
-            done += reader.measure()
-        return parts
+        shards = self.shards()
+        options.mmap = options.mmap and all(reader.can_map for reader in shards.values())
+        own = [(reader, dataclasses.replace(options)) for reader in shards.values()]
+        loads = [steps.Load(reader.contents(its), its, reader.name) for reader, its in own]
+        return dict(zip(shards, steps.load_all(loads, options)))
 
     def joined(self, parts: dict[str, Any]) -> dict[str, Any]:
         """In the index's order. What a shard has beyond the index comes last."""
@@ -89,8 +90,3 @@ class ShardedReader(Reader):
                 raise damaged(self.name, f"it says that {key!r} is in {file}, where it is not")
         others = {k: v for part in parts.values() for k, v in part.items() if k not in self._files}
         return {key: parts[file][key] for key, file in self._files.items()} | others
-
-
-def _load_shard(reader: Reader, options: LoadOptions, done: int) -> Any:
-    mmap, progress = options.mmap and reader.can_map, counting_from(options.progress, done)
-    return reader.load(dataclasses.replace(options, mmap=mmap, progress=progress))

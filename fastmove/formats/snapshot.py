@@ -7,10 +7,10 @@ from collections.abc import Iterable
 import torch
 
 from ..transfer.buffers import memory_at
-from ..transfer.engine import mark_idle
+from ..transfer.engine import Pieces, Progress, mark_idle
 from ..transfer.hostcopy import HostBlock, HostCopy
 from ..transfer.media import AddressSource, Source
-from ..transfer.spans import Spans
+from ..transfer.spans import Spans, move
 from .keyed import KeyedReader
 
 
@@ -40,6 +40,26 @@ class _CopiedSpans(Spans):
         pieces = copy.pieces()
         super().__init__(source, pieces.addresses, pieces.sizes, "storage {}".format)
         self._copy, self._with_children, self._is_idle = copy, with_children, is_idle
+
+    def _move(
+        self,
+        numbers: list[int],
+        starts: list[int],
+        pieces: Pieces,
+        checksum: bool,
+        progress: Progress,
+    ) -> list[int]:
+        """What lies in pinned memory need not pass through the ring. There are no checksums."""
+        offsets = self._request(numbers, starts, pieces, False).pieces.offsets
+        checks = [0] * len(offsets)
+        rest = self._copy.upload(pieces) if isinstance(self._copy, HostCopy) else range(len(checks))
+        if len(rest) == len(checks):
+            return move(self.source, pieces, False, progress)
+        others = pieces.select(rest)
+        others.offsets = [offsets[i] for i in rest]
+        for i, check in zip(rest, move(self.source, others, False, progress)):
+            checks[i] = check
+        return checks
 
     def mapped(self, numbers: Iterable[int]) -> list[torch.UntypedStorage | None]:
         """Storages on the copy's own memory, which each of them keeps alive."""

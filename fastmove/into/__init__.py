@@ -15,7 +15,7 @@ import torch
 from ..errors import warn
 from ..formats.reader import Reader
 from ..transfer.engine import CPU, Progress
-from ..transfer.spans import Tally, counting_from
+from ..transfer.spans import counting_from
 from ..unpickling import steps
 from ..unpickling.contents import LoadOptions
 from ..unpickling.deferred import Deferred
@@ -29,7 +29,7 @@ from .sharing import renewed, to_renew
 from .straight import fill_straight
 from .targets import check_target
 from .ties import check_ties
-from .writes import Write, by_file, changing, choose_writes, halved, overwriting, write_all
+from .writes import Write, changing, choose_writes, halved, overwriting, verify_all, write_all
 
 __all__ = ["RUN_KEY", "Filling", "Keys", "fill"]
 
@@ -130,7 +130,7 @@ class Filling:
         writes = [write for write in writes if write.tensor not in plan.fresh]
         write = functools.partial(write_all, plan, fresh, checksum, progress)
         progress = counting_from(progress, changing([each.tensor for each in fresh], write))
-        if self.atomic and checksum and (checked := _verify(writes, halved(progress))):
+        if self.atomic and checksum and (checked := verify_all(writes, halved(progress))):
             progress = counting_from(halved(progress), checked)
         return writes, progress
 
@@ -145,14 +145,6 @@ def _carry_out(plan: Plan, writes: list[Write], checksum: bool, progress: Progre
     if names:
         warn(f"{_TOO_LARGE.format(listed(names))} They have overflowed. {_WIDER}.")
     return plan.keys
-
-
-def _verify(writes: list[Write], progress: Progress) -> int:
-    done = 0
-    for spans, own in by_file(writes).items():
-        numbers = sorted({write.stored.number for write in own})
-        done += spans.verify(numbers, Tally(), counting_from(progress, done))
-    return done
 
 
 @contextlib.contextmanager

@@ -13,8 +13,8 @@ from ..errors import CorruptDataError
 from ..tensors.views import CONJUGATE, NEGATIVE, View
 from ..transfer import engine, hold_storages
 from ..transfer.engine import CPU, Pieces, Progress
-from ..transfer.spans import Spans, counting_from
-from ..unpickling.casts import Cast, read_casts
+from ..transfer.spans import Spans, read_all
+from ..unpickling.casts import Cast, ConvertingRead, read_converting
 from ..unpickling.deferred import Stored, view_of
 from .plan import Pair, Plan
 from .ties import bytes_spanned, extent_of, has_memory, overlapping
@@ -120,12 +120,22 @@ def by_file(writes: list[Write]) -> dict[Spans, list[Write]]:
 
 def write_all(plan: Plan, writes: list[Write], checksum: bool, progress: Progress) -> int:
     """Returns the bytes read."""
-    done = 0
-    for spans, own in by_file(writes).items():
-        numbers = _write(spans, own, checksum, counting_from(progress, done))
-        plan.suspects |= {write.stored for write in own if write.stored.number in numbers}
-        done += sum(spans.sizes[number] for number in {write.stored.number for write in own})
-    return done
+    files = by_file(writes)
+    reads = [_read_for(spans, own) for spans, own in files.items()]
+    for own, overflowed in zip(files.values(), read_converting(reads, checksum, progress)):
+        doubtful = overflowed | _reorder(own, checksum)
+        plan.suspects |= {write.stored for write in own if write.stored.number in doubtful}
+    spans_read = {write.stored[:2] for write in writes}
+    return sum(spans.sizes[number] for spans, number in spans_read)
+
+
+def verify_all(writes: list[Write], progress: Progress) -> int:
+    """Looks for damage in all that they would read. Returns the bytes read."""
+    numbers = {spans: {w.stored.number for w in own} for spans, own in by_file(writes).items()}
+    read_all(reads := [spans.checking(own) for spans, own in numbers.items()], True, progress)
+    for spans, own in numbers.items():
+        spans.locate(own)
+    return sum(sum(read.pieces.sizes) for read in reads)
 
 
 def changing(tensors: list[torch.Tensor], work: Callable[[], T]) -> T:
@@ -158,32 +168,43 @@ def halved(progress: Progress) -> Progress:
     return progress and (lambda done: progress(done // 2))
 
 
-def _write(spans: Spans, writes: list[Write], checksum: bool, progress: Progress) -> set[int]:
-    """Returns the spans in which a value may have overflowed."""
+def _read_for(spans: Spans, writes: list[Write]) -> ConvertingRead:
+    """Of the tensors whose elements lie in the same order as in the file."""
     whole, numbers, casts = Pieces(), list[int](), list[Cast]()
-    reordered: dict[int, list[Write]] = {}
-    for write in writes:
-        tensor, (_, number, _), view = write
-        address, device = _place_of(tensor)
-        start = view.offset * view.dtype.itemsize
+    converted: dict[int, tuple[torch.dtype, torch.dtype]] = {}
+    for tensor, (_, number, _), view in writes:
         if not has_layout(tensor, view):
-            reordered.setdefault(number, []).append(write)
-        elif view.dtype == tensor.dtype and tensor.nbytes == spans.sizes[number]:
+            continue
+        address, device = _place_of(tensor)
+        start, size = view.offset * view.dtype.itemsize, tensor.numel() * view.dtype.itemsize
+        if size == spans.sizes[number]:
+            if view.dtype != tensor.dtype:
+                converted[len(numbers)] = view.dtype, tensor.dtype
             numbers.append(number)
             whole.addresses.append(address)
             whole.sizes.append(tensor.nbytes)
             whole.devices.append(device)
         else:
-            end = start + tensor.numel() * view.dtype.itemsize
             dtypes = [torch.uint8] * 2 if view.dtype == tensor.dtype else [view.dtype, tensor.dtype]
-            casts.append(Cast(number, start, end, dtypes[0], dtypes[1], address, device))
-    spans.read(numbers, whole, checksum, progress)
-    overflowed = read_casts(spans, casts, checksum, counting_from(progress, sum(whole.sizes)))
-    for own in reordered.values():  # through the host, one storage at a time
+            casts.append(Cast(number, start, start + size, dtypes[0], dtypes[1], address, device))
+    read = ConvertingRead(spans, numbers, whole)
+    read.casts += casts
+    for index, pair in converted.items():
+        read.convert(index, *pair)
+    return read
+
+
+def _reorder(writes: list[Write], checksum: bool) -> set[int]:
+    """Fills the others through the host, one storage at a time. Returns their spans."""
+    by_span: dict[int, list[Write]] = {}
+    for write in writes:
+        if not has_layout(write.tensor, write.view):
+            by_span.setdefault(write.stored.number, []).append(write)
+    for own in by_span.values():
         storage = own[0].stored.read(checksum)
         for tensor, _, view in own:
             _copy(tensor.detach(), view.over(storage).detach())
-    return overflowed | reordered.keys()
+    return set(by_span)
 
 
 def _place_of(tensor: torch.Tensor) -> tuple[int, int]:

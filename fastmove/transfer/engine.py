@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, product
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -16,14 +16,23 @@ from .extension import core
 from .hold_storages import Origins, moved
 
 HOST = -1
+NOWHERE = -2  # the device of a piece that is read only for its checksum. Its address is zero.
+OVERFLOWED = 1 << 32  # added to a piece's CRC if its conversion made a finite value infinite
 CPU = torch.device("cpu")
 _IDLE = "fastmove_is_idle"  # an attribute of a storage
 _FAULTED_BY_MALLOC_BYTES = 16 << 10  # its headers lie on many of the pages of such blocks
 
-Medium = int | Callable[[int, int, int], int] | None
+Medium = int | list[int] | Callable[[int, int, int], int] | None
 Progress = Callable[[int], object] | None
 
 NAME, MAX_THREADS = core.NAME, core.MAX_THREADS
+# In a medium of several files, file i starts at i << FILE_BITS. None on the pure engine.
+FILE_BITS: int | None = core.FILE_BITS
+_PRECISIONS = [getattr(torch, name) for name in core.PRECISIONS]
+# The number of each change of dtype that the engine can make while it reads. Zero is none.
+CONVERSIONS = {
+    pair: n for n, pair in enumerate(product(_PRECISIONS, _PRECISIONS)) if len(set(pair)) > 1
+}
 # None on the pure engine. unpickling/scan.py gives its result a shape.
 scan_pickle: Callable[[bytes, bool], tuple[Any, ...]] | None = core.scan
 only_for, latest_refusal = core.only_for, core.latest_refusal
@@ -43,6 +52,7 @@ class Pieces:
     owners: list[object] = field(default_factory=list)
     # Those of the pieces that are live storages. `move` checks that they have stayed in place.
     origins: tuple[Origins, ...] = ()
+    conversions: list[int] = field(default_factory=list)  # for all or none. Sizes are the medium's.
 
     def add_buffer(self, buffer: Any) -> None:
         view = memoryview(buffer)
@@ -55,17 +65,25 @@ class Pieces:
         """Some of the pieces, without their offsets."""
         columns = self.addresses, self.sizes, self.devices
         addresses, sizes, devices = ([column[i] for i in indices] for column in columns)
-        return Pieces(addresses, sizes, devices, owners=[self.owners], origins=self.origins)
+        conversions = self.conversions and [self.conversions[i] for i in indices]
+        return Pieces(addresses, sizes, devices, [], [self.owners], self.origins, conversions)
 
     def __add__(self, other: Pieces) -> Pieces:
-        return Pieces(
-            self.addresses + other.addresses,
-            self.sizes + other.sizes,
-            self.devices + other.devices,
-            self.offsets + other.offsets,
-            [self.owners, other.owners],
-            self.origins + other.origins,
-        )
+        return joined([self, other])
+
+
+def joined(parts: Sequence[Pieces]) -> Pieces:
+    whole, converts = Pieces(), any(part.conversions for part in parts)
+    for part in parts:
+        whole.addresses += part.addresses
+        whole.sizes += part.sizes
+        whole.devices += part.devices
+        whole.offsets += part.offsets
+        whole.owners.append(part.owners)
+        whole.origins += part.origins
+        if converts:
+            whole.conversions += part.conversions or [0] * len(part.sizes)
+    return whole
 
 
 def ordinal(device: torch.device) -> int | None:
@@ -99,7 +117,7 @@ class CopyCounts(NamedTuple):
 
 
 def current_streams(devices: Iterable[int]) -> dict[int, int]:
-    return {d: torch.cuda.current_stream(d).cuda_stream for d in set(devices) if d != HOST}
+    return {d: torch.cuda.current_stream(d).cuda_stream for d in set(devices) if d >= 0}
 
 
 def outgoing(
@@ -177,12 +195,14 @@ def move(
     seal_distance: int = -1,
     progress: Progress = None,
     uncached: bool = False,
+    is_private: bool = False,
 ) -> list[int]:
     """Moves the pieces to or from `base` plus their offsets, and returns their CRCs.
 
-    The medium is memory, a file descriptor or a stream's callback. With a `length`, the bytes
-    between the pieces are moved too: csrc/plan.h explains `gaps` and `seal_distance`.
-    `uncached` says that the page cache would be of no use to what is written.
+    The medium is memory, a file descriptor, a list of those to read, or a stream's callback. With a
+    `length`, the bytes between the pieces are moved too: csrc/plan.h explains `gaps` and
+    `seal_distance`. `uncached` says that the page cache would be of no use to what is written, and
+    `is_private` that the file is new and nobody else has it open, so that it may be mapped.
     """
     # Before a copy to memory, no callback has had a chance to move them.
     for origins in () if writing and medium is None else pieces.origins:
@@ -203,6 +223,8 @@ def move(
         settings.current.options,
         progress,
         uncached,
+        is_private,
+        pieces.conversions,
     )
     for origins in pieces.origins:
         origins.check()

@@ -91,6 +91,7 @@ class HostCopy:
         remote = [i for i in remote if storages[i] not in deferred] + later
         on_devices, on_host = live.select(remote), live.select(local) if remote else live
         device_bytes, host_bytes = packed(on_devices), packed(on_host)
+        self._pinned_bytes = device_bytes
         # What may be pinned comes first, in whole pages.
         host_start = segments.rounded_up(device_bytes) if remote else 0
         if is_shared:
@@ -184,6 +185,23 @@ class HostCopy:
         if not all(map(torch.UntypedStorage.nbytes, sources)) and self._sources:
             self._is_spoilt = True
         self._sources = set()
+
+    def upload(self, pieces: Pieces) -> list[int]:
+        """Fills the device pieces whose offsets are addresses in pinned memory, straight from
+        there. Returns the indices of the others. The copy must be complete."""
+        indices = range(len(pieces.sizes))
+        if self._capture is None or max(pieces.devices, default=HOST) == HOST:
+            return list(indices)
+        start, rest = self._capture.address, list[int]()
+        offsets = [address - start for address in pieces.offsets]
+        devices, conversions = list(pieces.devices), pieces.conversions or [0] * len(offsets)
+        for i, offset, device, conversion in zip(indices, offsets, devices, conversions):
+            if conversion or device < 0 or not 0 <= offset < self._pinned_bytes:
+                rest.append(i)
+                devices[i], offsets[i] = HOST, 0
+        streams, options = engine.current_streams(devices), settings.current.options
+        self._capture.upload(pieces.addresses, pieces.sizes, devices, offsets, streams, options)
+        return rest
 
     def pieces(self) -> Pieces:
         """The copies, once they are complete."""

@@ -42,11 +42,11 @@ def _reads_into(cls: type) -> bool:
 class Sink:
     """Appends to anything that has a `write` method."""
 
-    def __init__(self, file: Any, durable: bool = False) -> None:
-        """`durable` says that the file will be synced."""
+    def __init__(self, file: Any, durable: bool = False, is_private: bool = False) -> None:
+        """`durable` says that the file will be synced, and `is_private` is as for `engine.move`."""
         if not hasattr(file, "write"):
             raise TypeError(f"file must have a 'write' method, and {type(file).__name__} has none")
-        self._file, self._durable = file, durable
+        self._file, self._durable, self._is_private = file, durable, is_private
 
     def write(self, data: bytes | memoryview) -> None:
         if not isinstance(self._file, io.RawIOBase):
@@ -66,9 +66,8 @@ class Sink:
         self._file.flush()
         start = self._file.tell()
         uncached = self._durable or (length > _STEP_BYTES and length > cores.memory_bytes() / 2)
-        crcs = engine.move(
-            pieces, descriptor, start, length, writing=True, uncached=uncached, **how
-        )
+        how |= {"uncached": uncached, "is_private": self._is_private}
+        crcs = engine.move(pieces, descriptor, start, length, writing=True, **how)
         self._file.seek(start + length)
         return crcs
 
@@ -109,6 +108,7 @@ class Source:
     """Reads from a stream. Positions count from where the stream stood at first."""
 
     seeks_dearly = True
+    descriptor: int | None = None  # of a local file
     beside: Callable[[str], Source] | None = None  # opens another file of the same folder
     version: object = None  # differs once another file has taken its name
 
@@ -236,7 +236,7 @@ class FileSource(Source):
             file.flush()
         self.origin: int = file.seek(-len(head), os.SEEK_CUR)
         super().__init__(file, name)
-        self.descriptor = descriptor
+        self.descriptor: int = descriptor
         self.size = os.fstat(descriptor).st_size - self.origin
 
     def read_at(self, offset: int, size: int) -> bytes:

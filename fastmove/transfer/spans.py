@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from zlib_ng import zlib_ng
 
 from ..errors import CorruptDataError, cut_short, damaged
-from . import buffers
+from . import buffers, engine
 from .checksum import combined, crc32
-from .engine import HOST, Pieces, Progress
+from .engine import HOST, NOWHERE, OVERFLOWED, Pieces, Progress
 from .media import Source
 
 BATCH_BYTES = 4 << 20
+FILES_PER_JOB = 8  # that have to be open at once
 _INFLATE_BYTES = 1 << 20
 _ALIGNMENT = 64
 
@@ -33,6 +35,13 @@ class Part(NamedTuple):
     data: memoryview  # valid until the next part is asked for
 
 
+class Request(NamedTuple):
+    """What the engine is to read, and what turns its result into that of the pieces asked for."""
+
+    pieces: Pieces
+    finish: Callable[[list[int]], list[int]]
+
+
 @dataclass(eq=False)
 class Spans:
     """The reader that makes these has checked that they lie within the source."""
@@ -47,33 +56,47 @@ class Spans:
 
     def read(
         self, numbers: Sequence[int], pieces: Pieces, checksum: bool, progress: Progress = None
-    ) -> None:
-        """Reads each span into its piece, which has the same size or else is empty."""
-        wanted = sorted(
-            itertools.compress(itertools.count(), pieces.sizes), key=numbers.__getitem__
-        )
-        checksum = checksum and self._has_crcs()
-        self.source.expect(self.extent(numbers[i]) for i in wanted)
-        runs = itertools.groupby(wanted, lambda i: numbers[i] in self.deflated)
-        for is_deflated, run in runs if self.deflated or not wanted else [(False, iter(wanted))]:
-            indices = list(run)
-            if not is_deflated:
-                self._read_stored(
-                    [numbers[i] for i in indices], pieces.select(indices), checksum, progress
-                )
-                continue
-            for i in indices:
-                for _, start, data in self._inflated(numbers[i], checksum):
-                    piece = Pieces([pieces.addresses[i] + start], [len(data)], [pieces.devices[i]])
-                    buffers.fill(piece, [data], checksum=False)
+    ) -> set[int]:
+        """Reads each span into its piece, which has the same size or else is empty. A deflated one
+        cannot be converted. Returns the spans whose conversion has overflowed."""
+        numbers, pieces = _in_order(numbers, pieces)
+        checksum, overflowed = checksum and self._has_crcs(), set[int]()
+        self.source.expect(map(self.extent, numbers))
+        if not self.deflated:
+            checks = self._move(numbers, [0] * len(numbers), pieces, checksum, progress)
+            return self._accept(numbers, checks, checksum)
+        done, indices = 0, range(len(numbers))
+        for is_deflated, run in itertools.groupby(indices, lambda i: numbers[i] in self.deflated):
+            part = pieces.select(chosen := list(run))
+            own, report = [numbers[i] for i in chosen], counting_from(progress, done)
+            if is_deflated:
+                self._inflate_into(own, part, checksum, report)
+            else:
+                checks = self._move(own, [0] * len(own), part, checksum, report)
+                overflowed |= self._accept(own, checks, checksum)
+            done += sum(part.sizes)
+        return overflowed
 
-    def _read_stored(
-        self, ordered: list[int], pieces: Pieces, checksum: bool, progress: Progress
+    def _inflate_into(
+        self, numbers: list[int], pieces: Pieces, checksum: bool, progress: Progress
     ) -> None:
-        crcs = self._move(ordered, [0] * len(ordered), pieces, checksum, progress)
-        if checksum and crcs != [self.crcs[number] for number in ordered]:
-            for number, crc in zip(ordered, crcs):
-                self._check(number, crc)
+        done = 0
+        for number, address, device in zip(numbers, pieces.addresses, pieces.devices):
+            for _, start, data in self._inflated(number, checksum):
+                if device != NOWHERE:
+                    piece = Pieces([address + start], [len(data)], [device])
+                    buffers.fill(piece, [data], checksum=False)
+                if progress:
+                    progress(done := done + len(data))
+
+    def _accept(self, numbers: list[int], checks: list[int], checksum: bool) -> set[int]:
+        """Raises for a wrong checksum. Returns the spans whose conversion has overflowed."""
+        if checksum and checks != [self.crcs[number] for number in numbers]:
+            for number, check in zip(numbers, checks):
+                self._check(number, check % OVERFLOWED)
+        if max(checks, default=0) < OVERFLOWED:
+            return set()
+        return {number for number, check in zip(numbers, checks) if check >= OVERFLOWED}
 
     def _move(
         self,
@@ -84,8 +107,14 @@ class Spans:
         progress: Progress,
     ) -> list[int]:
         """Fills each piece from its span, so far into it."""
+        request = self._request(numbers, starts, pieces, checksum)
+        return request.finish(move(self.source, request.pieces, checksum, progress))
+
+    def _request(
+        self, numbers: list[int], starts: list[int], pieces: Pieces, checksum: bool
+    ) -> Request:
         pieces.offsets = [self.offsets[number] + start for number, start in zip(numbers, starts)]
-        return move(self.source, pieces, checksum, progress)
+        return Request(pieces, lambda checks: checks)
 
     def extent(self, number: int) -> tuple[int, int]:
         """The start and the end of all that has to be read for a span."""
@@ -175,16 +204,22 @@ class Spans:
 
     def verify(self, numbers: Sequence[int], tally: Tally, progress: Progress = None) -> int:
         """Returns the bytes read. Spans without a checksum are read only to see if they unpack."""
-        with_crc = {n for n in numbers if self.crcs and self.crcs[n] is not None and self.sizes[n]}
-        done = 0
-        for part in self.parts((n for n in numbers if n in with_crc or n in self.deflated), True):
-            done += len(part.data)
-            if progress:
-                progress(done)
+        read = self.checking(numbers)
+        self.read(read.numbers, read.pieces, True, progress)
         self.locate(numbers)
-        tally.checked += len(with_crc)
-        tally.unchecked += sum(1 for n in numbers if self.sizes[n] and n not in with_crc)
-        return done
+        checked = sum(
+            1 for n in numbers if self.sizes[n] and self.crcs and self.crcs[n] is not None
+        )
+        tally.checked += checked
+        tally.unchecked += sum(1 for n in numbers if self.sizes[n]) - checked
+        return sum(read.pieces.sizes)
+
+    def checking(self, numbers: Iterable[int]) -> Read:
+        """A read that keeps nothing, of those of the spans in which it can find damage."""
+        crcs, deflated = self.crcs, self.deflated
+        numbers = [n for n in numbers if (crcs and crcs[n] is not None) or n in deflated]
+        sizes, count = list(map(self.sizes.__getitem__, numbers)), len(numbers)
+        return Read(self, numbers, Pieces([0] * count, sizes, [NOWHERE] * count))
 
     def mapped(self, numbers: Iterable[int]) -> list[torch.UntypedStorage | None]:
         """Each span as a storage that maps the file, unless it is deflated or not aligned."""
@@ -205,6 +240,59 @@ class Spans:
     def _check(self, number: int, crc: int) -> None:
         if self.crcs and self.crcs[number] not in (crc, None):
             raise damaged(self.source.name, f"{self.label(number)} does not match its checksum")
+
+
+class Read(NamedTuple):
+    """The arguments of `Spans.read`."""
+
+    spans: Spans
+    numbers: Sequence[int]
+    pieces: Pieces
+
+
+def read_all(reads: Sequence[Read], checksum: bool, progress: Progress = None) -> list[set[int]]:
+    """Does each read, and returns their results. Local files share a job of the engine's, so that
+    no thread or device waits at the end of one shard for the start of the next."""
+    results, done = list[set[int]](), 0
+    for start in range(0, len(reads), FILES_PER_JOB):
+        group = reads[start : start + FILES_PER_JOB]
+        can_join = (r.spans.source.descriptor is not None and not r.spans.deflated for r in group)
+        if engine.FILE_BITS and len(group) > 1 and all(can_join):
+            with contextlib.suppress(EOFError):  # one at a time, they find out which is cut short
+                report = counting_from(progress, done)
+                results += _read_together(group, engine.FILE_BITS, checksum, report)
+        for index, (spans, numbers, pieces) in enumerate(group, start):
+            if index == len(results):
+                results.append(spans.read(numbers, pieces, checksum, counting_from(progress, done)))
+            done += sum(pieces.sizes)
+    return results
+
+
+def _read_together(
+    reads: Sequence[Read], bits: int, checksum: bool, progress: Progress
+) -> list[set[int]]:
+    files: list[Any] = [read.spans.source for read in reads]
+    checksum = checksum and any(read.spans._has_crcs() for read in reads)
+    ordered = [Read(spans, *_in_order(numbers, pieces)) for spans, numbers, pieces in reads]
+    requests = [s._request(list(n), [0] * len(n), pieces, checksum) for s, n, pieces in ordered]
+    whole = engine.joined([request.pieces for request in requests])
+    starts = ((index << bits) + file.origin for index, file in enumerate(files))
+    whole.offsets = [start + at for start, r in zip(starts, requests) for at in r.pieces.offsets]
+    descriptors = [file.descriptor for file in files]
+    checks = iter(
+        engine.move(whole, descriptors, writing=False, checksum=checksum, progress=progress)
+    )
+    results = []
+    for (spans, numbers, _), request in zip(ordered, requests):
+        own = request.finish(list(itertools.islice(checks, len(request.pieces.sizes))))
+        results.append(spans._accept(list(numbers), own, checksum and spans._has_crcs()))
+    return results
+
+
+def _in_order(numbers: Sequence[int], pieces: Pieces) -> tuple[list[int], Pieces]:
+    """Those that are not empty, as they lie in the file."""
+    wanted = sorted(itertools.compress(itertools.count(), pieces.sizes), key=numbers.__getitem__)
+    return [numbers[i] for i in wanted], pieces.select(wanted)
 
 
 def read_at(source: Source, offset: int, size: int) -> bytes:

@@ -1,18 +1,22 @@
-"""Reading elements into memory of another dtype, a few megabytes at a time."""
+"""Reading elements into memory of another dtype.
+
+The engine converts whole spans among the common floats as it reads. torch converts all else, a few
+megabytes at a time.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from ..transfer import buffers
-from ..transfer.engine import HOST, Pieces, Progress
-from ..transfer.spans import BATCH_BYTES, Spans
+from ..transfer.engine import CONVERSIONS, HOST, Pieces, Progress
+from ..transfer.spans import BATCH_BYTES, Read, Spans, counting_from, read_all
 from .selection import listed
 
 _MOST_NAMED = 10  # each name may take a search through the object
@@ -66,7 +70,45 @@ def overflow_message(names: Iterable[str], count: int, dtype: torch.dtype) -> st
     )
 
 
-def read_casts(spans: Spans, casts: Iterable[Cast], checksum: bool, progress: Progress) -> set[int]:
+class ConvertingRead:
+    """A read in which some of the pieces get another dtype than their spans have."""
+
+    def __init__(self, spans: Spans, numbers: Sequence[int], pieces: Pieces) -> None:
+        self.plain = Read(spans, numbers, pieces)  # all that the engine does by itself
+        self.casts: list[Cast] = []
+
+    def convert(self, index: int, source: torch.dtype, target: torch.dtype) -> None:
+        """For a piece that takes all of its span, unless it is empty."""
+        spans, numbers, pieces = self.plain
+        if not pieces.conversions:
+            pieces.sizes, pieces.conversions = list(pieces.sizes), [0] * len(pieces.sizes)
+        number, size = numbers[index], pieces.sizes[index] // target.itemsize * source.itemsize
+        conversion = CONVERSIONS.get((source, target))
+        if conversion and size == spans.sizes[number] and number not in spans.deflated:
+            pieces.sizes[index], pieces.conversions[index] = size, conversion
+        elif size:
+            where = pieces.addresses[index], pieces.devices[index]
+            self.casts.append(Cast(number, 0, size, source, target, *where))
+            pieces.sizes[index] = 0
+
+
+def read_converting(
+    reads: list[ConvertingRead], checksum: bool, progress: Progress
+) -> list[set[int]]:
+    """Returns, for each read, the spans in which a finite value has become infinite."""
+    overflows, done = read_all([read.plain for read in reads], checksum, progress), 0
+    if any(read.casts for read in reads):
+        done = sum(sum(read.plain.pieces.sizes) for read in reads)
+    for read, overflowed in zip(reads, overflows):
+        spans = read.plain.spans
+        overflowed |= _read_casts(spans, read.casts, checksum, counting_from(progress, done))
+        done += sum(spans.sizes[number] for number in {cast.number for cast in read.casts})
+    return overflows
+
+
+def _read_casts(
+    spans: Spans, casts: Iterable[Cast], checksum: bool, progress: Progress
+) -> set[int]:
     """Each span is read once, whole. The host converts, so a device needs no room and no kernel.
     Returns the spans in which a finite value has become infinite."""
     overflowed = set()

@@ -15,7 +15,7 @@ from ..tensors.placement import Placement
 from ..tensors.table import Allocation, Table
 from ..tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View
 from ..transfer.engine import CPU, HOST, Pieces
-from ..transfer.spans import Spans
+from ..transfer.spans import Read, Spans, read_all
 from .dtypes import objects_in
 from .outline import Outline, Value
 
@@ -83,11 +83,14 @@ class Deferred(dict[torch.UntypedStorage, Stored]):
                         batches[spans][storage] = str(device or options.placement.device(location))
                     holders.append((obj, storage))
         real, own = {}, Placement(None)
+        allocations, reads = [], []
         for spans, locations in batches.items():
             numbers = [self[storage].number for storage in locations]
             sizes = [spans.sizes[number] for number in numbers]
-            allocation = Allocation(Table(sizes, list(locations.values())), own)
-            spans.read(numbers, allocation.destinations, options.checksum)
+            allocations.append(Allocation(Table(sizes, list(locations.values())), own))
+            reads.append(Read(spans, numbers, allocations[-1].destinations))
+        read_all(reads, options.checksum)
+        for allocation, locations in zip(allocations, batches.values()):
             allocation.finish()
             real.update({storage: allocation.storage(i) for i, storage in enumerate(locations)})
         for obj, storage in holders:

@@ -6,8 +6,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,9 +16,9 @@ from ..errors import warn
 from ..pickling.explain import path_to
 from ..tensors.table import Allocation, Table
 from ..transfer.engine import CPU
-from ..transfer.spans import Spans, counting_from
+from ..transfer.spans import Spans
 from . import dtypes
-from .casts import Cast, overflow_message, read_casts
+from .casts import ConvertingRead, overflow_message, read_converting
 from .contents import Contents, LoadOptions, OldDtypes
 from .deferred import Stored
 from .selection import indexed
@@ -25,15 +26,31 @@ from .selection import indexed
 _NOTHING = contextlib.nullcontext()
 
 
+class Load(NamedTuple):
+    contents: Contents
+    options: LoadOptions
+    name: str  # the file's
+
+
 def load(contents: Contents, options: LoadOptions, name: str) -> Any:
-    """The saved object, or the part of it that `select` leads to. `name` is the file's."""
-    with _noting_storages(options) if options.dtype else _NOTHING as allocated:
-        table, old_dtypes = _table_for(contents, options)
-        with options.placement:
-            allocation = _allocate(table, contents, old_dtypes, options)
-            overflowed = _read(contents, allocation, old_dtypes, options)
-        result = contents.build(allocation, old_dtypes)
-    del allocation  # so that a storage which is converted below is freed
+    """The saved object, or the part of it that `select` leads to."""
+    return load_all([Load(contents, options, name)], options)[0]
+
+
+def load_all(loads: Sequence[Load], shared: LoadOptions) -> list[Any]:
+    """Several at once, as for the shards of a folder, so that their data is read in one pass.
+    All have the `shared` placement, progress and `checksum`."""
+    with _noting_storages(shared) if shared.dtype else _NOTHING as allocated:
+        with shared.placement:
+            rooms = [_allocate(contents, options) for contents, options, _ in loads]
+            overflows = _read(rooms, shared)
+        results = [room.contents.build(room.allocation, room.old_dtypes) for room in rooms]
+    del rooms  # so that a storage which is converted below is freed
+    return [_finish(*each, allocated) for each in zip(loads, results, overflows)]
+
+
+def _finish(load: Load, result: Any, overflowed: list[object], allocated: set[int] | None) -> Any:
+    contents, options, name = load
     depth = len(options.select)
     result = indexed(result, options, range(depth - len(contents.unfollowed), depth), name)
     if options.dtype:
@@ -48,10 +65,10 @@ def load(contents: Contents, options: LoadOptions, name: str) -> Any:
 
 def fetched(table: Table, spans: Spans, numbers: Sequence[int], options: LoadOptions) -> Allocation:
     """Allocates and reads storages that the scan missed, and that turn up while the graph runs."""
-    contents = Contents(lambda *_: None, (), table, spans, numbers)
-    allocation = _allocate(table, contents, {}, options)
-    _read(contents, allocation, {}, options)
-    return allocation
+    options = dataclasses.replace(options, dtype=None, deferred=None)
+    room = _allocate(Contents(lambda *_: None, (), table, spans, numbers), options)
+    _read([room], options)
+    return room.allocation
 
 
 @contextlib.contextmanager
@@ -74,10 +91,18 @@ def _table_for(contents: Contents, options: LoadOptions) -> tuple[Table, OldDtyp
     return table if contents.takes_tensors else Table(table.sizes, table.locations), old_dtypes
 
 
-def _allocate(
-    table: Table, contents: Contents, old_dtypes: OldDtypes, options: LoadOptions
-) -> Allocation:
-    """`table` is from `_table_for`. What that has sent to the meta device is noted as deferred."""
+class _Room(NamedTuple):
+    """The memory that a load is about to fill."""
+
+    contents: Contents
+    allocation: Allocation
+    old_dtypes: OldDtypes
+    dtype: torch.dtype | None
+
+
+def _allocate(contents: Contents, options: LoadOptions) -> _Room:
+    """What `_table_for` has sent to the meta device is noted as deferred."""
+    table, old_dtypes = _table_for(contents, options)
     placement, spans, numbers = options.placement, contents.spans, contents.numbers
     mapped = {}
     if options.mmap and spans:
@@ -91,32 +116,27 @@ def _allocate(
         for i, (now, saved) in enumerate(zip(table.locations, contents.table.locations)):
             if now != saved:  # it is on the meta device, and its bytes stay in the file
                 options.deferred[allocation.storage(i)] = Stored(spans, numbers[i], saved)
-    return allocation
+    return _Room(contents, allocation, old_dtypes, options.dtype)
 
 
-def _read(
-    contents: Contents, allocation: Allocation, old_dtypes: OldDtypes, options: LoadOptions
-) -> list[object]:
+def _read(rooms: list[_Room], options: LoadOptions) -> list[list[object]]:
     """Fills the storages. Returns those in which a conversion made a finite value infinite."""
-    pieces, spans, numbers = allocation.destinations, contents.spans, contents.numbers
-    casts: dict[int, Cast] = {}
-    if old_dtypes and options.dtype:
-        pieces.sizes = list(pieces.sizes)
-        for i, old in old_dtypes.items():
-            if end := pieces.sizes[i] // options.dtype.itemsize * old.itemsize:
-                where = pieces.addresses[i], pieces.devices[i]
-                casts[i] = Cast(numbers[i], 0, end, old, options.dtype, *where)
-            pieces.sizes[i] = 0  # so that the plain read passes over it
-    overflowed = set()
-    if contents.read:
-        contents.read(pieces)
-    elif spans:
-        spans.read(numbers, pieces, options.checksum and not options.mmap, options.progress)
-        if casts:
-            progress = counting_from(options.progress, sum(pieces.sizes))
-            overflowed = read_casts(spans, casts.values(), options.checksum, progress)
-    allocation.finish()
-    if options.placement.allocated is not None:
-        for i in range(len(pieces.sizes)):
-            options.placement.note(allocation.storage(i))
-    return [allocation.storage(i) for i, cast in casts.items() if cast.number in overflowed]
+    reads = {}
+    for index, (contents, allocation, old_dtypes, dtype) in enumerate(rooms):
+        if contents.read:
+            contents.read(allocation.destinations)
+        elif contents.spans:
+            reads[index] = ConvertingRead(contents.spans, contents.numbers, allocation.destinations)
+            for i, old in old_dtypes.items() if dtype else ():
+                reads[index].convert(i, old, dtype or old)
+    checksum = options.checksum and bool(options.dtype or not options.mmap)
+    found = dict(zip(reads, read_converting(list(reads.values()), checksum, options.progress)))
+    overflows: list[list[object]] = []
+    for index, (contents, allocation, _, _) in enumerate(rooms):
+        allocation.finish()
+        if options.placement.allocated is not None and not options.weights_only:
+            for i in range(len(contents.table.sizes)):
+                options.placement.note(allocation.storage(i))
+        numbers = enumerate(contents.numbers if found.get(index) else ())
+        overflows.append([allocation.storage(i) for i, number in numbers if number in found[index]])
+    return overflows

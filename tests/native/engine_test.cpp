@@ -10,8 +10,8 @@
 #include <thread>
 
 #include "capture.h"
+#include "job.h"
 #include "pages.h"
-#include "pipeline.h"
 #include "scan_properties.h"
 #include "uploader.h"
 
@@ -226,7 +226,7 @@ struct Case {
 
   std::deque<Storage> storages;
   std::vector<std::string> contents;
-  std::vector<uint32_t> sums;
+  std::vector<Check> sums;
   std::string image, gaps;
   Job job;
 };
@@ -309,6 +309,38 @@ void test_kernel_copies_its_rows_and_nothing_else(Random& random) {
     copier.queue(downloads, Direction::kToHost, 0, nullptr, down.kind());
     CHECK(device.get() == expected && std::string(down.data(), total) == expected_back);
     CHECK(copy_counts().singles == singles);
+  }
+}
+
+// Conversions change the size of what is staged, and dropped pieces stage nothing.
+void test_reads_that_convert_or_drop(Random& random) {
+  for (Via via : kMedia) {
+    for (size_t chunk_bytes : {size_t{7}, size_t{301}, kMiB}) {
+      Case sample(random, {kHost}, 16, chunk_bytes == kMiB ? 600'000 : 300, {chunk_bytes, 4});
+      std::deque<Storage> targets;
+      std::vector<std::string> expected;
+      Job job = sample.job;
+      job.gaps = {false, 0, 0, 50};
+      for (size_t i = 0; i < job.pieces.size(); i++) {
+        Conversion conversion{Precision(random() % 3), Precision(random() % 3)};
+        size_t size = job.pieces[i].size / 4 * 4, converted = conversion.converted(size);
+        std::string& bytes = expected.emplace_back(sample.contents[i], 0, size);
+        sample.sums[i] = sum(0, bytes.data(), size);
+        bytes.resize(converted);
+        bool drops = i % 5 == 0;
+        if (conversion && conversion.apply(bytes.data(), sample.contents[i].data(), size) &&
+            !drops) {
+          sample.sums[i] |= kOverflowed;
+        }
+        Piece piece =
+            targets.emplace_back(kEverywhere[i % 3], converted).piece(job.pieces[i].offset);
+        piece.size = size, piece.conversion = conversion;
+        job.pieces[i] = drops ? Piece{nullptr, size, kNowhere, piece.offset} : piece;
+      }
+      sample.move(read_pieces, job, via, sample.image);
+      for (size_t i = 0; i < targets.size(); i++)
+        CHECK(i % 5 == 0 || targets[i].get() == expected[i]);
+    }
   }
 }
 
@@ -444,6 +476,9 @@ void test_capture_in_slabs_that_grow(Random& random) {
     CHECK(use_kernel || pool_usage().pinned_bytes < size + size / 10);  // tables are pinned too
     CHECK(!block || block == capture.data());
     block = capture.data();
+    Storage restored(1, size);
+    capture.upload({restored.piece(7)}, {{1, nullptr}}, options);
+    CHECK(restored.get() == expected);
   }
   for (int skip : {0, 3}) {  // a slab is refused, in growing and in a new block
     cudasim_fail("cuMemHostRegister", CUDA_ERROR_OUT_OF_MEMORY, skip, -1);
@@ -508,9 +543,10 @@ int main(int count, char** arguments) {
   use_kernel = arguments[1] == "batch"s;
   for (auto test :
        {test_plans, test_tiny_chunks, test_many_small_pieces_on_sixteen_lanes,
-        test_kernel_copies_its_rows_and_nothing_else, test_many_threads, test_concurrent_transfers,
-        test_cancellation_and_failing_media, test_driver_errors, test_pinning_fallbacks, test_pool,
-        test_uploader, test_capture_lies_between_the_callers_work, test_capture_in_slabs_that_grow,
+        test_kernel_copies_its_rows_and_nothing_else, test_reads_that_convert_or_drop,
+        test_many_threads, test_concurrent_transfers, test_cancellation_and_failing_media,
+        test_driver_errors, test_pinning_fallbacks, test_pool, test_uploader,
+        test_capture_lies_between_the_callers_work, test_capture_in_slabs_that_grow,
         test_prefaulter, test_capture_errors, test_scan_of_mutated_pickles}) {
     Random random(1);
     test(random);

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 from ...errors import cut_short, damaged, damaged_or_edited
 from ...transfer import buffers
-from ...transfer.engine import HOST, Pieces, Progress
-from ...transfer.spans import Spans, move, read_at
+from ...transfer.engine import HOST, Pieces
+from ...transfer.spans import Request, Spans, move, read_at
 from .layout import LOCAL, LOCAL_MAGIC
 
 
@@ -42,29 +42,27 @@ class MemberSpans(Spans):
         addresses = list(range(first, first + len(headers), LOCAL.size))
         return headers, Pieces(addresses, [LOCAL.size] * count, [HOST] * count, starts)
 
-    def _move(
-        self,
-        numbers: list[int],
-        starts: list[int],
-        pieces: Pieces,
-        checksum: bool,
-        progress: Progress,
-    ) -> list[int]:
+    def _request(
+        self, numbers: list[int], starts: list[int], pieces: Pieces, checksum: bool
+    ) -> Request:
+        plain = super()._request(numbers, starts, pieces, checksum)
         if self._located.issuperset(numbers):
-            return super()._move(numbers, starts, pieces, checksum, progress)
+            return plain
         headers, before = self._headers(numbers)
-        pieces.offsets = [self.offsets[number] + start for number, start in zip(numbers, starts)]
         if starts[0] and numbers[0] in self._located:  # the rest of a span: do not go back
             before.sizes[0] = 0
         both = before + pieces
-        for name in ("addresses", "sizes", "devices", "offsets"):
-            column = getattr(both, name)
-            column[::2], column[1::2] = getattr(before, name), getattr(pieces, name)
-        crcs = move(self.source, both, checksum, progress)[1::2]
-        if self._settle(numbers, headers):
-            return crcs
-        self.source.expect(map(self.extent, numbers))
-        return super()._move(numbers, starts, pieces, checksum, progress)
+        for column in (both.addresses, both.sizes, both.devices, both.offsets, both.conversions):
+            half = len(column) // 2
+            column[::2], column[1::2] = column[:half], column[half:]
+
+        def finish(checks: list[int]) -> list[int]:
+            if self._settle(numbers, headers):
+                return checks[1::2]
+            self.source.expect(map(self.extent, numbers))
+            return self._move(numbers, starts, pieces, checksum, None)
+
+        return Request(both, finish)
 
     def _check(self, number: int, crc: int) -> None:
         if self.crcs[number] not in (crc, None):

@@ -16,6 +16,8 @@ from .pipeline import move
 __all__ = ["Lease", "Span", "address_of", "copy_out", "copy_to", "move", "new_bytes"]
 
 NAME, MAX_THREADS = "pure", 1
+FILE_BITS = None  # it reads one file at a time
+PRECISIONS = ()  # and torch makes all conversions
 bare = None  # the Python path for bare tensors does all the work
 scan = None  # formats/pure_scan.py takes its place
 

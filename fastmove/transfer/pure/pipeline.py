@@ -13,6 +13,7 @@ from typing import Any
 from .memory import Lease, view
 
 _STEP_BYTES = 1 << 20  # so that bytes are checksummed while they are in cache
+_NOWHERE = -2
 _POLL_S = 0.05
 _SEAL_BYTES = 4
 _READ_THROUGH_BYTES = 8192  # a shorter gap is read, since a stream's seek may be dear
@@ -37,8 +38,11 @@ def move(
     options: Any,
     progress: Callable[[int], object] | None,
     uncached: bool,
+    is_private: bool,
+    conversions: Sequence[int],
 ) -> list[int]:
-    if any(size and not address for address, size in zip(addresses, sizes, strict=True)):
+    columns = zip(addresses, sizes, devices, strict=True)
+    if any(size and not address and device != _NOWHERE for address, size, device in columns):
         raise ValueError("a storage has a size but no memory")
     crcs = [0] * len(sizes)
     with _as_call(medium, writing) as call:
@@ -122,7 +126,7 @@ class _Cursor:
                 raise EOFError(self.position + count)
         elif address and address != self.position:
             ctypes.memmove(address, self.position, size)
-        return address
+        return address or (self._buffer.address if self._call else self.position)
 
     def flush(self) -> None:
         if self._call and self._buffered:
