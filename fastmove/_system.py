@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import io
@@ -21,6 +22,7 @@ except ImportError:
 
 IS_WINDOWS = os.name == "nt"
 OWN_DESCRIPTORS = "/proc/self/fd"
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:
@@ -42,6 +44,14 @@ def memory_bytes() -> float:
     if not hasattr(os, "sysconf"):
         return math.inf
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def advise_huge_pages(address: int, size: int) -> None:
+    """For memory that is about to be filled, where page faults cost more than the copy."""
+    if size >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        lead = address % mmap.PAGESIZE
+        pages = ctypes.c_void_p(address - lead), ctypes.c_size_t(size + lead)
+        ctypes.CDLL(None).madvise(*pages, mmap.MADV_HUGEPAGE)
 
 
 def is_positioned(file: io.FileIO) -> bool:

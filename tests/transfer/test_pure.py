@@ -78,6 +78,8 @@ def moved(engine, kind, writing, rows, chunk_bytes, seal_distance, checksum):
             engine.Options(chunk_bytes, 2, True, False, False),
             None,
             False,
+            False,
+            [],
         )
         position = file.tell()
         file.seek(0)

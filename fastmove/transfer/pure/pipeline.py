@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ... import _system
 from .memory import Lease, view
 
 _STEP_BYTES = 1 << 20  # so that bytes are checksummed while they are in cache
@@ -58,6 +59,8 @@ def move(
                 cursor.gap(gap)
             else:
                 cursor.jump(base + offset)
+            if address and options.huge_pages and not writing:
+                _system.advise_huge_pages(address, size)
             crcs[i] = cursor.move(address, size, crc)
             if seal_distance >= 0:
                 cursor.gap(seal_distance)
