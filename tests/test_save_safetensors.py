@@ -143,3 +143,20 @@ def test_what_is_recommended_for_a_dtensor_saves_all_its_rows(tmp_path):
     """
     python(code, tmp_path, timeout=120, GLOO_SOCKET_IFNAME="lo")
     assert fastmove.load(tmp_path / "0.safetensors")["weight"].shape == (4, 3)
+
+
+def test_names_may_be_the_headers_own_words_or_need_escapes(path):
+    names = "data_offsets", "dtype", "shape", 'a"\\\n', "größe"
+    state = {name: torch.full((2,), i) for i, name in enumerate(names)}
+    fastmove.save(state, path)
+    torch.testing.assert_close(fastmove.load(path), state)
+
+
+@pytest.mark.parametrize("shape", [b"[1.0]", b"[true]", b"[2]"])
+def test_a_wrong_shape_does_not_pass_for_an_earlier_one(path, shape):
+    entry = b'"%s":{"dtype":"U8","shape":%s,"data_offsets":[%d,%d]}'
+    header = b"{%s,%s}" % (entry % (b"a", b"[1]", 0, 1), entry % (b"b", shape, 1, 2))
+    with open(path, "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header + b"12")
+    with pytest.raises(fastmove.CorruptDataError, match="shape"):
+        fastmove.load(path)

@@ -35,24 +35,18 @@ DTYPES: dict[str, torch.dtype] = {
 }
 
 
-class HeaderEntry(NamedTuple):
-    start: int
-    end: int
-    name: str
+class TensorKind(NamedTuple):
+    """What the header says of a tensor, but for its name and place."""
+
     dtype: str
     shape: tuple[int, ...]
 
-    @staticmethod
-    def parse(name: str, fields: Any) -> HeaderEntry:
-        (start, end), dtype = fields["data_offsets"], fields["dtype"]
-        shape = checked_shape(fields["shape"])
-        if [*map(type, (start, end, dtype))] != [int, int, str] or end < start:
-            raise TypeError
-        if dtype in DTYPES and math.prod(shape) * DTYPES[dtype].itemsize != (end - start) * (
-            2 if dtype == "F4" else 1
-        ):
-            raise ValueError(f"the shape of {name} does not fit its {end - start:,} bytes")
-        return HeaderEntry(start, end, name, dtype, shape)
+    def fits(self, size: int) -> bool:
+        """Any size will do for a dtype that is not known."""
+        if self.dtype not in DTYPES:
+            return True
+        whole = math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        return whole == size * (2 if self.dtype == "F4" else 1)
 
     def torch_shape(self) -> tuple[int, ...] | None:
         """The shape in torch's elements, or None if torch cannot hold the tensor."""
@@ -62,16 +56,41 @@ class HeaderEntry(NamedTuple):
             return None
         return (*shape[:-1], shape[-1] // 2) if is_paired else shape
 
-    def view(self, file: str) -> View:
+    def view(self, name: str, file: str) -> View:
         if (shape := self.torch_shape()) is None:
             raise CorruptDataError(
-                f"{self.name} in {file} is {self.dtype} of shape {list(self.shape)}, which torch "
+                f"{name} in {file} is {self.dtype} of shape {list(self.shape)}, which torch "
                 "cannot hold. Pass select to load the other tensors."
             )
         return View.contiguous(DTYPES[self.dtype], shape)
 
 
+def _parse(text: bytes) -> tuple[dict[str, Any], list[TensorKind]]:
+    """The header, with each tensor as its start, its end and the number of its kind.
+
+    Entries shrink to that during the parse. Three containers for each would set off the garbage
+    collector, whose full pass takes longer than the load.
+    """
+    kinds: list[TensorKind] = []
+    numbers: dict[tuple[str, str, int], int] = {}
+
+    def shrink(fields: dict[str, Any]) -> Any:
+        if type(offsets := fields.get("data_offsets")) is not list:
+            return fields
+        (start, end), dtype, shape = offsets, fields["dtype"], fields["shape"]
+        if not (type(start) is type(end) is int and type(dtype) is str and start <= end):
+            raise TypeError
+        key = dtype, repr(shape), end - start  # as text, so that 1.0 does not pass for 1
+        if (number := numbers.setdefault(key, len(kinds))) == len(kinds):
+            kinds.append(TensorKind(dtype, checked_shape(shape)))
+        return start, end, number
+
+    return json.loads(text, object_hook=shrink), kinds
+
+
 class SafetensorsReader(Reader):
+    """For each span it has a name, and the number of a kind. All of one kind have one size."""
+
     format = "safetensors"
     can_map = True
 
@@ -82,43 +101,53 @@ class SafetensorsReader(Reader):
         if length > (remaining := source.measure() - 8):
             raise cut_short(self.name, "its header", length, remaining)
         try:
-            header = json.loads(bytes(source.read(length)))
+            header, self.kinds = _parse(bytes(source.read(length)))
             notes = header.pop("__metadata__", None) or {}
             self.metadata = {key: text for key, text in notes.items() if type(text) is str}
-            self.entries = entries = sorted(HeaderEntry.parse(*pair) for pair in header.items())
+            if not {tuple}.issuperset(map(type, header.values())):
+                raise TypeError
         except (LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError):
             raise damaged(self.name, "its header is malformed") from None
         except ValueError as error:
             raise damaged(self.name, str(error)) from None
-        position, remaining = 0, remaining - length
-        for start, end, name, *_ in entries:
+        names = sorted(header, key=header.__getitem__)
+        offsets, sizes, numbers = list[int](), list[int](), list[int]()
+        position, remaining, checked = 0, remaining - length, set()
+        for name in names:
+            start, end, number = header[name]
+            if number not in checked and not self.kinds[number].fits(end - start):
+                misfit = f"the shape of {name} does not fit its {end - start:,} bytes"
+                raise damaged(self.name, misfit)
             if start != position:
                 raise damaged(self.name, f"{name} does not start where the tensor before it ends")
             if end > remaining:
                 raise cut_short(self.name, name, end - start, remaining - start)
+            checked.add(number)
+            offsets.append(8 + length + start)
+            sizes.append(end - start)
+            numbers.append(number)
             position = end
         if position != remaining:
             raise damaged(self.name, "its last tensor does not end the file")
-        offsets, sizes = [8 + length + e.start for e in entries], [e.end - e.start for e in entries]
-        self.spans = Spans(source, offsets, sizes, lambda n: entries[n].name)
-        self.spans.alignment = lambda n: DTYPES[entries[n].dtype].itemsize
+        self.names, self.kind_numbers, kinds = names, numbers, self.kinds
+        self.spans = Spans(source, offsets, sizes, names.__getitem__)
+        self.spans.alignment = lambda n: DTYPES[kinds[numbers[n]].dtype].itemsize
 
     def contents(self, options: LoadOptions) -> Contents:
-        names = [entry.name for entry in self.entries]
+        names = self.names
         if options.select and options.select[0] not in names:
             raise no_key(self.name, options.select, 0, names)
         if options.select:
             options.follow(options.select[0], names)
         numbers = [names.index(options.select[0])] if options.select else range(len(names))
-        entries = [self.entries[number] for number in numbers]
-        kinds = {(entry.dtype, entry.shape): entry for entry in entries}
-        views = {kind: number for number, kind in enumerate(kinds)}
+        examples = {self.kind_numbers[number]: names[number] for number in numbers}
+        views = {kind: number for number, kind in enumerate(examples)}
         table = Table(
-            [entry.end - entry.start for entry in entries],
-            ["cpu"] * len(entries),
-            [entry.view(self.name) for entry in kinds.values()],
-            list(range(len(entries))),
-            [views[entry.dtype, entry.shape] for entry in entries],
+            [self.spans.sizes[number] for number in numbers],
+            ["cpu"] * len(numbers),
+            [self.kinds[kind].view(name, self.name) for kind, name in examples.items()],
+            list(range(len(numbers))),
+            [views[self.kind_numbers[number]] for number in numbers],
         )
 
         def build(allocation: Allocation, _: object) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import math
@@ -12,6 +13,7 @@ import torch
 
 from .. import _torch
 from ..pickling.walk import walk
+from ..rules.tensors import describe
 from ..tensors.compact import box_of
 from ..tensors.views import CONJUGATE, NEGATIVE, View, shape_of
 from ..transfer import boxes, buffers, engine
@@ -20,6 +22,7 @@ from ..transfer.spans import counting_from
 from .safetensors import DTYPES, MAX_HEADER_BYTES
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 def can_hold(view: View) -> bool:
@@ -32,16 +35,24 @@ def lay_out(views: Mapping[str, View], metadata: Mapping[str, str]) -> tuple[byt
     if "__metadata__" in views:
         raise ValueError("safetensors keeps the name '__metadata__' for itself")
     names = sorted(views, key=lambda name: -views[name].dtype.itemsize)
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
-    end = 0
-    for name in names:
-        dtype, shape = views[name].dtype, list(views[name].size)
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        if _CODES[dtype] == "F4":
+    encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+    @functools.cache
+    def fields_and_size(view: View) -> tuple[str, int]:
+        code, shape = _CODES[view.dtype], list(view.size)
+        if code == "F4":
             shape[-1] *= 2
-        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+        size = math.prod(view.size) * view.dtype.itemsize
+        return f'"dtype":"{code}","shape":{encode(shape)}', size
+
+    # As text at once: containers for each tensor would set off the garbage collector.
+    entries, end = ['"__metadata__":' + encode({"format": "pt", **metadata})], 0
+    for name in names:
+        fields, size = fields_and_size(views[name])
+        entries.append(f'{encode(name)}:{{{fields},"data_offsets":[{end},{end + size}]}}')
+        end += size
     try:
-        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+        text = ("{" + ",".join(entries) + "}").encode()
     except UnicodeEncodeError:
         raise ValueError("a name is not valid Unicode, as safetensors needs it to be") from None
     if len(text) > MAX_HEADER_BYTES - 8:
@@ -65,16 +76,14 @@ def _view_of(tensor: torch.Tensor) -> View:
 
 
 def _obstacle(value: Any) -> str:
-    """What the value is, unless it is a tensor that safetensors can hold."""
+    """What the value is, unless it is a dense tensor with data."""
     if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
         return f"of type {type(value).__name__}"
     if type(value).__torch_dispatch__ != torch.Tensor.__torch_dispatch__:
         return f"a {type(value).__name__}, which wraps other tensors"
     if value.is_nested or value.layout is not torch.strided:
         return "a nested tensor" if value.is_nested else f"a tensor of layout {value.layout}"
-    if value.is_meta:
-        return "a meta tensor, which has no data"
-    return "" if can_hold(_view_of(value)) else f"a tensor of {value.dtype}"
+    return "a meta tensor, which has no data" if value.is_meta else ""
 
 
 def _refusal(state: Any, reason: str) -> ValueError:
@@ -98,20 +107,30 @@ class SafetensorsFile:
     def __init__(self, state: Any) -> None:
         if not isinstance(state, Mapping):
             raise _refusal(state, f"the object is of type {type(state).__name__}")
+        views, storages = dict[str, View](), dict[str, torch.UntypedStorage]()
+        # Tensors that are alike share one view and one box.
+        view_for = functools.cache(lambda description: View(*description)._replace(flags=0))
+        holds, box_for = functools.cache(can_hold), functools.cache(functools.partial(box_of, 0))
         with _torch.without_subclasses():
             for name, value in state.items():
                 if not isinstance(name, str):
                     raise _refusal(state, f"the key {name!r} is not a string")
-                if what := _obstacle(value):
+                if bare := type(value) in _PLAIN and describe(value):
+                    storages[name], view = bare[0], view_for(bare[1])
+                elif what := _obstacle(value):
                     raise _refusal(state, f"{name!r} is {what}")
-            views = {name: _view_of(tensor) for name, tensor in state.items()}
-            try:
-                self._header, self._names = lay_out(views, {})
-            except ValueError as error:
-                raise _refusal(state, str(error)) from None
-            self.storages = [state[name].untyped_storage() for name in self._names]
+                else:
+                    storages[name], view = value.untyped_storage(), _view_of(value)
+                if not holds(view):
+                    raise _refusal(state, f"{name!r} is a tensor of {view.dtype}")
+                views[name] = view
+        try:
+            self._header, self._names = lay_out(views, {})
+        except ValueError as error:
+            raise _refusal(state, str(error)) from None
+        self.storages = [storages[name] for name in self._names]
         self._views = [views[name] for name in self._names]
-        self._boxes = list(itertools.starmap(box_of, enumerate(self._views)))
+        self._boxes = list(map(box_for, self._views))
         self.size = len(self._header) + sum(box.size for box in self._boxes)
 
     def plain_tensors(self) -> dict[str, torch.Tensor]:
@@ -123,7 +142,7 @@ class SafetensorsFile:
         sink.write(self._header)
         done = len(self._header)
         is_ready = [not (box.axes or view.flags) for box, view in zip(self._boxes, self._views)]
-        for are_ready, run in itertools.groupby(self._boxes, lambda box: is_ready[box.storage]):
+        for are_ready, run in itertools.groupby(range(len(is_ready)), is_ready.__getitem__):
             if are_ready:
                 pieces = self._ranges(list(run))
                 *pieces.offsets, length = itertools.accumulate(pieces.sizes, initial=0)
@@ -136,17 +155,19 @@ class SafetensorsFile:
                 if progress:
                     progress(done)
 
-    def _ranges(self, run: list[boxes.Box]) -> engine.Pieces:
-        """The memory from the start of each box to its end."""
-        ranges = [boxes.Box(i, box.start, box.end - box.start) for i, box in enumerate(run)]
-        return boxes.outgoing([self.storages[box.storage] for box in run], ranges)
+    def _ranges(self, run: list[int]) -> engine.Pieces:
+        """The memory from the start of each of these tensors to its end."""
+        storages = [self.storages[i] for i in run]
+        whole = engine.outgoing(storages)
+        return boxes.narrowed(whole, [self._boxes[i] for i in run], storages)
 
-    def _rearranged(self, box: boxes.Box) -> Iterator[bytes]:
+    def _rearranged(self, index: int) -> Iterator[bytes]:
         """A tensor's values in steps, made from a host copy so that no device runs a kernel."""
-        if not box.size:
+        if not (box := self._boxes[index]).size:
             return
-        view, copy = self._views[box.storage], buffers.scratch(box.end - box.start)
-        engine.copy(self._ranges([box]), [buffers.address_of(copy)], outward=True, checksum=False)
+        view, copy = self._views[index], buffers.scratch(box.end - box.start)
+        source = self._ranges([index])
+        engine.copy(source, [buffers.address_of(copy)], outward=True, checksum=False)
         for step in boxes.packed(box, copy):
             resolve_signs(step, view.dtype, view.flags)
             yield bytes(step)  # the buffer is reused, and an unknown `write` may keep its argument

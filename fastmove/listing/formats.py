@@ -125,15 +125,16 @@ def _of_pickle(reader: PickleReader) -> Listing:
 
 def _of_safetensors(reader: SafetensorsReader) -> Listing:
     root = Node()
-    for number, entry in enumerate(reader.entries):
-        storage = Storage(entry.end - entry.start, "cpu", (reader.spans, number))
+    for number, name in enumerate(reader.names):
+        entry = reader.kinds[reader.kind_numbers[number]]
+        storage = Storage(reader.spans.sizes[number], "cpu", (reader.spans, number))
         if (shape := entry.torch_shape()) is not None:
             dtype = str(DTYPES[entry.dtype]).removeprefix("torch.")
             tensor = Tensor(dtype, shape, storage.size, storage)
         else:  # it keeps the file's own dtype and shape
             tensor = Tensor(entry.dtype.lower(), entry.shape, storage.size, storage)
             tensor.oddity = f"a tensor of dtype {tensor.dtype} that torch cannot hold"
-        root.pairs += entry.name, tensor
+        root.pairs += name, tensor
     return Listing(root, [], set(), [reader.spans])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -30,11 +31,12 @@ class Box(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.run * math.prod(count for count, _ in self.axes)
+        return self.run * math.prod(count for count, _ in self.axes) if self.axes else self.run
 
     @property
     def end(self) -> int:
-        return self.start + self.run + sum((count - 1) * step for count, step in self.axes)
+        last = sum((count - 1) * step for count, step in self.axes) if self.axes else 0
+        return self.start + last + self.run
 
 
 _Tile = tuple[Box, int]  # a part of a box, and the address at which it is packed
@@ -45,21 +47,31 @@ def outgoing(storages: Sequence[torch.UntypedStorage], boxes: Sequence[Box] | No
     whole = engine.outgoing(storages)
     if boxes is None:
         return whole
-    pieces = whole.select([box.storage for box in boxes])
-    for i, box in enumerate(boxes):
-        if box.end <= pieces.sizes[i]:
-            pieces.addresses[i] += box.start
-            pieces.sizes[i] = box.size
-        elif storages[box.storage].device.type != "meta":
-            raise RuntimeError("a storage was shrunk while it was being saved. Save a clone of it.")
+    numbers = [box.storage for box in boxes]
+    pieces = narrowed(whole.select(numbers), boxes, [storages[number] for number in numbers])
     if gapped := [i for i, box in enumerate(boxes) if box.axes]:
         starts = list(accumulate((-(-boxes[i].size // 64) * 64 for i in gapped), initial=0))
         block = buffers.scratch(starts.pop())
         pieces.owners.append(block)
         for i, start in zip(gapped, starts):
             pieces.addresses[i], pieces.devices[i] = buffers.address_of(block) + start, HOST
+            pieces.sizes[i] = boxes[i].size
         _gather(whole, [(boxes[i], pieces.addresses[i]) for i in gapped])
     return pieces
+
+
+def narrowed(
+    whole: Pieces, boxes: Sequence[Box], storages: Sequence[torch.UntypedStorage]
+) -> Pieces:
+    """Each piece, which is one of the storages, from the start of its box to the end."""
+    addresses, sizes = list(whole.addresses), list(whole.sizes)
+    for i, box in enumerate(boxes):
+        if (end := box.end) <= sizes[i]:
+            addresses[i] += box.start
+            sizes[i] = end - box.start
+        elif storages[i].device.type != "meta":
+            raise RuntimeError("a storage was shrunk while it was being saved. Save a clone of it.")
+    return dataclasses.replace(whole, addresses=addresses, sizes=sizes)
 
 
 def packed(box: Box, data: memoryview | bytearray) -> Iterator[memoryview]:
