@@ -32,8 +32,10 @@ def meta_tensors(module: Module) -> Iterator[tuple[str, torch.Tensor]]:
     if _BOOKKEEPING.issuperset(map(type, attributes.values())):  # so most modules have none
         attributes = {}
     for name, value in (*module._parameters.items(), *module._buffers.items(), *attributes.items()):
+        if type(value) in _BOOKKEEPING:
+            continue
         for item in value if isinstance(value, (list, tuple)) else [value]:
-            if isinstance(item, torch.Tensor) and item.is_meta:
+            if type(item) not in ATOMS and isinstance(item, torch.Tensor) and item.is_meta:
                 yield name, item
 
 

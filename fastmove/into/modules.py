@@ -130,6 +130,11 @@ def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str)
     plan.pairs += (Pair(members.tensors[key], None if is_unsure else state, key) for key in present)
 
     def load() -> None:
+        # torch would only copy each tensor onto itself, and sift all keys anew for each child.
+        is_plain = not (members.custom or module._load_state_dict_post_hooks)
+        is_filled = all(state.get(key) is tensor for key, tensor in wanted.items())
+        if is_plain and is_filled and len(state) == len(wanted):
+            return
         keywords = {} if plan.strict else {"strict": False}  # an override may not take it
         try:
             with noting_moves(plan.moves if members.custom else None, module, wanted, state, path):
