@@ -33,44 +33,47 @@ def fill_straight(target: Any, contents: Contents, options: LoadOptions, atomic:
     if not (type(tensors) in (dict, collections.OrderedDict) and tensors.keys() == rows.keys()):
         return False
     own = list(map(tensors.__getitem__, rows))
-    if not (places := _places(own, list(rows.values()), contents)):
+    if not (found := _places(own, list(rows.values()), contents)):
         return False
-    addresses, sizes, devices, numbers = map(list, zip(*places))
+    numbers, pieces = found
     progress = options.progress
     if atomic and options.checksum:  # a first pass finds any damage while the target is untouched
         checked = spans.verify(sorted(numbers), Tally(), halved(progress))
         progress = counting_from(halved(progress), checked) if checked else progress
-    pieces = Pieces(addresses, sizes, devices)
     overwriting(own, lambda: spans.read(numbers, pieces, options.checksum, progress))
     return True
 
 
 def _places(
     tensors: list[Any], rows: list[int], contents: Contents
-) -> list[tuple[int, ...]] | None:
-    """The address, size, device and span of each distinct tensor, if each is one whole span and
-    overlaps no other. A tied pair counts once, if the file has it tied too."""
+) -> tuple[list[int], Pieces] | None:
+    """The span and the memory of each distinct tensor, if each is one whole span and overlaps no
+    other. A tied pair counts once, if the file has it tied too."""
     table = contents.table
     if not _PLAIN.issuperset(map(type, tensors)):
         return None
     kinds = [_kind_of(view) for view in table.views]
-    devices: dict[torch.device, int | None] = {}
-    places = set()
+    ordinals: dict[torch.device, Any] = {}
+    places: dict[int, tuple[int, int]] = {}  # by storage, its address and device
     for tensor, row in zip(tensors, rows):
         storage, kind = table.tensor_storages[row], kinds[table.tensor_views[row]]
         if tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_contiguous():
             return None
         if kind != (tensor.dtype, tensor.shape, table.sizes[storage]):
             return None
-        if (device := tensor.device) not in devices:
-            devices[device] = engine.ordinal(device)
-        if devices[device] is None or tensor.is_inference() or tensor.is_conj() or tensor.is_neg():
+        if (device := tensor.device) not in ordinals:
+            ordinals[device] = engine.ordinal(device)
+        if ordinals[device] is None or tensor.is_inference() or tensor.is_conj() or tensor.is_neg():
             return None
-        places.add((tensor.data_ptr(), kind[2], devices[device], contents.numbers[storage]))
-    ordered: list[Any] = sorted(places)
-    starts, ends = [place[0] for place in ordered], [place[0] + place[1] for place in ordered]
-    is_apart = all(map(operator.le, ends, starts[1:]))
-    return ordered if is_apart and len({place[3] for place in ordered}) == len(ordered) else None
+        place = tensor.data_ptr(), ordinals[device]
+        if places.setdefault(storage, place) != place:
+            return None
+    addresses, devices = (list(map(operator.itemgetter(i), places.values())) for i in (0, 1))
+    sizes = [table.sizes[storage] for storage in places]
+    starts, ends = sorted(addresses), sorted(map(operator.add, addresses, sizes))
+    if not all(map(operator.le, ends, starts[1:])):
+        return None
+    return [contents.numbers[storage] for storage in places], Pieces(addresses, sizes, devices)
 
 
 def _kind_of(view: View) -> tuple[Any, ...]:

@@ -35,10 +35,10 @@ _kept_over_a_fork: dict[int, list[_Storages]] = {}  # by the process that forks
 def packed(pieces: Pieces) -> int:
     """Lays the pieces out, and returns their end. Only those are aligned on which the padding
     is negligible."""
-    end = 0
+    end, offsets = 0, pieces.offsets
     for size in pieces.sizes:
         end += -end % (64 if size >= 4096 else min(size & -size, 16) or 1)
-        pieces.offsets.append(end)
+        offsets.append(end)
         end += size
     return end
 
@@ -84,12 +84,13 @@ class HostCopy:
         self.segment: segments.Segment | None = None
         self.ticket: segments.Descriptor | None = None
 
-        local = [i for i, device in enumerate(live.devices) if device == HOST]
-        remote = [i for i, device in enumerate(live.devices) if device != HOST]
-        self._devices = {live.devices[i] for i in remote}
-        later = [i for i in remote if storages[i] in deferred]
-        remote = [i for i in remote if storages[i] not in deferred] + later
-        on_devices, on_host = live.select(remote), live.select(local) if remote else live
+        self._devices, indices = set(live.devices) - {HOST}, range(len(live.sizes))
+        local = [i for i in indices if live.devices[i] == HOST] if HOST in live.devices else []
+        remote = [i for i in indices if live.devices[i] != HOST] if local else list(indices)
+        if later := [i for i in remote if storages[i] in deferred] if deferred else []:
+            remote = [i for i in remote if storages[i] not in deferred] + later
+        on_devices = live.select(remote) if local or later else live
+        on_host = live.select(local) if remote else live
         device_bytes, host_bytes = packed(on_devices), packed(on_host)
         self._pinned_bytes = device_bytes
         # What may be pinned comes first, in whole pages.
@@ -133,8 +134,9 @@ class HostCopy:
         return [address - start for address in self._addresses], self._sizes
 
     def _place(self, indices: list[int], base: int, pieces: Pieces) -> None:
+        addresses = self._addresses
         for index, offset in zip(indices, pieces.offsets):
-            self._addresses[index] = base + offset
+            addresses[index] = base + offset
 
     @property
     def is_copying(self) -> bool:

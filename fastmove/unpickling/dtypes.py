@@ -35,15 +35,12 @@ def retyped(
     """The table after the conversion, and the old dtype of each storage that changes. One that is
     seen through several dtypes stays as it is, and so does one with a tensor of no dimensions,
     which the table cannot tell from a Parameter."""
-    seen: dict[int, set[torch.dtype]] = {}
-    for storage, view in zip(table.tensor_storages, table.tensor_views):
-        own, size = table.views[view][:2]
-        seen.setdefault(storage, set()).add(own if size else torch.uint8)  # which is no float
-    old = {
-        storage: own
-        for storage, (own, *others) in seen.items()
-        if can_convert(own) and own != dtype and not others and storage not in fixed
-    }
+    owns = [v.dtype if v.size and can_convert(v.dtype) else dtype for v in table.views]
+    seen: dict[int, torch.dtype] = {}
+    for storage, own in zip(table.tensor_storages, map(owns.__getitem__, table.tensor_views)):
+        if seen.setdefault(storage, own) != own:
+            seen[storage] = dtype
+    old = {storage: own for storage, own in seen.items() if own != dtype and storage not in fixed}
     sizes = [
         size // old[storage].itemsize * dtype.itemsize if storage in old else size
         for storage, size in enumerate(table.sizes)

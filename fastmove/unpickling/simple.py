@@ -14,7 +14,7 @@ from ..tensors.table import Allocation, Table
 from ..tensors.views import PARAMETER, REQUIRES_GRAD
 from .contents import LoadOptions, Path
 from .optimizer_state import optimizer_keys
-from .scan import Scan
+from .scan import Scan, storage_dtype
 from .selection import indexed
 from .unpickler import unpickler_for
 
@@ -50,7 +50,9 @@ def _run(
     }
 
     def find_class(module: str, name: str) -> Any:
-        return own.get(name) or _allowed(module, name)
+        # The memo keeps each storage's id. With a class in it, the garbage collector would have to
+        # track that tuple, and thousands of those set off a full pass.
+        return name if storage_dtype(name) else own.get(name) or _allowed(module, name)
 
     options = LoadOptions(Placement(None), find_class=find_class)
     # Only those calls get a storage, and they ignore it. So any cheap function may stand for one.
@@ -69,13 +71,9 @@ def builder(graph: bytes, placement: Placement) -> Callable[[Allocation, object]
     return lambda allocation, _: _run(graph, allocation.tensors(), parameter, device)
 
 
-class _Hole:
-    """In place of a row of the table, or of the name of a device, until that is needed."""
-
-    __slots__ = ("content",)
-
-    def __init__(self, content: int | str) -> None:
-        self.content = content
+# In place of a row of the table, or of the name of a device, until that is needed. No simple graph
+# can make a plain object, and the garbage collector does not track one.
+_Hole = object
 
 
 class Selection:
@@ -92,11 +90,18 @@ class Selection:
         self._graph, self._options, self._name = graph, options, name
         self._count, flags = len(table.tensor_storages), dict[Any, int]()
 
+        meanings: dict[_Hole, Any] = {_Hole(): row for row in range(self._count)}
+        self._meanings = meanings
+
         def parameter(hole: _Hole, requires_grad: bool, _: object) -> _Hole:
-            flags[hole.content] = PARAMETER | REQUIRES_GRAD * requires_grad
+            flags[meanings[hole]] = PARAMETER | REQUIRES_GRAD * requires_grad
             return hole
 
-        whole = _run(graph, map(_Hole, range(self._count)), parameter, _Hole)
+        def device(name: str) -> _Hole:
+            meanings[hole := _Hole()] = name
+            return hole
+
+        whole = _run(graph, list(meanings), parameter, device)
         self._start = self._depth = len(options.select) - len(keys)
         for key in keys:
             if type(whole) is _Hole or _has_device(key):  # no key is equal to a device's hole
@@ -104,7 +109,7 @@ class Selection:
             whole = indexed(whole, options, range(self._depth, self._depth + 1), name)
             self._depth += 1
         self._top, self.unfollowed = [whole], options.select[self._depth :]
-        self._containers, holes = _contents_of(self._top)
+        self._containers, holes = _contents_of(self._top, meanings)
         self._rows = sorted(hole for hole in holes if isinstance(hole, int))
         self._devices = [hole for hole in holes if isinstance(hole, str)]
         self.storages = list(dict.fromkeys(table.tensor_storages[row] for row in self._rows))
@@ -119,12 +124,13 @@ class Selection:
             or {*map(type, dict.values(part))} != {_Hole}
         ):
             return None
-        return {key: places[hole.content] for key, hole in dict.items(part)}
+        return {key: places[self._meanings[hole]] for key, hole in dict.items(part)}
 
     def optimizer_storages(self) -> set[int]:
         """Those in `table` on which an optimizer's state lies."""
         dicts = (each for each in self._containers if isinstance(each, dict))
-        _, holes = _contents_of([each[key] for each in dicts for key in optimizer_keys(each)])
+        state = [each[key] for each in dicts for key in optimizer_keys(each)]
+        _, holes = _contents_of(state, self._meanings)
         return {at for row, at in zip(self._rows, self.table.tensor_storages) if row in holes}
 
     def build(self, allocation: Allocation, _: object) -> Any:
@@ -141,7 +147,7 @@ class Selection:
             items = dict.items(container) if isinstance(container, dict) else enumerate(container)
             for key, item in items:
                 if type(item) is _Hole:
-                    container[key] = values[item.content]
+                    container[key] = values[self._meanings[item]]
         return self._top[0]
 
 
@@ -149,7 +155,7 @@ def _has_device(key: Any) -> bool:
     return any(map(_has_device, key)) if isinstance(key, tuple) else type(key) is torch.device
 
 
-def _contents_of(top: list[Any]) -> tuple[list[Any], set[int | str]]:
+def _contents_of(top: list[Any], meanings: dict[_Hole, Any]) -> tuple[list[Any], set[int | str]]:
     """The containers below a list, and what its holes stand for."""
     containers: list[Any] = [top]
     seen, holes = {id(top)}, set()
@@ -158,7 +164,7 @@ def _contents_of(top: list[Any]) -> tuple[list[Any], set[int | str]]:
         attributes = getattr(container, "__dict__", None)  # such as a state dict's versions
         for item in (*container, *dict.values(container), attributes) if is_dict else container:
             if type(item) is _Hole:
-                holes.add(item.content)
+                holes.add(meanings[item])
             elif isinstance(item, (dict, list, tuple, set)) and id(item) not in seen:
                 seen.add(id(item))
                 containers.append(item)

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Sequence
 from itertools import compress
 from operator import itemgetter
+from typing import Any
 
 from ...errors import CorruptDataError, cut_short, damaged
 from ...transfer.media import Source
@@ -23,9 +24,7 @@ _DESCRIBED = 1 << 3  # a descriptor follows its data
 _UNREADABLE_FLAGS = 0x2061  # encryption and patches
 _FOLDER = 0x10
 _CENTRAL = struct.Struct("<4s4xHH4xIIIHHHH2xB3xI")  # with the disk and the first attributes
-
-# The offset of its local header, its name, stored size, size, CRC, method and flags.
-_Entry = tuple[int, bytes, int, int, int, int, int]
+_FIELDS = 7  # the offset of a local header, the name, stored size, size, CRC, method and flags
 
 
 class Members:
@@ -41,10 +40,12 @@ class Members:
         source.keep_from(self._size - _NEAR_BYTES)
         count, size, start = self._read_end()
         source.keep_from(start - _NEAR_BYTES)  # with the small members that come last
-        entries = self._parse_directory(read_at(self.source, start, size), count)
-        folder = entries[0][1].partition(b"/")[0] + b"/"
-        entries.sort()
-        starts, names, self._stored, sizes, crcs, methods, flags = zip(*entries)
+        fields = self._parse_directory(read_at(self.source, start, size), count)
+        folder = fields[1].partition(b"/")[0] + b"/"
+        columns = [fields[i::_FIELDS] for i in range(_FIELDS)]
+        if columns[0] != sorted(columns[0]):
+            columns = list(map(list, zip(*sorted(zip(*columns)))))
+        starts, names, self._stored, sizes, crcs, methods, flags = columns
         if not (min(names).startswith(folder) and max(names).startswith(folder)):
             raise CorruptDataError(
                 f"{self.name} is a zip but not a torch checkpoint, whose records all lie in one "
@@ -106,8 +107,10 @@ class Members:
             raise damaged(self.name, "its end record does not describe a directory in this file")
         return count, size, offset
 
-    def _parse_directory(self, directory: bytes, count: int) -> list[_Entry]:
-        entries = []
+    def _parse_directory(self, directory: bytes, count: int) -> list[Any]:
+        """The fields of all entries in one list. An object for each entry would set off the
+        garbage collector."""
+        fields: list[Any] = []
         at, unpack, fixed = 0, _CENTRAL.unpack_from, _CENTRAL.size
         try:
             for _ in range(count):
@@ -135,14 +138,14 @@ class Members:
                 at += extra + comment
                 if method or stored != size or flags & _UNREADABLE_FLAGS:
                     self._check_compression(name, flags, method, stored, size)
-                entries.append((start, name, stored, size, crc, method, flags))
+                fields += start, name, stored, size, crc, method, flags
             if at > len(directory):
                 raise struct.error
         except struct.error:
             raise damaged(
-                self.name, f"entry {len(entries)} of its directory is malformed"
+                self.name, f"entry {len(fields) // _FIELDS} of its directory is malformed"
             ) from None
-        return entries
+        return fields
 
     def _check_compression(
         self, name: bytes, flags: int, method: int, stored: int, size: int
