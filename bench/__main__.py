@@ -7,7 +7,6 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from timeit import default_timer
 from typing import Any
@@ -20,13 +19,13 @@ PUBLISHED = CHECKOUT / "bench" / "results"
 PAGES = CHECKOUT / "README.md", CHECKOUT / "docs" / "benchmarks.md"
 MODES = {
     "quick": "the headline against stock (the default)",
-    "gpu": "the headline on a GPU, then load_into and a 7B model; needs 48 GB on device and host",
-    "full": "every workload and peer, and first calls; needs 12 GB of memory and 6 GB of disk",
+    "gpu": "every target and table of a GPU; the 7B model needs 48 GB on device and host",
+    "full": "every target and table of the device; needs 8 GB of memory and 2 GB of disk",
     "smoke": "tiny workloads, to check that the suite works",
 }
 DEVICES = (
-    "default: cuda if there is a GPU, then cpu. pure is the CPU without the extension, and "
-    "simulated counts calls and waits on simulated devices"
+    "default: cuda if there is a GPU, then cpu. pure is the CPU without the extension, "
+    "simulated counts calls and waits on simulated devices, and free-link gives host time on them"
 )
 
 
@@ -41,21 +40,25 @@ def _parser() -> argparse.ArgumentParser:
         choices = dict.fromkeys(getattr(part, field) for part in FULL)
         add(f"--{field}", nargs="+", action="extend", choices=choices, metavar="NAME")
         parser.epilog = f"{parser.epilog or ''} {field.title()}s: {', '.join(choices)}."
-    add("--device", choices=("cpu", "cuda", "pure", "simulated"), help=DEVICES)
+    add("--device", choices=("cpu", "cuda", "pure", "simulated", "free-link"), help=DEVICES)
     add("--seconds", type=float, default=math.inf, help="stop then, and keep the finished parts")
     earlier = parser.add_mutually_exclusive_group().add_argument
     earlier("--merge", action="store_true", help="keep the output's other parts")
     earlier("--resume", action="store_true", help="keep all its parts, and run only the missing")
-    add("--dir", type=Path, help="for files (default: the temporary directory; GPU: /dev/shm)")
+    add(
+        "--dir",
+        type=Path,
+        help="for files (default: the temporary directory; GPU and free-link: /dev/shm)",
+    )
     add("--output", type=Path, default=Path("build/bench"), metavar="DIR")
     return parser
 
 
 def _enter_environment(device: str | None) -> None:
     """Starts again, if the device needs variables that are read when the process starts."""
-    if device not in ("pure", "simulated") or os.environ.get("BENCH_DEVICE") == device:
+    if device in (None, "cpu", "cuda") or os.environ.get("BENCH_DEVICE") == device:
         return
-    if device == "simulated":
+    if device != "pure":
         from tests import cudasim
 
         environment = cudasim.environment(CUDASIM_EAGER="0")
@@ -73,13 +76,12 @@ def _write(results: dict[str, Any], output: Path) -> None:
     (output / "results.md").write_text(report.full(results), encoding="utf-8")
 
 
-def _draw(results: dict[str, Any], output: Path, names: Iterable[str] = chart.CHARTS) -> None:
-    for name in names:
-        (picture := output / name).unlink(missing_ok=True)
-        try:
-            chart.CHARTS[name](results, picture)
-        except ImportError as error:
-            print(f"No chart: {error}.", file=sys.stderr)
+def _draw(results: dict[str, Any], output: Path) -> None:
+    (picture := output / "batching.png").unlink(missing_ok=True)
+    try:
+        chart.draw_batching(results, picture)
+    except ImportError as error:
+        print(f"No chart: {error}.", file=sys.stderr)
 
 
 def _read(folder: Path) -> dict[str, Any]:
@@ -89,21 +91,20 @@ def _read(folder: Path) -> dict[str, Any]:
     return results
 
 
-def _rewrite(folder: Path, modes: tuple[str, ...], picture: str) -> dict[str, Any]:
-    """Rewrites the folder's report and chart, without the parts that the suite no longer has."""
+def _rewrite(folder: Path, modes: tuple[str, ...]) -> dict[str, Any]:
+    """Rewrites the folder's report and chart."""
     results = _read(folder)
     if results["setting"]["mode"] not in modes:
         sys.exit(f"Only results of --{' or --'.join(modes)} are published from {folder}.")
-    results["parts"] = {key: p for key in map(str, FULL) if (p := results["parts"].get(key))}
     _write(results, folder)
-    _draw(results, folder, [picture])
+    _draw(results, folder)
     return results
 
 
 def publish(folder: Path, pages: tuple[Path, ...]) -> None:
     """The CPU's results are in the folder, and those of another machine's GPU in its `gpu`."""
-    cpu = _rewrite(folder, ("full",), "results.png")
-    gpu = _rewrite(folder / "gpu", ("full", "gpu"), "batching.png")
+    cpu = _rewrite(folder, ("full",))
+    gpu = _rewrite(folder / "gpu", ("full", "gpu"))
     for page in pages:
         report.update_page(page, cpu, gpu)
     print(report.console(cpu))
@@ -138,7 +139,8 @@ def measure(options: argparse.Namespace) -> None:
 
     for part in parts:
         start = default_timer()
-        folder = options.dir or (Path("/dev/shm") if part.device == "cuda" else None)
+        is_in_memory = part.device in ("cuda", "free-link") and part.heat != "disk"
+        folder = options.dir or (Path("/dev/shm") if is_in_memory else None)
         try:
             if start >= deadline:
                 raise runner.UnfinishedError("ran out of time")

@@ -6,7 +6,6 @@ import ctypes
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from .machine import has_real_gpu
@@ -26,9 +25,6 @@ def check(result: Any, expected: Any, device: str | None = None, where: str = "r
     elif isinstance(expected, torch.nn.Module | torch.optim.Optimizer):
         if equal := type(result) is type(expected):
             check(result.state_dict(), expected.state_dict(), device, where)
-    elif isinstance(expected, np.ndarray):
-        equal = isinstance(result, np.ndarray) and result.dtype == expected.dtype
-        equal = equal and np.array_equal(result, expected)
     elif isinstance(expected, Mapping):
         if equal := isinstance(result, Mapping) and result.keys() == expected.keys():
             for key, value in expected.items():

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import dataclasses
 import datetime
-import fcntl
 import functools
 import importlib.metadata
 import mmap
@@ -22,8 +21,7 @@ import torch
 import fastmove
 from fastmove.transfer import engine, settings
 
-PACKAGES = ("torch", "numpy", "safetensors", "tensorizer", "fastsafetensors", "zlib-ng")
-THREADS = min(len(os.sched_getaffinity(0)), 16)
+PACKAGES = ("torch", "numpy", "safetensors", "fastsafetensors", "zlib-ng")
 
 
 has_gpu = torch.cuda.is_available
@@ -96,18 +94,6 @@ def file_system(directory: Path) -> str:
     mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text().splitlines()]
     above = [mount for mount in mounts if directory.resolve().is_relative_to(mount[0])]
     return max(reversed(above), key=lambda mount: len(mount[0]))[1] if above else "unknown"
-
-
-def direct_io_obstacle(directory: Path) -> str | None:
-    if (kind := file_system(directory)) == "tmpfs":  # which may accept O_DIRECT, but has no disk
-        return f"the folder is {kind}"
-    with tempfile.TemporaryFile(dir=directory) as file, mmap.mmap(-1, mmap.PAGESIZE) as page:
-        try:
-            fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
-            os.write(file.fileno(), page)
-        except OSError as error:
-            return f"O_DIRECT is refused ({error.strerror})"
-    return None
 
 
 def hardware() -> dict[str, Any]:

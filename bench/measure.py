@@ -8,7 +8,7 @@ import random
 import statistics
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from timeit import default_timer
 from typing import Any
 
@@ -21,12 +21,14 @@ from fastmove.transfer.engine import CopyCounts, pool_usage
 from . import machine
 from .contenders.base import Contender, Step
 from .equality import WrongResultError
-from .plans import Plan
+from .plans import Plan, supports_ratio
 from .workloads import Workload
 
 COUNTERS = ("host_waits", "copy_calls", "pageable_bytes", "pinned_allocs")
+MOST_ROUNDS = 50
 
 Entry = dict[str, Any]
+Link = Callable[[], contextlib.AbstractContextManager[object]]  # entered for each timed call
 Probe = Callable[[Step], contextlib.AbstractContextManager[object]]
 
 
@@ -45,6 +47,20 @@ def cycle(contender: Contender, probe: Probe) -> None:
                 contender.check(result)
             except WrongResultError as error:
                 raise WrongResultError(f"{read.name}: {error}") from None
+            del result
+    finally:
+        contender.discard(written)
+
+
+def free_link_cycle(contender: Contender, stopwatch: Stopwatch) -> None:
+    """A cycle whose timed step runs on a free link, so that its values cannot be checked."""
+    written = None
+    try:
+        with stopwatch(contender.write):
+            written = contender.write.call()
+        for read in (read for read in contender.reads if read.job):
+            with stopwatch(read):
+                result = read.call(written)
             del result
     finally:
         contender.discard(written)
@@ -89,8 +105,8 @@ class Stopwatch:
     """A probe that times each call. A step's first call starts from a trimmed heap and gives its
     peak memory. Later ones find the heap as the calls before left it, as they would in a loop."""
 
-    def __init__(self, workload: Workload) -> None:
-        self.nbytes = workload.nbytes
+    def __init__(self, workload: Workload, link: Link = contextlib.nullcontext) -> None:
+        self.nbytes, self.link = workload.nbytes, link
         self.synchronize = torch.cuda.synchronize if workload.on_gpu else lambda: None
         self.seconds: dict[Step, list[float]] = defaultdict(list)
         self.firsts: dict[Step, Entry] = {}
@@ -107,11 +123,12 @@ class Stopwatch:
         if is_first := step not in self.firsts:
             fastmove.empty_cache()
             resident, read, copies = machine.reset_peak(), machine.read_bytes(), CopyCounts.since()
-        start = default_timer()
-        yield
-        if step.job not in ("stall", "step", "step-host"):  # these wait for what they mean to
-            self.synchronize()
-        self.seconds[step].append(default_timer() - start)
+        with self.link():
+            start = default_timer()
+            yield
+            if step.job not in ("stall", "step"):  # these wait for what they mean to
+                self.synchronize()
+            self.seconds[step].append(default_timer() - start)
         if is_first:
             self.firsts[step] = {
                 "peak_bytes": resident and max(machine.resident_bytes("VmHWM") - resident, 0),
@@ -120,12 +137,18 @@ class Stopwatch:
                 "copy_path": _copy_path(copies),
             }
 
+    def has_enough(self, step: Step) -> bool:
+        later = self.seconds[step][1:]
+        return bool(later) and supports_ratio(len(later), statistics.median(later))
+
     def describe(self, step: Step) -> Entry:
         first, *later = self.seconds[step]
-        if not later:
-            return {"first_s": first, **self.firsts[step]}
-        spread = {"median_s": statistics.median(later), "min_s": min(later), "max_s": max(later)}
-        return {**spread, "calls": len(later), **self.firsts[step]}
+        return spread(later or [first]) | self.firsts[step]
+
+
+def spread(seconds: list[float]) -> Entry:
+    extremes = {"min_s": min(seconds), "max_s": max(seconds)}
+    return {"median_s": statistics.median(seconds), **extremes, "calls": len(seconds)}
 
 
 class Counter:
@@ -161,28 +184,31 @@ def entries(contender: Contender, failure: str | None, probe: Stopwatch | Counte
     ]
 
 
-def race(contenders: list[Contender], workload: Workload, plan: Plan) -> list[list[Entry]]:
-    """Each contender's entries. All take turns, in a new order each round, after one to warm up."""
-    stopwatch, order = Stopwatch(workload), random.Random()
+def race(
+    contenders: list[Contender], workload: Workload, plan: Plan, is_link_free: bool = False
+) -> list[Entry]:
+    """All take turns, in a new order each round, after one round to warm up.
+
+    On a free link, each is first checked in an untimed cycle with the link working.
+    """
+    stopwatch, order, take_turn = Stopwatch(workload), random.Random(), attempt
     failures = [contender.not_run for contender in contenders]
     spent_s = [0.0] * len(contenders)
     with arena(contenders):
-        for number in range(1 + plan.rounds):
+        if is_link_free:
+            from tests import cudasim
+
+            for contender in contenders:
+                cycle(contender, lambda step: contextlib.nullcontext())
+            stopwatch, take_turn = Stopwatch(workload, cudasim.free_link), free_link_cycle
+        for _ in range(1 + MOST_ROUNDS):
             for index, contender in order.sample(list(enumerate(contenders)), len(contenders)):
-                is_done = plan.is_enough(number - 1, spent_s[index], contender.is_central)
-                if not failures[index] and not is_done:
+                has_enough = all(stopwatch.has_enough(s) for s in contender.steps if s.job)
+                if not failures[index] and not (has_enough and spent_s[index] > plan.budget_s):
                     start = default_timer()
-                    failures[index] = attempt(contender, stopwatch)
+                    failures[index] = take_turn(contender, stopwatch)
                     spent_s[index] += default_timer() - start
-    return [entries(*pair, stopwatch) for pair in zip(contenders, failures)]
-
-
-def pooled(entries: Sequence[Entry]) -> Entry:
-    """One step's entries from several processes, with the median of their medians."""
-    if untimed := [entry for entry in entries if "median_s" not in entry]:
-        return untimed[0]
-    ways = {"median_s": statistics.median, "min_s": min, "max_s": max, "calls": sum}
-    return entries[0] | {key: way(entry[key] for entry in entries) for key, way in ways.items()}
+    return [entry for pair in zip(contenders, failures) for entry in entries(*pair, stopwatch)]
 
 
 def count(contender: Contender) -> list[Entry]:

@@ -8,18 +8,39 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from .plans import HEADLINE, MAIN
-from .targets import LARGE, Entry, Results, Target, find, judge, least, lost_s, speedup
+from .plans import MAIN
+from .targets import (
+    TARGETS,
+    Entry,
+    Outcome,
+    Results,
+    find,
+    judge,
+    least,
+    time_ratio,
+    worst,
+)
 
+HOST_TIME = "host time on simulated devices"
+DEVICES = {
+    "cuda": "GPU",
+    "free-link": HOST_TIME,
+    "simulated": "counts on simulated devices",
+    "cpu": "CPU",
+    "pure": "pure engine",
+}
 # A column's title, and its job, our contender and the rival.
 CALLS = {job: (job, "fastmove", "stock") for job in ("dumps", "loads")}
 CALLS |= {job: (job, "fastmove", "torch") for job in ("save", "load")}
-MODULE = {
-    f"{call}, protocol {protocol}": (f"{call}-{protocol}", "Module", "stock")
+CALLS |= {
+    f"`Module` {call} {protocol}": (f"{call}-{protocol}", "Module", "stock")
     for protocol in (4, 5)
-    for call in ("dumps", "loads", "dump", "load")
+    for call in ("dumps", "loads")
 }
-HEADLINE_CALLS = CALLS | {f"`Module` {k}": v for k, v in MODULE.items() if "s," in k}
+HEADLINE_NOTE = (
+    "A `Module`'s column ends in its protocol. Where too few calls were timed for a ratio, a cell "
+    "gives fastmove's time and stock's."
+)
 BLOCK = re.compile(r"(<!-- ([\w-]+):start -->).*?(<!-- \2:end -->)", re.DOTALL)
 
 
@@ -31,8 +52,8 @@ def duration(seconds: float | None) -> str:
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
 
 
-def times(ratio: float | None) -> str:
-    return f"{ratio:.{0 if ratio >= 20 else 1 if ratio >= 1.1 else 2}f}x" if ratio else "-"
+def times(ratio: float) -> str:
+    return f"{ratio:.{0 if ratio >= 20 else 1 if ratio >= 1.1 else 2}f}x"
 
 
 def _megabytes(nbytes: float | None) -> str:
@@ -51,7 +72,7 @@ def _sections(results: Results, sections: dict[str, Callable[[Results], str]]) -
 
 
 def _label(part: dict) -> str:
-    return part["title"] + {"cuda": " (GPU)", "pure": " (pure engine)"}.get(part["device"], "")
+    return f"{part['title']} ({DEVICES[part['device']]})"
 
 
 def _entries(results: Results, having: str) -> Iterator[tuple[dict, Entry]]:
@@ -78,115 +99,102 @@ def setting(results: Results) -> str:
     return text
 
 
-def speedups(
-    results: Results,
-    columns: dict[str, tuple[str, str, str]],
-    workloads: Sequence[str],
-    devices: Sequence[str] = ("cuda", "cpu"),
-    field: str = "median_s",
-) -> dict[str, list[float | None]]:
-    """For each workload that has any, how many times faster we are in each column."""
-    found = {}
-    for part in results["parts"].values():
-        if "entries" in part and part["device"] in devices and part["workload"] in workloads:
-            where = results, part["device"], part["workload"]
-            found[_label(part)] = [
-                speedup(find(*where, job, ours), find(*where, job, rival), field)
-                for job, ours, rival in columns.values()
+def _brief_setting(results: Results) -> str:
+    about = results["setting"]
+    versions = ", ".join(f"{name} {about['versions'][name]}" for name in ("fastmove", "torch"))
+    machine = filter(None, (about["gpu"], about["cpu"], f"{about['cores']} cores"))
+    return f"`./dev bench --{about['mode']}` with {versions}. {', '.join(machine)}."
+
+
+def _against_stock(results: Results, device: str, workload: str, column: str) -> str:
+    job, ours, rival = CALLS[column]
+    found = partial(find, results, device, workload)
+    own, other = found(job, ours), found(job, rival)
+    if (device, workload) == ("cuda", "small"):
+        # Only the default copy path is published. Where the `bytes` heat did not finish, ours comes
+        # from the comparison of copy paths, and stock's from a plain module with the same dict.
+        own = own or found(f"tune-{job}", "FASTMOVE_COPY=loop")
+        own = [entry for entry in own if entry.get("copy_path") != "batch"]
+        other = other or found(f"{job}-4", rival) + found(f"{job}-5", rival)
+    if ratio := time_ratio(other, own):
+        return times(ratio)
+    if not all(pair := (least(own), least(other))):
+        return "-"
+    return "/".join(f"{s * 1e3:,.{0 if s >= 0.1 else 1}f}" for s in pair) + " ms"
+
+
+def headline(results: Results, device: str) -> str:
+    """How many times faster than stock. Simulated devices have no headline."""
+    parts = [part for part, _ in _entries(results, "median_s") if part["device"] == device]
+    titles = {part["workload"]: part["title"] for part in parts}
+    lines = (
+        (titles[workload], *(_against_stock(results, device, workload, call) for call in CALLS))
+        for workload in MAIN
+        if workload in titles
+    )
+    return _table((DEVICES[device], *CALLS), lines)
+
+
+def _headlines(results: Results) -> str:
+    tables = [table for device in ("cuda", "cpu", "pure") if (table := headline(results, device))]
+    return "\n\n".join([HEADLINE_NOTE, *tables]) if tables else ""
+
+
+def _gpt2(results: Results, device: str) -> str:
+    """The README's summary."""
+    lines = [
+        (
+            name,
+            *(
+                duration(least(find(results, device, "gpt2", c[0], c[side])))
+                for c in CALLS.values()
+            ),
+        )
+        for name, side in (
+            (f"fastmove {results['setting']['versions']['fastmove']}", 1),
+            ("stock", 2),
+        )
+    ]
+    return _table((DEVICES[device], *CALLS), lines)
+
+
+def _goal_and_value(outcome: Outcome) -> tuple[str, str]:
+    case, value = outcome
+    digits = {"x": 2, " GB/s": 1}.get(case.unit, 0)
+    shown = "-" if value is None else f"{value:,.{digits}f}{case.unit}"
+    return f"{case.relation}{round(case.bound, digits):g}{case.unit}", shown
+
+
+def _targets(results: Results, verdicts: Sequence[str] = ("met", "missed", "open")) -> str:
+    """A line for each target, with the verdict of its worst case, and one for each case."""
+    lines: list[Sequence[str]] = []
+    for number, target in enumerate(TARGETS, 1):
+        outcomes = judge(results, target)
+        if (verdict := worst(outcomes).verdict) in verdicts:
+            title = f"**{number}. {target.title}** ({DEVICES[target.device]})"
+            lines.append((title, "", "", f"**{verdict}**"))
+            lines += [
+                (
+                    f"{o.case.workload}, `{o.case.job}`: {o.case.what}",
+                    *_goal_and_value(o),
+                    o.verdict,
+                )
+                for o in outcomes
             ]
-    return {label: ratios for label, ratios in found.items() if any(ratios)}
+    return _table(("Target and cases", "Goal", "Measured", "Verdict"), lines)
 
 
-def _ratios(results: Results, columns: dict, *where: Sequence[str], first: bool = False) -> str:
-    firsts = speedups(results, columns, *where, field="first_s") if first else {}
-    lines = []
-    for label, ratios in speedups(results, columns, *where).items():
-        pairs = zip(ratios, firsts.get(label, [None] * len(ratios)))
-        lines.append((label, *(times(a) + f" ({times(b)})" * bool(b) for a, b in pairs)))
-    return _table(("Workload", *columns), lines)
-
-
-def headline(results: Results) -> str:
-    return _ratios(results, HEADLINE_CALLS, MAIN)
-
-
-def _gpu_headline(results: Results) -> str:
-    """The headline, with small tensors on the default copy path only.
-
-    Where their `bytes` heat did not finish, the same calls come from other heats: ours from the
-    comparison of copy paths, and stock's from the plain module that holds the same dict.
-    """
-
-    def small(job: str, ours: str, rival: str) -> str:
-        found = partial(find, results, "cuda", "small")
-        own = found(job, ours) or found(f"tune-{job}", "FASTMOVE_COPY=loop")
-        other = found(job, rival) or found(f"{job}-4", rival) + found(f"{job}-5", rival)
-        return times(speedup([e for e in own if e.get("copy_path") != "batch"], other))
-
-    large = speedups(results, HEADLINE_CALLS, LARGE)
-    lines = [(label, *map(times, ratios)) for label, ratios in large.items()]
-    labels = {_label(p) for p, _ in _entries(results, "median_s") if p["workload"] == "small"}
-    lines += [(label, *(small(*call) for call in HEADLINE_CALLS.values())) for label in labels]
-    return _table(("Workload", *HEADLINE_CALLS), lines)
-
-
-def _by_contender(results: Results, workload: str, heats: Sequence[str]) -> str:
-    """A line for each contender, and a column for each job."""
-    rows: dict[str, dict[str, str]] = collections.defaultdict(dict)
-    for part, e in _entries(results, "median_s"):
-        if part["heat"] in heats and (part["device"], part["workload"]) == ("cuda", workload):
-            rows[e["name"]][f"`{e['job']}`"] = duration(e["median_s"])
-    jobs = dict.fromkeys(job for cells in rows.values() for job in cells)
-    lines = ((name, *(cells.get(job, "-") for job in jobs)) for name, cells in rows.items())
-    return _table(("Contender", *jobs), lines)
-
-
-def _side_by_side(results: Results, jobs: Sequence[str], peaks: bool = False) -> str:
-    """A line for each job and workload, and a column for each contender."""
-    rows: dict[tuple[str, str], dict[str, str]] = collections.defaultdict(dict)
-    for part, e in _entries(results, "median_s"):
-        if (e["job"] in jobs or part["heat"] in jobs) and part["device"] != "pure":
-            peak = f", {_megabytes(e['peak_bytes'])}" * peaks
-            rows[f"`{e['job']}`", _label(part)][e["name"]] = duration(e["median_s"]) + peak
-    names = dict.fromkeys(name for cells in rows.values() for name in cells)
-    lines = ((*key, *(cells.get(name, "-") for name in names)) for key, cells in rows.items())
-    return _table(("Job", "Workload", *names), lines)
-
-
-def _module_memory(results: Results) -> str:
-    def extra(device: str, job: str, name: str) -> str:
-        found = find(results, device, "gpt2", job, name)
-        if (peak := least(found, "peak_bytes")) and job.startswith("load") and device == "cpu":
-            peak = max(peak - found[0]["bytes"], 0)
-        return _megabytes(peak)
-
-    columns = {title: job for title, (job, *_) in MODULE.items() if "s," not in title}
-    lines = (
-        (f"`{kind}` on {device}", *(extra(device, job, name) for job in columns.values()))
-        for device in ("cuda", "cpu")
-        for name, kind in (("Module", "fastmove.Module"), ("pickle", "nn.Module"))
-        if find(results, device, "gpt2", "dump-5", name)
-    )
-    return _table(("GPT-2 small", *columns), lines)
-
-
-def _targets(targets: Iterable[Target]) -> str:
-    def shown(value: float | None, unit: str) -> str:
-        return "-" if value is None else f"{value:,.{2 if unit == 'x' else 0}f}{unit}"
-
-    lines = (
-        (*t[:2], f"{t.relation} {shown(t.bound, t.unit)}", shown(t.measured, t.unit), t.verdict)
-        for t in targets
-    )
-    return _table(("Target", "Case", "Goal", "Measured", "Verdict"), lines)
+def _host_time(results: Results) -> str:
+    """The worst case of each target that is measured on a free link."""
+    cases = [(t.title, worst(judge(results, t))) for t in TARGETS if t.device == "free-link"]
+    lines = [(title, *_goal_and_value(o), o.verdict) for title, o in cases if o.value is not None]
+    return _table((HOST_TIME.capitalize(), "Goal", "Worst case", "Verdict"), lines)
 
 
 def tally(results: Results) -> str:
-    counts = collections.Counter(target.verdict for target in judge(results))
-    text = f"{counts['met']} met, {counts['missed']} missed"
-    text += f", {counts['not measured']} not measured" * ("not measured" in counts)
-    unfinished = sum("unfinished" in part for part in results["parts"].values())
-    return f"{text}." + f" Parts of the run that did not finish: {unfinished}." * (unfinished > 0)
+    counts = collections.Counter(worst(judge(results, target)).verdict for target in TARGETS)
+    text = ", ".join(f"{counts[verdict]} {verdict}" for verdict in ("met", "missed", "open"))
+    return f"Of {len(TARGETS)} targets: {text}."
 
 
 def _timings(results: Results) -> str:
@@ -194,12 +202,12 @@ def _timings(results: Results) -> str:
         (
             *(_label(part), e["job"], e["name"], duration(e["median_s"])),
             *(f"{duration(e['min_s'])} to {duration(e['max_s'])}", e["calls"]),
-            *(duration(e.get("first_s")), _megabytes(e["peak_bytes"])),
+            _megabytes(e["peak_bytes"]),
             *(_megabytes(e["pinned_bytes"] if e["role"] == "ours" else None), e["copy_path"]),
         )
         for part, e in _entries(results, "median_s")
     )
-    header = "Workload", "Job", "Contender", "Median", "Range", "Calls", "First in a new process"
+    header = "Workload", "Job", "Contender", "Median", "Range", "Calls"
     return _table((*header, "Peak host memory", "Peak pinned memory", "Copy path"), lines)
 
 
@@ -212,90 +220,50 @@ def _counts(results: Results) -> str:
     return _table(("Workload", "Job", "Contender", *(f.replace("_", " ") for f in fields)), lines)
 
 
-def _steps(results: Results) -> str:
-    lines = (
-        (workload, place, name, duration(lost))
-        for workload in ("gpt2", "7b")
-        for job, place in (("step", "stream"), ("step-host", "host"))
-        for name in ("snapshot", "snapshot, overlap")
-        if (lost := lost_s(results, workload, job, name)) is not None
-    )
-    return _table(("Workload", "On the", "Before the step", "Time lost"), lines)
-
-
-def _best_settings(results: Results) -> str:
-    totals: dict = collections.defaultdict(collections.Counter)
-    for part, e in _entries(results, "median_s"):
-        if e["job"].startswith("tune-"):
-            totals[part["title"], e["name"].partition("=")[0]][e["name"]] += e["median_s"]
-    lines = (
-        (title, f"`{min(s, key=s.get)}`", duration(min(s.values())), duration(max(s.values())))
-        for (title, _), s in totals.items()
-    )
-    return _table(("Workload", "Best", "`dumps` and `loads`", "With the worst"), lines)
-
-
 def _not_run(results: Results) -> str:
     lines = {(key, p["unfinished"]) for key, p in results["parts"].items() if "unfinished" in p}
     lines |= {(e["name"], e["not_run"]) for _, e in _entries(results, "not_run")}
     return _table(("What", "Why"), sorted(lines))
 
 
-DISK = ("load-cold", "load-cold-again", "load-cold-together", "save-fsync", "save-over", "load-s3")
+# A block "gpu-NAME" of the manual comes from the GPU's results, and any other from the CPU's.
 BLOCKS: dict[str, Callable[[Results], str]] = {
-    "setting": setting,
-    "headline": headline,
-    "calls": lambda results: _ratios(results, CALLS, (*HEADLINE, "7b"), first=True),
-    "module": lambda results: _ratios(results, MODULE, MAIN, first=True),
-    "module-memory": _module_memory,
-    "loading": lambda results: _side_by_side(results, ("select", "dtype", "into"), peaks=True),
-    "disk": lambda results: _side_by_side(results, DISK),
-    "processes": lambda results: _side_by_side(results, ("hand-over", "broadcast")),
-    "growth": lambda results: _side_by_side(results, ("growth",), peaks=True),
-    "pretrained": lambda results: _side_by_side(results, ("pretrained",), peaks=True),
-    "libraries": lambda results: _side_by_side(results, ("libraries",)),
-    "pure": lambda results: _ratios(results, HEADLINE_CALLS, MAIN, ("pure",)),
+    "gpu-setting": _brief_setting,
+    "gpu-headline": partial(headline, device="cuda"),
+    "gpu-gpt2": partial(_gpt2, device="cuda"),
+    "setting": _brief_setting,
+    "headline": partial(headline, device="cpu"),
+    "gpt2": partial(_gpt2, device="cpu"),
+    "host-time": _host_time,
     "tally": tally,
 }
-# Each is the manual's block "gpu-NAME", and comes from the GPU's results.
-GPU_BLOCKS: dict[str, Callable[[Results], str]] = {
-    "setting": setting,
-    "headline": _gpu_headline,
-    "gpt2": lambda results: _by_contender(results, "gpt2", ("bytes", "files", "into", "snapshot")),
-    "tally": tally,
-}
-ON_A_GPU = {
-    "7B parameters in bf16": lambda results: _by_contender(results, "7b", ("bytes", "files")),
-    "What a training step loses": _steps,
-    "Best settings": _best_settings,
-}
+OPEN_NOTE = (
+    "A target has the verdict of its worst case. A case is open if this run did not measure it, or "
+    "timed too few calls. Only a run on a GPU can close the GPU's."
+)
 
 
 def full(results: Results) -> str:
     sections = {
-        "Times faster than stock, on a used heap (and in a new process)": BLOCKS["calls"],
-        "The same for a `Module` under plain pickle": BLOCKS["module"],
-        "Extra host memory under plain pickle": _module_memory,
-        "Targets": lambda results: f"{tally(results)}\n\n{_targets(judge(results))}",
-        "The case for batching": lambda results: _side_by_side(results, ("batching",)),
-        **ON_A_GPU,
+        "Times faster than stock, on a used heap": _headlines,
+        "Targets": lambda results: f"{tally(results)} {OPEN_NOTE}\n\n{_targets(results)}",
         "All timings": _timings,
         "Counts from simulated devices, which say nothing about speed": _counts,
         "Not run": _not_run,
     }
-    note = "docs/benchmarks.md explains the jobs and the method."
+    note = "docs/benchmarks.md explains the method."
     return f"# Benchmark results\n\n{setting(results)} {note}\n\n{_sections(results, sections)}\n"
 
 
 def console(results: Results) -> str:
     """The headline comes last, where it stays on the screen."""
     sections = {
-        "Timings": lambda results: "" if headline(results) else _timings(results),
+        "Timings": lambda results: "" if _headlines(results) else _timings(results),
         "Not run": _not_run,
-        "Missed": lambda results: _targets(t for t in judge(results) if t.verdict == "missed"),
+        "Missed": partial(_targets, verdicts=["missed"]),
         "Targets": tally,
-        **ON_A_GPU,
-        "Times faster than stock, on a used heap": headline,
+        "Time against the limit, with a free link": _host_time,
+        "Times faster than stock, on a used heap": _headlines,
     }
     return _sections(results, sections)
 
@@ -304,8 +272,7 @@ def update_page(page: Path, cpu: Results, gpu: Results) -> None:
     """Rewrites all of the page's blocks, so that no figure outlives the results that gave it."""
 
     def rewritten(block: re.Match) -> str:
-        name = block[2].removeprefix("gpu-")
-        text = BLOCKS[name](cpu) if name == block[2] else GPU_BLOCKS[name](gpu)
+        text = BLOCKS[block[2]](gpu if block[2].startswith("gpu-") else cpu)
         return f"{block[1]}\n\n{text or 'Not measured.'}\n\n{block[3]}"
 
     page.write_text(BLOCK.sub(rewritten, page.read_text(encoding="utf-8")), encoding="utf-8")

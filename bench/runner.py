@@ -16,7 +16,8 @@ from typing import Any
 from . import measure, workloads
 from .contenders import HEATS
 from .contenders.base import Contender
-from .plans import MAIN, Part, Plan
+from .plans import LEAST_CALLS, Part, Plan
+from .targets import FIRST_CALL
 
 _PROCESS_LIMIT_S = 300  # one that hangs must leave time for the others
 
@@ -58,44 +59,38 @@ def build(part: Part, plan: Plan, directory: Path) -> tuple[workloads.Workload, 
     device = "cpu" if part.device in ("cpu", "pure") else "cuda:0"
     workload = workloads.build(part.workload, plan.shrink, device)
     contenders = HEATS[part.heat](workload, directory)
-    if plan.is_thorough and part.device in ("cpu", "cuda"):
-        return workload, contenders
-    if part.workload == "7b":  # stock would take minutes
-        return workload, [c for c in contenders if c.role == "ours"]
-    if part.workload == "1gib":  # it only shows how much we pin
+    if part.workload in ("7b", "1gib"):  # stock would take minutes
         return workload, contenders[:1]
-    return workload, [c for c in contenders if c.is_central or part.heat == "batching"]
+    if part.heat == "batching" or (plan.has_every_peer and part.device in ("cpu", "cuda")):
+        return workload, contenders
+    return workload, [contender for contender in contenders if contender.is_central]
 
 
-def _race(part: Part, plan: Plan, directory: Path) -> tuple[dict, list, list[int]]:
+def run_here(part: Part, plan: Plan, directory: Path) -> dict[str, Any]:
     workload, contenders = build(part, plan, directory)
-    about = {"title": workload.title, "bytes": workload.nbytes}
     if part.device == "simulated":
-        return about, list(map(measure.count, contenders)), []
-    central = [index for index, c in enumerate(contenders) if c.is_central and not c.not_run]
-    return about, measure.race(contenders, workload, plan), central
+        entries = [entry for contender in contenders for entry in measure.count(contender)]
+    else:
+        entries = measure.race(contenders, workload, plan, part.device == "free-link")
+    return {**part._asdict(), "title": workload.title, "bytes": workload.nbytes, "entries": entries}
 
 
-def _first_calls(part: Part, plan: Plan, directory: Path, index: int) -> list[measure.Entry]:
+def _first_call(part: Part, plan: Plan, directory: Path, index: int) -> measure.Entry:
     workload, contenders = build(part, plan, directory)
     contender, stopwatch = contenders[index], measure.Stopwatch(workload)
     with measure.arena([contender]):
-        return measure.entries(contender, measure.attempt(contender, stopwatch), stopwatch)
+        (entry,) = measure.entries(contender, measure.attempt(contender, stopwatch), stopwatch)
+    return entry
 
 
 def run(part: Part, plan: Plan, parent: Path | None, deadline: float) -> dict[str, Any]:
-    """The part's results. In the headline, each contender runs once more in a process of its own,
-    which gives its first call and a peak that no earlier call has lowered."""
-    is_headline = part.workload in MAIN and part.heat in ("bytes", "files", "module")
+    """The part's results. The heat "first" adds each contender's first call in new processes."""
     with tempfile.TemporaryDirectory(prefix="fastmove-bench-", dir=parent) as name:
         arguments = part, plan, Path(name).resolve()
-        about, found, central = in_new_process(deadline, _race, *arguments)
-        # Whether malloc keeps a pickler's freed pages differs by process, and can halve a time.
-        is_pooled = is_headline and (part.device, part.heat) == ("cpu", "module")
-        count = plan.module_processes if is_pooled else 1
-        others = [in_new_process(deadline, _race, *arguments)[1] for _ in range(count - 1)]
-        found = [list(map(measure.pooled, zip(*same))) for same in zip(found, *others)]
-        for index in central if is_headline and plan.is_thorough and part.device != "pure" else ():
-            firsts = in_new_process(deadline, _first_calls, *arguments, index)
-            found[index] = [entry | first for entry, first in zip(found[index], firsts)]
-    return {**part._asdict(), **about, "entries": [entry for some in found for entry in some]}
+        found = in_new_process(deadline, run_here, *arguments)
+        for index in range(len(found["entries"])) if part.heat == "first" else ():
+            call = deadline, _first_call, *arguments, index
+            firsts = [in_new_process(*call) for _ in range(LEAST_CALLS)]
+            spread = measure.spread([first["median_s"] for first in firsts])
+            found["entries"].append(firsts[0] | spread | {"name": FIRST_CALL})
+    return found

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from . import machine, measure, runner
-from .plans import PLANS, Part
+from .plans import LEAST_CALLS, PLANS, Part
 
 pytest.importorskip("pytest_benchmark")
 
@@ -51,4 +51,4 @@ def test_case(benchmark: Any, pytestconfig: Any, part: Part, index: int, number:
 
         benchmark.group = f"{part.device} {part.workload} {step.job}"
         with measure.arena([contender]):
-            benchmark.pedantic(one_round, rounds=plan.least_rounds, warmup_rounds=1)
+            benchmark.pedantic(one_round, rounds=LEAST_CALLS, warmup_rounds=1)

@@ -6,28 +6,56 @@ copy paths. Buffers and addresses are prepared outside the timing.
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable
 from functools import partial
-from itertools import product
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from fastmove.transfer import engine
+import fastmove
+from fastmove.transfer import engine, settings
 
 from ..equality import check
 from ..workloads import Workload, uniform
 from .base import Contender, Step
-from .tuning import with_setting
+
+# Counts and sizes, from tensors that batching is for to those that do not need it.
+SWEEP = ((10_000, 4 << 10), (1000, 64 << 10), (100, 1 << 20))
+
+
+def _on_path(path: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, as with FASTMOVE_COPY set to `path`."""
+    default = settings.current
+    chosen = dataclasses.replace(default, copy=path)
+
+    def call(*arguments: Any) -> Any:
+        settings.current = chosen
+        try:
+            return function(*arguments)
+        finally:
+            settings.current = default
+
+    return call
+
+
+def copy_paths(workload: Workload, directory: Path) -> list[Contender]:
+    """A heat of its own, so that a CUDA error on one path costs no other figure."""
+
+    def entry(path: str) -> Contender:
+        name, dumps = f"FASTMOVE_COPY={path}", partial(fastmove.pickle.dumps, workload.obj)
+        write = Step("tune-dumps", name, _on_path(path, dumps))
+        read = Step("tune-loads", name, _on_path(path, fastmove.pickle.loads))
+        return Contender("ours", write, (read,), partial(check, expected=workload.obj))
+
+    return [entry("loop"), entry("batch")]
 
 
 def contenders(workload: Workload, directory: Path) -> list[Contender]:
-    is_small = workload.shrink > 1
-    counts = (1, 10) if is_small else (1, 10, 100, 1000, 10_000)
-    sizes = (4 << 10,) if is_small else (256, 4 << 10, 64 << 10, 1 << 20, 16 << 20)
     return [
         contender
-        for nbytes, count in product(sizes, counts)
-        if nbytes * count <= 256 << 20
+        for count, nbytes in (SWEEP if workload.shrink == 1 else [(10, 4 << 10)])
         for contender in _ways(
             f"copy {count:,} of {nbytes / 1024:,g} KiB",
             list(uniform(count, nbytes, workload.device).values()),
@@ -61,8 +89,8 @@ def _ways(job: str, sources: list[torch.Tensor]) -> list[Contender]:
         "1 blocking": blocking,
         "2 pinned": partial(through_pinned, False),
         "3 async": partial(through_pinned, True),
-        "4 ring, loop": with_setting("copy", "loop", ring),
-        "5 ring, batch": with_setting("copy", "batch", ring),
+        "4 ring, loop": _on_path("loop", ring),
+        "5 ring, batch": _on_path("batch", ring),
     }
     return [
         Contender(

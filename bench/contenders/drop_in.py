@@ -16,13 +16,15 @@ from ..workloads import Workload
 from .base import Contender, Step
 
 
-class Stock:
-    def __init__(self, value: Any) -> None:
-        self.value = value
+def dump_to(path: Path, obj: Any, protocol: int, library: Any = pickle) -> Path:
+    with open(path, "wb") as file:
+        library.dump(obj, file, protocol)
+    return path
 
 
-class Relocatable(Stock, fastmove.Relocatable):
-    pass
+def load_from(path: Path, library: Any = pickle) -> Any:
+    with open(path, "rb") as file:
+        return library.load(file)
 
 
 def _held(cls: type[torch.nn.Module], value: Any) -> Any:
@@ -33,32 +35,24 @@ def _held(cls: type[torch.nn.Module], value: Any) -> Any:
 
 def contenders(workload: Workload, directory: Path) -> list[Contender]:
     state, path = workload.obj, directory / "pickle"
-
-    def dump(obj: Any, protocol: int) -> None:
-        with open(path, "wb") as file:
-            pickle.dump(obj, file, protocol)
-
-    def load(_: object) -> Any:
-        with open(path, "rb") as file:
-            return pickle.load(file)
+    ours, stock = (_held(cls, state) for cls in (fastmove.Module, torch.nn.Module))
 
     def verify(loaded: Any) -> None:
-        check(dict(item.value for item in loaded) if type(loaded) is list else loaded.value, state)
+        check(loaded.value, state)
 
-    def entry(name: str, obj: Any, protocol: int, write: Any, read: Any) -> Contender:
-        out, back = ("dump", "load") if write is dump else ("dumps", "loads")
-        return Contender(
-            "ours" if name == "Module" else "peer",
-            Step(f"{out}-{protocol}", name, partial(write, obj, protocol)),
-            (Step(f"{back}-{protocol}", name, read),),
+    found = [
+        Contender(
+            role,
+            Step(f"dumps-{protocol}", name, partial(pickle.dumps, obj, protocol)),
+            (Step(f"loads-{protocol}", name, pickle.loads),),
             verify,
-            discard=lambda _: path.unlink(missing_ok=True),
         )
-
-    ways = [(p, *calls) for p in (4, 5) for calls in ((pickle.dumps, pickle.loads), (dump, load))]
-    if workload.name == "roots":
-        objects = [[cls(item) for item in state.items()] for cls in (Relocatable, Stock)]
-        ways = ways[:1]
-    else:
-        objects = [_held(cls, state) for cls in (fastmove.Module, torch.nn.Module)]
-    return [entry(*side, *way) for way in ways for side in zip(("Module", "pickle"), objects)]
+        for protocol in (4, 5)
+        for role, name, obj in (("ours", "Module", ours), ("peer", "pickle", stock))
+    ]
+    if workload.name != "gpt2":
+        return found
+    # With a file, for the targets on its peak memory.
+    dump = Step("dump-5", "Module", partial(dump_to, path, ours, 5))
+    loads = (Step("load-5", "Module", load_from),)
+    return [*found, Contender("ours", dump, loads, verify, discard=lambda _: path.unlink(True))]

@@ -14,10 +14,10 @@ import torch
 import fastmove
 
 from ..equality import check
-from ..machine import THREADS
 from ..workloads import Workload, tensors_in
 from . import limits, stock
 from .base import Contender, Step
+from .loading import written_once
 
 
 def touched(loaded: Any) -> Any:
@@ -36,7 +36,7 @@ def touched(loaded: Any) -> Any:
 
 def contenders(workload: Workload, directory: Path) -> list[Contender]:
     obj, device, path = workload.obj, workload.device, directory / "checkpoint"
-    safe = workload.is_weights_only
+    safe = workload.is_state_dict
 
     def entry(
         role: Any, name: str, save: Callable, loads: dict[str, Callable], **rest: Any
@@ -54,7 +54,6 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
 
     load = partial(fastmove.load, weights_only=safe)
     loads = {"fastmove": load, "fastmove, mmap": lambda name: touched(load(name, mmap=True))}
-    trusting = partial(torch.load, weights_only=False)
     safetensors = stock.optional("safetensors.torch")
     safetensors_loads = {
         "safetensors": lambda name: safetensors.load_file(name, device, backend="pread"),
@@ -73,30 +72,14 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
         entry("peer", "torch", torch.save, {"torch": partial(torch.load, weights_only=safe)}),
         entry(
             "peer",
-            "torch, CRC off, pinned" if workload.on_gpu else "torch, CRC off",
-            partial(stock.tuned_save, crc=False, pinned=workload.on_gpu),
-            {
-                "torch, weights_only off": trusting,
-                "torch, mmap": lambda name: touched(trusting(name, mmap=True)),
-            },
-        ),
-        entry(
-            "peer",
             "safetensors",
             lambda obj, name: safetensors.save_file(obj, name),
             safetensors_loads,
             not_run=stock.obstacle("safetensors.torch", workload),
         ),
-        entry(
-            "peer",
-            "tensorizer",
-            _tensorizer_save,
-            {"tensorizer": partial(_tensorizer_load, device=device)},
-            not_run=stock.obstacle("tensorizer", workload),
-        ),
     ]
     if not workload.on_gpu:
-        return found + [limits.raw_file(workload, path, n) for n in sorted({1, THREADS})]
+        return found
     return [
         *found,
         Contender(
@@ -119,6 +102,29 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
     ]
 
 
+def disk(workload: Workload, directory: Path) -> list[Contender]:
+    """A save to a disk's page cache, where a GPU's other heats use tmpfs."""
+    path = directory / "checkpoint"
+    save = Step("save-disk", "fastmove", partial(fastmove.save, workload.obj, path))
+    loads = (Step(None, "fastmove", lambda _: fastmove.load(path)),)
+    same = partial(check, expected=workload.obj)
+    return [Contender("ours", save, loads, same, discard=lambda _: path.unlink(missing_ok=True))]
+
+
+def first(workload: Workload, directory: Path) -> list[Contender]:
+    """`dumps` and `load`, which the runner also times as the first calls of new processes.
+
+    Those find the file written, so nothing of fastmove's has run before their `load`.
+    """
+    obj, name, same = workload.obj, "fastmove", partial(check, expected=workload.obj)
+    dumps = Step("first-dumps", name, partial(fastmove.pickle.dumps, obj))
+    write = Step(None, name, written_once(directory / "first", partial(fastmove.save, obj)))
+    return [
+        Contender("ours", dumps, (Step(None, name, fastmove.pickle.loads),), same),
+        Contender("ours", write, (Step("first-load", name, fastmove.load),), same),
+    ]
+
+
 def _prefetch_obstacle() -> str | None:
     module = stock.optional("safetensors")
     has_it = hasattr(module.safe_open, "prefetch")
@@ -129,19 +135,6 @@ def _prefetched(name: str, device: str) -> Any:
     opened = stock.optional("safetensors").safe_open(name, "pt", device, backend="pread")
     with opened as file, file.prefetch() as loader:
         return dict(loader)
-
-
-def _tensorizer_save(obj: Any, name: str) -> None:
-    serializer = stock.optional("tensorizer").TensorSerializer(name)
-    try:
-        serializer.write_state_dict(obj)
-    finally:
-        serializer.close()
-
-
-def _tensorizer_load(name: str, device: str) -> Any:
-    with stock.optional("tensorizer").TensorDeserializer(name, device=device) as file:
-        return dict(file)
 
 
 def _fastsafetensors(name: str, device: str) -> Any:

@@ -19,16 +19,6 @@ from . import limits, stock
 from .base import Contender, Step
 
 
-class MovesToCpu:
-    """The usual recipe for a portable module."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.module = module
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"module": self.module.to("cpu")}
-
-
 def contenders(workload: Workload, directory: Path) -> list[Contender]:
     obj, device = workload.obj, workload.device
 
@@ -38,45 +28,30 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
         steps = Step("dumps", name, dumps), (Step("loads", reader or name, loads),)
         return Contender(role, *steps, partial(check, expected=obj), **rest)
 
-    def torch_dumps(save: Callable) -> io.BytesIO:
-        save(obj, file := io.BytesIO())
+    def torch_dumps() -> io.BytesIO:
+        stock.tuned_save(obj, file := io.BytesIO(), crc=False, pinned=workload.on_gpu)
         return file
 
-    def torch_loads(file: io.BytesIO, weights_only: bool) -> Any:
+    def torch_loads(file: io.BytesIO) -> Any:
         file.seek(0)
-        return torch.load(file, weights_only=weights_only)
+        return torch.load(file, weights_only=False)
 
     def safetensors_loads(data: bytes) -> Any:
         loaded = safetensors.load(data)
         return {k: v.to(device) for k, v in loaded.items()} if workload.on_gpu else loaded
-
-    def moving_dumps() -> bytes:
-        try:
-            return pickle.dumps(MovesToCpu(obj), 5)
-        finally:
-            obj.to(device)
 
     found = [pair("ours", "fastmove", partial(fastmove.pickle.dumps, obj), fastmove.pickle.loads)]
     found += [
         pair("peer", f"pickle {protocol}", partial(pickle.dumps, obj, protocol), pickle.loads)
         for protocol in (4, 5)
     ]
-    if not workload.tensors:
-        return found
     safetensors = stock.optional("safetensors.torch")
-    tuned = partial(stock.tuned_save, crc=False, pinned=workload.on_gpu)
     found += [
         pair(
             "peer",
-            "torch",
-            partial(torch_dumps, torch.save),
-            partial(torch_loads, weights_only=workload.is_weights_only),
-        ),
-        pair(
-            "peer",
             "torch, CRC off, pinned" if workload.on_gpu else "torch, CRC off",
-            partial(torch_dumps, tuned),
-            partial(torch_loads, weights_only=False),
+            torch_dumps,
+            torch_loads,
             "torch, weights_only off",
         ),
         pair(
@@ -88,8 +63,5 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
         ),
     ]
     if not workload.on_gpu:
-        return [*found, limits.host_copy(workload)]
-    if isinstance(obj, torch.nn.Module):
-        name = "to CPU in __getstate__"
-        found.append(pair("peer", name, moving_dumps, lambda d: pickle.loads(d).module.to(device)))
+        return found
     return [*found, limits.pinned_copy(workload, "dumps", "loads")]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -21,9 +22,12 @@ from ..equality import check
 from ..plans import EACH, SHARING
 from ..workloads import Workload
 from .base import Contender, Step
-from .storage import digest
 
 _held: dict[str, Any] = {}  # in the other process: its state, and a model of that shape
+
+
+def digest(state: dict[str, torch.Tensor]) -> dict[str, int]:
+    return {key: zlib.crc32(tensor.numpy()) for key, tensor in state.items()}
 
 
 def _set_up(name: str, shrink: int) -> None:

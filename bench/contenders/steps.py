@@ -1,7 +1,7 @@
 """What a training step loses to a snapshot that is taken just before it.
 
-`step` is the time until the stream has finished the step, and `step-host` until the host has queued
-it. The step is a kernel that sleeps for longer than the copy takes, then `optimizer.step()`.
+`step` is the time until the stream has finished the step. The step is a kernel that sleeps for
+longer than the copy takes, then `optimizer.step()`.
 """
 
 from __future__ import annotations
@@ -21,7 +21,6 @@ from ..workloads import Workload
 from . import limits
 from .base import Contender, Step
 
-STEP_JOBS = ("step", "step-host")
 CYCLES_PER_BYTE = 0.3  # at 2 GHz, as long as a copy at under 7 GB/s
 
 
@@ -29,19 +28,18 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
     state = workload.obj
     optimizer = torch.optim.SGD(list(state.values()))  # with no gradients, it changes nothing
 
-    def step(take: Callable[[], Any], wait: bool) -> Any:
+    def step(take: Callable[[], Any]) -> Any:
         snapshot = take()
         if has_real_gpu():
             torch.cuda._sleep(int(workload.nbytes * CYCLES_PER_BYTE))
         optimizer.step()
-        if wait:
-            torch.cuda.current_stream().synchronize()
+        torch.cuda.current_stream().synchronize()
         return snapshot
 
-    def entry(job: str, name: str, take: Callable[[], Any]) -> Contender:
+    def entry(name: str, take: Callable[[], Any]) -> Contender:
         return Contender(
             "ours" if name != "no snapshot" else "limit",
-            Step(job, name, partial(step, take, job == "step")),
+            Step("step", name, partial(step, take)),
             (Step(None, "restore", lambda snapshot: snapshot and snapshot.restore()),),
             lambda result: None if name == "no snapshot" else check(result, state),
             discard=lambda snapshot: snapshot and snapshot.close(),
@@ -52,5 +50,5 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
         "snapshot": partial(fastmove.snapshot, state),
         "snapshot, overlap": partial(fastmove.snapshot, state, overlap=optimizer),
     }
-    found = [entry(job, name, take) for job in STEP_JOBS for name, take in takers.items()]
+    found = [entry(name, take) for name, take in takers.items()]
     return [*found, limits.pinned_copy(workload, "step", None)]
