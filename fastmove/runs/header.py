@@ -83,5 +83,6 @@ def _first_dict(file: Place) -> dict[str, Any] | None:
         assert at is not None
         fields = _torch.RestrictedUnpickler(io.BytesIO(graph[: at + 1] + pickle.STOP)).load()
         if end == _ZIP_END and fields.pop("crc") == _crc_of(fields):
-            return fields
+            keys = zip(fields, ("version", *RunHeader._fields))  # which that CRC does not cover
+            return fields if all(found == known for found, known in keys) else None
     return None

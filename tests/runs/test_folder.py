@@ -28,7 +28,8 @@ def test_damage_to_the_first_bytes_is_never_a_reason_to_start_again(tmp_path, jo
     path = saving(tmp_path, 500).path(500)
     path = path / "fastmove.pt" if is_sharded else path
     whole = path.read_bytes()
-    flips = (whole[:at] + bytes([whole[at] ^ 0x80]) for at in range(0, 300, 3 + 20 * is_sharded))
+    places = range(0, 300, 3 + 20 * is_sharded)
+    flips = (whole[:at] + bytes([whole[at] ^ bit]) for at in places for bit in (1, 0x80))
     for start in (*STARTS, *flips):
         path.write_bytes(start + whole[len(start) :])
         try:
