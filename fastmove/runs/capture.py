@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn import Module
 from torch.utils.data import DataLoader
 
 from ..into import RUN_KEY, numpy_values
@@ -14,13 +16,16 @@ from . import gradients, loaders, optimizers, randomness
 from .state import State, StateParts
 
 
-def state_dicts(value: Any) -> Any:
-    """What `load_into` takes back. The tensors are the live ones."""
+def state_dicts(value: Any, parameters: list[Any] | None = None) -> Any:
+    """What `load_into` takes back. The tensors are the live ones. Adds to `parameters` those that
+    only the objects' state dicts show."""
     taken: dict[int, Any] = {}
 
     def state_of(_: Path, target: Any) -> Any:
         if id(target) not in taken:
             taken[id(target)] = _state_of(target)
+            if parameters is not None and is_stateful(target):
+                parameters.extend(_parameters_behind(target, taken[id(target)]))
         return taken[id(target)]
 
     search = Search(value, lambda _, x: is_target(x) or isinstance(x, DataLoader), target_items)
@@ -37,12 +42,21 @@ def _state_of(target: Any) -> Any:
     return target.get_state() if isinstance(target, torch.Generator) else target
 
 
+def _parameters_behind(target: Any, saved: Any) -> Iterator[Any]:
+    """A module may save copies of its parameters, and another object those of its attributes."""
+    if not isinstance(target, Module):
+        for value in getattr(target, "__dict__", {}).values():
+            yield from value.parameters() if isinstance(value, Module) else ()
+    elif isinstance(saved, dict):
+        yield from (saved.get(name) for name, _ in target.named_parameters())
+
+
 def captured(state: State, first: dict[str, Any]) -> tuple[dict[Any, Any], list[torch.Tensor]]:
     """What is to be saved, and the live parameters, without buffers and other plain tensors.
 
     `first` goes at the very start, where a reader finds it without going through the rest.
     """
-    dicts = state_dicts(state)
+    dicts = state_dicts(state, parameters := list[torch.Tensor]())
     dicts = dicts if type(dicts) is dict and dicts is not state else dict(dicts)
     for path, _ in Search(dicts, lambda _, each: isinstance(each, torch.Tensor) and each.is_meta):
         raise ValueError(
@@ -67,4 +81,5 @@ def captured(state: State, first: dict[str, Any]) -> tuple[dict[Any, Any], list[
     dicts.clear()  # it stays the same dict, because a value may lead back to it
     dicts.update(entries)
     leaves = parts.distinct_parameters().values()
-    return dicts, [p for p in leaves if p.requires_grad or isinstance(p, torch.nn.Parameter)]
+    parameters += (p for p in leaves if p.requires_grad or isinstance(p, torch.nn.Parameter))
+    return dicts, parameters

@@ -26,7 +26,7 @@ class RunSnapshot(Snapshot):
         self, obj: object, parameters: Iterable[torch.Tensor], protocol: int, overlap: Optimizers
     ) -> None:
         self._live = list(_floats_in(parameters))
-        self._views: list[tuple[int, torch.dtype, tuple[Any, ...]]] = []
+        self._views: set[tuple[int, torch.dtype, tuple[Any, ...]]] = set()
         super().__init__(obj, pickle, protocol, overlap=overlap)
 
     def _note(self, storages: Sequence[torch.UntypedStorage]) -> None:
@@ -35,7 +35,7 @@ class RunSnapshot(Snapshot):
             tensor = self._live.pop()
             if (number := numbers.get(tensor.untyped_storage())) is not None:
                 layout = tensor.shape, tensor.stride(), tensor.storage_offset()
-                self._views.append((number, tensor.dtype, layout))
+                self._views.add((number, tensor.dtype, layout))
 
     def has_finite_parameters(self) -> bool:
         pieces = self._complete()[1].pieces()

@@ -61,3 +61,29 @@ def test_the_header_that_says_so_is_whole(tmp_path, monkeypatch):
     assert torch.load(path)["_fastmove"]["header"]["is_finite"] is False
     monkeypatch.delattr("fastmove.runs.header.load")  # so its own checksum has to hold
     assert Checkpoints(tmp_path).steps() == [1]
+
+
+class Wrapper:
+    def __init__(self, model):
+        self.model = model
+
+    def state_dict(self):
+        return {"weights": self.model.state_dict()}
+
+    def load_state_dict(self, saved):
+        self.model.load_state_dict(saved["weights"])
+
+
+def saving_copies(model):
+    model.register_state_dict_post_hook(
+        lambda _, saved, *__: saved.update({key: t.bfloat16() for key, t in saved.items()})
+    )
+    return model
+
+
+@pytest.mark.parametrize("wrap", [Wrapper, saving_copies])
+def test_parameters_count_however_their_owner_saves_them(tmp_path, wrap):
+    with Checkpoints(tmp_path, keep=1) as checkpoints:
+        for step, value in enumerate([0, 0, math.nan, math.nan]):
+            checkpoints.save({"app": wrap(state_with(value)["model"])}, step)
+        assert checkpoints.steps() == [1, 3]
