@@ -12,11 +12,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
+from ..errors import warn
 from ..into.containers import dotted
 from ..into.targets import is_stateful
 from . import randomness
 from .state import StateParts
+
+_FORGETFUL = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 def state_of(loader: Any) -> Any:
@@ -29,6 +33,8 @@ def state_of(loader: Any) -> Any:
         )
     if _is_torchdatas(loader) and loader._iterator is None:
         return loader.next_iter_state or {}
+    if _is_at_last_batch(loader):
+        return {**loader.state_dict(), "_iterator_finished": False}
     return loader.state_dict()
 
 
@@ -37,6 +43,8 @@ def captured(parts: StateParts) -> dict[str, Any]:
         dotted(path): {
             "generators": [generator.get_state() for generator in _generators(loader)],
             "is_unused": loader._iterator is None and not loader.next_iter_state,
+            # Accelerate's gives this count to `set_epoch`, and adds no epoch that is empty.
+            "epoch": None if part is loader else part.iteration + _is_at_last_batch(part),
         }
         for path, part in parts.loaders.items()
         if _is_torchdatas(loader := _unwrapped(part))
@@ -54,6 +62,9 @@ def put_back(parts: StateParts, extras: Mapping[str, Any]) -> None:
         generators = _generators(loader) if len(states) == len(_generators(loader)) else []
         for generator, state in zip(generators, states):
             generator.set_state(state.cpu())
+        if part is not loader and loader.next_iter_state:
+            part.dl_state_dict = loader.next_iter_state  # what its `state_dict` returns
+            part.iteration = record.get("epoch") or 0
         if record.get("is_unused") or not loader.next_iter_state:
             loader.next_iter_state = None  # an empty state leaves that of an earlier restore
             vars(loader).pop("_get_iterator", None)
@@ -63,6 +74,12 @@ def put_back(parts: StateParts, extras: Mapping[str, Any]) -> None:
             # Between epochs it cannot wait: a sampler's saved state would undo the next
             # `set_epoch`, and one that is a generator would start that epoch at its saved position.
             loader.state_dict()
+        elif any(type(each) in _FORGETFUL for each in _samplers(loader)):
+            warn(
+                f"the sampler of {dotted(path)} keeps no state, so the rest of this epoch comes in "
+                "another order. Use the loader's own shuffle=True, or under Accelerate "
+                "use_seedable_sampler=True."
+            )
 
 
 def _resumed_iterator(loader: Any, generators: list[torch.Generator]) -> Any:
@@ -81,11 +98,22 @@ def _unwrapped(loader: Any) -> Any:
     return vars(loader).get("base_dataloader", loader)  # of Accelerate's
 
 
+def _is_at_last_batch(loader: Any) -> bool:
+    """Accelerate's reads one batch ahead, so its state says too early that the epoch is over, and
+    the resumed loop would go through it again. The one that dispatches cannot resume there."""
+    if type(loader).__name__ != "DataLoaderShard" or not vars(loader).get("end_of_dataloader"):
+        return False
+    return any(each is loader for each in loader.gradient_state.dataloader_references)
+
+
 def _is_torchdatas(loader: Any) -> bool:
     return "next_iter_state" in vars(loader)
 
 
+def _samplers(loader: Any) -> tuple[Any, Any]:
+    return loader.sampler, getattr(loader.batch_sampler, "sampler", None)
+
+
 def _generators(loader: Any) -> list[torch.Generator]:
-    owners = loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None)
-    found = (getattr(owner, "generator", None) for owner in owners)
+    found = (getattr(owner, "generator", None) for owner in (loader, *_samplers(loader)))
     return list(dict.fromkeys(each for each in found if isinstance(each, torch.Generator)))

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 from fastmove import Checkpoints
 
@@ -40,10 +40,11 @@ ORDERS = {
 WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
 
 
-def run(folder, order, workers, stop=None, seed=0, saves_again=False):
+def run(folder, order, workers, stop=None, seed=0, saves_again=False, prepare=None):
     """Each moment at which a loop could save is a cut. Returns what it saw up to the cut `stop`."""
     torch.manual_seed(seed), random.seed(seed)
     loader = stateful.StatefulDataLoader(DATA, 2, **ORDERS[order](), **workers)
+    loader = prepare(loader) if prepare else loader
     state, seen = {"loader": loader, "epoch": 1}, []
 
     def moments():
@@ -83,6 +84,34 @@ def test_every_cut_resumes_as_the_whole_run_goes_on(tmp_path, order, workers):
     for cut in range(9):
         before = run(folder := tmp_path / str(cut), order, workers, cut)
         assert before + run(folder, order, workers, seed=1, saves_again=cut % 3 == 1) == whole, cut
+
+
+@pytest.mark.parametrize("order", ["set_epoch", "shuffle", "generator"])
+def test_accelerates_wrapper_resumes_at_every_cut(tmp_path, order):
+    accelerate = pytest.importorskip("accelerate")
+
+    def prepare(loader):
+        accelerate.state.GradientState._reset_state()
+        plain = DataLoader(DATA, 2, **ORDERS[order]())
+        how = {"use_stateful_dataloader": True, "use_seedable_sampler": True}
+        return accelerate.data_loader.prepare_data_loader(plain, **how, data_seed=0)
+
+    try:
+        whole = run(tmp_path / "whole", order, {}, prepare=prepare)
+        for cut in range(10):
+            before = run(folder := tmp_path / str(cut), order, {}, cut, prepare=prepare)
+            after = run(folder, order, {}, seed=1, saves_again=cut % 2, prepare=prepare)
+            assert before + after == whole, cut
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+        accelerate.state.GradientState._reset_state()
+
+
+def test_a_sampler_that_forgets_its_order_is_named(tmp_path):
+    state = {"loader": stateful.StatefulDataLoader(DATA, sampler=RandomSampler(DATA))}
+    next(iter(state["loader"]))
+    with Checkpoints(tmp_path) as checkpoints, pytest.warns(match="loader keeps no state"):
+        checkpoints.save(state, 1), checkpoints.restore(state)
 
 
 def test_workers_start_only_after_set_epoch(tmp_path):
