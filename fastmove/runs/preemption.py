@@ -31,6 +31,8 @@ def checked_signals(signals: Iterable[int] | int) -> list[signal.Signals]:
 class Preemption:
     """Catches the signals from its making until `undo`, and puts the last one into `received`."""
 
+    is_preemption = True  # a `Shield` lets signals through to it
+
     def __init__(self, numbers: Iterable[int], received: list[int]) -> None:
         self._received = received
         self.earlier: dict[int, Any] = {}  # the handler of each

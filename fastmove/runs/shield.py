@@ -128,10 +128,14 @@ class Shield:
     def _find_note(self, number: int) -> int:
         return self._notes.find(_note(os.getpid(), number), 0)
 
+    def _is_awaited(self, number: int) -> bool:
+        """By a run of the worker's own, which has to hear of the signal in order to save."""
+        return getattr(self._behind[number], "is_preemption", False)
+
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if (start := self._find_note(number)) >= 0:
             self._notes[start] = 0
-        elif number not in self._due and not self._has_ended[0]:
+        elif not (number in self._due or self._has_ended[0] or self._is_awaited(number)):
             self._postponed.add(number)
             _postponements.append(number)
             return

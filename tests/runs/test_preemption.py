@@ -12,7 +12,7 @@ import torch
 
 from fastmove import Checkpoints
 
-from ..support import ROOT
+from ..support import ROOT, python
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -204,3 +204,20 @@ def test_other_signals_can_be_asked_for(tmp_path, name):
     assert signal.getsignal(number) is before[0]
     with pytest.raises(ValueError, match="SIGKILL cannot be caught"):
         Checkpoints(tmp_path, signals=[signal.SIGKILL])
+
+
+def test_a_worker_with_a_run_of_its_own_hears_of_the_signal(tmp_path):
+    code = """
+        import multiprocessing, signal
+
+        def train():
+            with fastmove.Checkpoints(sys.argv[1] + "/inner") as checkpoints:
+                signal.raise_signal(signal.SIGTERM)
+                sys.exit(0 if checkpoints.preempted else 1)
+
+        with fastmove.Checkpoints(sys.argv[1]):
+            worker = multiprocessing.get_context("fork").Process(target=train)
+            worker.start(), worker.join()
+        assert worker.exitcode == 0
+    """
+    python(code, tmp_path)
