@@ -62,6 +62,7 @@ class Scanner {
       simple_ = pickle_.substr(0, 2) == "\x80\x02";
       while (step()) continue;
       scan_.end = position_;
+      simple_ &= !(repeats_large_tuple_ && hashes_tuples_);
       scan_.simple = simple_ && marks_.empty() && !stack_.empty() && stack_.back().data;
       scan_.only_calls_rebuild = globals_.count(kRebuild) && uncalled_rebuilds_ == 0;
     } catch (const Malformed&) {
@@ -248,7 +249,10 @@ class Scanner {
     if (index >= memo_.size()) throw Malformed();
     stack_.push_back(memo_[index]);
     stack_.back().recalled = true;
-    uncalled_rebuilds_ += is_rebuild(memo_[index]);
+    const Value& value = stack_.back();
+    uncalled_rebuilds_ += is_rebuild(value);
+    repeats_large_tuple_ |=
+        value.kind == Kind::kTuple && (value.count > kMaxDimensions || value.depth > 1);
   }
 
   static bool all_data(const Value* values, size_t count) {
@@ -261,6 +265,9 @@ class Scanner {
                             (target->kind == Kind::kDict || target->kind == Kind::kOrderedDict)
                       : target->kind == Kind::kList;
     simple_ &= fits && all_data(target + 1, count);
+    for (size_t i = 1; pairs && i <= count; i += 2) {
+      hashes_tuples_ |= target[i].kind == Kind::kTuple;
+    }
     absorb(count);
   }
 
@@ -374,6 +381,7 @@ class Scanner {
         (is_new || is_short_text) && text(item[1]) == "latin1") {
       return Kind::kBytes;
     }
+    hashes_tuples_ |= function == "__builtin__\nset";
     bool is_plain =
         (function == "__builtin__\nset" && is_new && takes({Kind::kList})) ||
         (function == "collections\nCounter" && is_new && takes({Kind::kDict})) ||
@@ -396,6 +404,8 @@ class Scanner {
   bool is_legacy_;
   size_t position_ = 0;
   bool simple_ = false;
+  // A tuple does not keep its hash, so with both of these a few bytes can ask for endless hashing.
+  bool repeats_large_tuple_ = false, hashes_tuples_ = false;
   Scan scan_;
   std::vector<Value> stack_, memo_, items_;
   std::vector<size_t> marks_;

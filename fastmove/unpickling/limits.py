@@ -1,4 +1,4 @@
-"""Keeping the memory that an untrusted pickle can take in proportion to the size of its file."""
+"""Keeping what an untrusted pickle can cost in proportion to the size of its file."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import io
 import itertools
 import math
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +50,7 @@ class Budget:
 _ITEM_BYTES = 100  # an entry of a set or a dict
 _ROW_BYTES = 1000  # each tensor that iterating over a tensor makes
 _WIDEST_BYTES = 16  # what one character or element can become
-_ACTIONS = frozenset((pickle.REDUCE, pickle.NEWOBJ, pickle.BUILD))
+_ACTIONS = frozenset((pickle.REDUCE, pickle.NEWOBJ, pickle.BUILD, pickle.SETITEM, pickle.SETITEMS))
 # The bytes after each opcode, and whether they give the length of more. Lines are read apart.
 _ARGUMENTS = {code: (opcode.width, opcode.layout == COUNTED) for code, opcode in OPCODES.items()}
 _VIEWS = "tensor tensor_v2 tensor_v3 parameter meta_tensor_no_storage wrapper_subclass"
@@ -107,6 +107,8 @@ class Limited:
                     argument_bytes, is_length = int.from_bytes(data, "little"), False
             elif data not in _ACTIONS:
                 argument_bytes, is_length = _ARGUMENTS.get(data, (0, False))
+            elif data in (pickle.SETITEM, pickle.SETITEMS):
+                self._charge_hashes(unpickler.stack[-2 if data == pickle.SETITEM else 0 :: 2])
             elif len(unpickler.stack) > 1:
                 charge = self._charge_build if data == pickle.BUILD else self._charge_call
                 charge(*unpickler.stack[-2:])
@@ -117,6 +119,13 @@ class Limited:
             return unpickler.load()
         finally:
             unpickler.read = read
+
+    def _charge_hashes(self, keys: Iterable[Any]) -> None:
+        """A tuple does not keep its hash, so one that is repeated in a key is gone through anew."""
+        pending = [key for key in keys if isinstance(key, tuple)]
+        while pending:
+            self._charge(_WIDEST_BYTES * len(key := pending.pop()))
+            pending += (item for item in key if isinstance(item, tuple))
 
     def _charge_build(self, obj: Any, state: Any) -> None:
         self._charge_state(state)
@@ -152,6 +161,7 @@ class Limited:
             self._charge(len(arguments[0]))
         elif function in (set, collections.Counter) and type(arguments[0]) in (list, dict):
             self._charge(_ITEM_BYTES * len(arguments[0]))  # the items stay as they are
+            self._charge_hashes(arguments[0])
         else:
             if isinstance(function, type) and function is not complex:  # numbers may be a shape
                 shape = arguments[0] if type(arguments[0]) is torch.Size else arguments[:64]

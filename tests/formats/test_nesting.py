@@ -9,6 +9,7 @@ import torch
 
 import fastmove
 from fastmove.cli import main
+from fastmove.unpickling import limits
 from fastmove.unpickling.opcodes import MAX_DEPTH
 
 from ..fuzz.properties import saved, unzipped, zipped
@@ -75,6 +76,8 @@ def test_under_a_cap_on_memory_and_time(pure, tmp_path):
     depth, bottom = MAX_DEPTH - 20, members["data.pkl"][2:-1]
     graph = b"\x80\2" + b"]" * depth + bottom + b"a" * depth + b"."
     (tmp_path / "below").write_bytes(zipped(members | {"data.pkl": graph}))
+    graph = b"\x80\2}X\3\0\0\0log" + graph[2:-1] + b"s."
+    (tmp_path / "below-run").write_bytes(zipped(members | {"data.pkl": graph}))
     (tmp_path / "past").write_bytes(as_zip(SHAPES["key"](500_000)))
     code = """
         import pytest, resource
@@ -88,6 +91,9 @@ def test_under_a_cap_on_memory_and_time(pure, tmp_path):
         assert len(fastmove.load(below, select=(0, 0))) == 1
         with pytest.warns(UserWarning, match="too large"):
             fastmove.load(below, dtype=torch.half)
+        target = {"log": [], "w": torch.zeros(1)}
+        fastmove.load_into(target, below + "-run", strict=False)
+        assert len(target["log"]) == 1
         assert main(["inspect", below]) == main(["verify", below]) == 0
         assert main(["convert", below, below + ".pt", "--dtype", "half"]) == 1
     """
@@ -95,3 +101,25 @@ def test_under_a_cap_on_memory_and_time(pure, tmp_path):
         code, tmp_path, timeout=120, FASTMOVE_PURE=pure or os.environ.get("FASTMOVE_PURE", "")
     )
     assert "nested more than 100 deep" in done.stderr
+
+
+DOUBLING = b"Nq\0" + b"h\0\x86q\0" * 27  # a tuple of two of the one before, again and again
+HASHED = {
+    "key": b"}" + DOUBLING + b"Ns",
+    "one of several keys": b"}(NN" + DOUBLING + b"Nu",
+    "in a set": b"c__builtin__\nset\n]" + DOUBLING + b"a\x85R",
+    "wide": b"}((" + b"N" * 9000 + b"tq\0" + b"h\0" * 9000 + b"tNs",
+}
+
+
+@pytest.mark.parametrize("body", HASHED.values(), ids=HASHED)
+def test_a_key_that_repeats_its_tuples_is_refused_before_it_is_hashed(body, monkeypatch):
+    monkeypatch.setattr(limits, "MEMORY", limits.Allowance(1 << 20, 100))
+    with pytest.raises(fastmove.CorruptDataError, match="out of all proportion"):
+        fastmove.load(io.BytesIO(as_zip(body)))
+
+
+def test_repeated_tuples_load_as_values_and_as_modest_keys():
+    assert fastmove.load(io.BytesIO(as_zip(b"}N" + DOUBLING + b"s")))
+    key = (("a", 1), ("b", 2))
+    assert fastmove.load(io.BytesIO(saved(value := [{key: n} for n in range(1000)]))) == value
