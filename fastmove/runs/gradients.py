@@ -10,6 +10,7 @@ import torch
 
 from ..into.containers import dotted
 from ..into.renames import renames
+from ..unpickling.casts import may_overflow
 from .state import StateParts
 
 _LAYOUT = "_partial_reduce_output_layout"  # with which torch 2.16 describes half-reduced gradients
@@ -60,8 +61,7 @@ def plan(
         gradients = {id(owners[name]): grad for name, grad in saved.items() if name in owners}
         for parameter in now.parameters.values():
             grad = gradients.get(id(parameter))
-            dtype = getattr(parameter, "grad_dtype", parameter.dtype) if grad is not None else None
-            parameter.grad = None if grad is None else grad.to(parameter.device, dtype)
+            parameter.grad = None if grad is None else grad.to(parameter.device, _dtype(parameter))
         for name, group in groups.items():
             _put_back_unreduced(group, [unreduced.get(names[id(r)]) for r in group.fsdp_params])
             group._partial_reduce_output = sums[name].to(group.device) if name in sums else None
@@ -70,6 +70,21 @@ def plan(
                 setattr(group, _LAYOUT, {group.fsdp_params[i]: place for i, place in places})
 
     return put_back
+
+
+def narrowed(parts: StateParts, extras: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved gradients that may overflow, each with the dtype that it will get."""
+    saved = extras["gradients"]
+    return {
+        f"{name}.grad": (saved[name], dtype)
+        for name, parameter in parts.find(saved).items()
+        if (dtype := _dtype(parameter)) and may_overflow(saved[name].dtype, dtype)
+    }
+
+
+def _dtype(parameter: torch.Tensor) -> torch.dtype | None:
+    """That of its gradient. None means any."""
+    return getattr(parameter, "grad_dtype", parameter.dtype)
 
 
 def _put_back_unreduced(group: Any, gradients: list[torch.Tensor | None]) -> None:

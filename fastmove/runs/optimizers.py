@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from ..into.containers import Path, dotted
 from ..into.modules import may_move_entries
 from ..into.training import is_optimizers_state
+from ..unpickling.casts import may_overflow
 from .state import StateParts, stepped_by
 
 # Settings that each belong to some algorithms. In version 1 nothing else shows the kind.
@@ -181,6 +182,22 @@ class Match:
     def _refusal(self, cause: str) -> RuntimeError:
         cure = f"Give it the parameters in the order that they had, {_WITHOUT}"
         return RuntimeError(f"{dotted(self.path)} {cause}. {cure}.")
+
+    def narrowed(self, arranged: Any) -> dict[str, Any]:
+        """The moments that may overflow, each with the dtype that it will get. The load looks at
+        those of the parameters that it fills, so these are of the others."""
+        found = {}
+        keys = [key for group in arranged["param_groups"] for key in group["params"]]
+        for number, source in self.sources.items():
+            if (parameter := self._parameters[number]) not in self._parts.only_stepped:
+                continue
+            uncast = self._uncast.get(dotted((*self.path, source)), {})
+            own = arranged["state"].get(keys[number])
+            for key, value in own.items() if isinstance(own, dict) else ():
+                is_cast = key != "step" and key not in uncast and _differ_in_dtype(value, parameter)
+                if is_cast and may_overflow(value.dtype, parameter.dtype):
+                    found[dotted((*self.path, "state", number, key))] = value, parameter.dtype
+        return found
 
     def undo_casts(self) -> None:
         for number, source in self.sources.items():

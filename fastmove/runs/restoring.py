@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from ..errors import CorruptDataError, warn
 from ..files.names import shown
 from ..files.places import Place
 from ..into import Filling, Keys
-from ..into.containers import Path, Search, object_items
+from ..into.containers import Path, Search, dotted, object_items
 from ..into.training import is_optimizers_state
 from ..loading import filling_from
 from ..tensors.placement import placement_for
@@ -26,6 +27,8 @@ from .state import State, StateParts
 
 _UNCHANGED = "restore() has changed nothing."
 _CHANGED = "restore() has overwritten part of the state: restore again before you use it."
+_TOO_LARGE = "The values of {} are too large for their parameter's dtype. Build it in a wider one"
+_HORIZONS = ("T_max", "total_steps", "total_iters")
 
 
 class _PassedOverError(Exception):
@@ -114,9 +117,15 @@ def _prepared(
     write = stack.enter_context(filling.checked(state, strict, is_exact, parts.moves, arrangers))
     # A module whose keys differ from the checkpoint's is loaded by now, and can yet be put back.
     unmatched()
+    narrowed = gradients.narrowed(parts, extras)
     for path, saved in search:
-        if path in late:
-            arranged(path, saved)
+        match = optimizers.Match(parts, path, extras)
+        narrowed |= match.narrowed(match.arranged(saved))
+    filling.read([tensor for tensor, _ in narrowed.values()])
+    too_large = [name for name, pair in narrowed.items() if _overflows(*pair)]
+    if too_large and strict:
+        raise RuntimeError(f"{_TOO_LARGE.format(listed(too_large))}, or pass strict=False.")
+    horizons = _horizons(parts)
 
     def carry_out() -> None:
         keys = write()
@@ -127,6 +136,14 @@ def _prepared(
         loaders.put_back(now, extras)
         randomness.put_back(now, extras)
         _warn_of_passed_over(keys, passed_over)
+        if too_large:
+            warn(f"{_TOO_LARGE.format(listed(too_large))}. They have overflowed.")
+        if changed := [name for name, own in _horizons(now).items() if horizons.get(name) != own]:
+            warn(
+                f"restore() has put back the old schedule, in which {listed(changed)} is not as "
+                "this run built it. For a longer run, make the scheduler anew after restore(), and "
+                "step it as often as the old one."
+            )
         if filling.rounded:
             warn(
                 f"restore() has rounded {listed(filling.rounded)} to the dtype that the model now "
@@ -135,6 +152,27 @@ def _prepared(
         _warn_of_changed_flags(now, extras.get("requires_grad", {}))
 
     return carry_out
+
+
+def _overflows(values: torch.Tensor, dtype: torch.dtype) -> bool:
+    values = values.to_local() if hasattr(values, "to_local") else values
+    values = values._values() if values.is_sparse else values
+    return bool((values.isfinite() & ~values.to(dtype).isfinite()).any())
+
+
+def _horizons(parts: StateParts) -> dict[str, Any]:
+    """How long each of torch's schedules lasts, also inside another or Accelerate's wrapper."""
+    pending = [
+        (dotted(path), getattr(p, "__dict__", {}).get("scheduler", p))
+        for path, p in parts.all.items()
+    ]
+    found: dict[str, int] = {}
+    for name, part in pending:
+        if isinstance(part, LRScheduler):
+            own = vars(part)
+            found |= {f"{name}.{key}": own[key] for key in _HORIZONS if type(own.get(key)) is int}
+            pending += [(f"{name}.{n}", each) for n, each in enumerate(own.get("_schedulers", ()))]
+    return found
 
 
 def _warn_of_passed_over(keys: Keys, unmatched: list[str]) -> None:

@@ -64,6 +64,7 @@ class StateParts:
             for number, parameter in enumerate(stepped_by(optimizer))
             if id(parameter) not in held
         }
+        self.only_stepped = set(others.values())
         if others:  # the state may hold them as a model's `state_dict()`, which has better names
             owners = {memory_of(parameter): parameter for parameter in others.values()}
             detached = ((name, tensor) for name, tensor in named if not tensor.requires_grad)

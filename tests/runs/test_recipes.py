@@ -54,6 +54,16 @@ def test_a_new_schedule_takes_over(tmp_path, kind, old_rate, old_steps, cut):
     assert rates(state, 18 - cut) == rates(start(1e-4, 20), 18)[cut:]
 
 
+@pytest.mark.parametrize("kind", SCHEDULES)
+def test_a_longer_run_hears_that_the_old_schedule_is_back(tmp_path, kind):
+    def start(steps):
+        optimizer = torch.optim.Adam(nn.Linear(1, 1).parameters())
+        return {"optimizer": optimizer, "scheduler": SCHEDULES[kind](optimizer, 0.1, steps)}
+
+    with pytest.warns(UserWarning, match="old schedule.*(T_max|total_steps)"):
+        resumed(tmp_path, start(8), start(20))
+
+
 def test_an_adapter_resumes_with_the_statistics_of_frozen_layers(tmp_path):
     def start():
         torch.manual_seed(0)
