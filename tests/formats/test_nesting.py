@@ -76,7 +76,8 @@ def test_under_a_cap_on_memory_and_time(pure, tmp_path):
     depth, bottom = MAX_DEPTH - 20, members["data.pkl"][2:-1]
     graph = b"\x80\2" + b"]" * depth + bottom + b"a" * depth + b"."
     (tmp_path / "below").write_bytes(zipped(members | {"data.pkl": graph}))
-    graph = b"\x80\2}X\3\0\0\0log" + graph[2:-1] + b"s."
+    weight = b"X\1\0\0\0w" + unzipped(saved(tensor))["data.pkl"][2:-1]
+    graph = b"\x80\2}(X\3\0\0\0log" + graph[2:-1] + weight + b"u."
     (tmp_path / "below-run").write_bytes(zipped(members | {"data.pkl": graph}))
     (tmp_path / "past").write_bytes(as_zip(SHAPES["key"](500_000)))
     code = """
@@ -92,8 +93,8 @@ def test_under_a_cap_on_memory_and_time(pure, tmp_path):
         with pytest.warns(UserWarning, match="too large"):
             fastmove.load(below, dtype=torch.half)
         target = {"log": [], "w": torch.zeros(1)}
-        fastmove.load_into(target, below + "-run", strict=False)
-        assert len(target["log"]) == 1
+        fastmove.load_into(target, below + "-run")
+        assert target["w"].item() == 1e6 and len(target["log"]) == 1
         assert main(["inspect", below]) == main(["verify", below]) == 0
         assert main(["convert", below, below + ".pt", "--dtype", "half"]) == 1
     """
