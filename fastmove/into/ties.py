@@ -14,17 +14,17 @@ from ..unpickling.deferred import Deferred, Stored, view_of
 from .plan import Plan, Slot
 
 Extent = tuple[str, int, int]  # a device, an address and a size in bytes
+_STOCK = torch.Tensor, torch.nn.Parameter
 
 
 def is_plain(value: Any) -> bool:
     """Whether it is a dense tensor that is nothing more than a view of its own storage."""
-    return (
+    is_stock = type(value) in _STOCK or (
         isinstance(value, torch.Tensor)
         and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and not torch.nn.parameter.is_lazy(value)
-        and value.layout is torch.strided
-        and not value.is_nested
     )
+    return is_stock and value.layout is torch.strided and not value.is_nested
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

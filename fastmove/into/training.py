@@ -76,9 +76,16 @@ def plan_optimizer(plan: Plan, optimizer: Optimizer, given: Mapping[Any, Any], p
     plan.to_materialize.append(
         ([rest, *(value for k, value in given.items() if k != "state")], None)
     )
-    plan.steps[Stage.OPTIMIZERS].append(
-        lambda: optimizer.load_state_dict({**given, "state": states})
-    )
+    arranged = {**given, "state": states, "param_groups": list(map(_with_range, groups[0]))}
+    plan.steps[Stage.OPTIMIZERS].append(lambda: optimizer.load_state_dict(arranged))
+
+
+def _with_range(group: Mapping[str, Any]) -> Mapping[str, Any]:
+    """torch searches a group's numbers once for each tensor. In a range that takes no time."""
+    numbers = group["params"]
+    first = numbers[0] if numbers and type(numbers[0]) is int else 0
+    run = range(first, first + len(numbers))
+    return {**group, "params": run} if numbers == list(run) else group
 
 
 def loads_in_torchs_way(optimizer: Optimizer) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -33,25 +33,36 @@ class Write(NamedTuple):
 def choose_writes(plan: Plan) -> list[Write]:
     """Takes the pairs whose bytes can go straight in, and has the others materialized."""
     writes = []
-    uses = collections.Counter(plan.deferred.behind(_entry(pair)) for pair in plan.pairs)
-    for group in _overlapping(plan.pairs):
-        stored = [plan.deferred.behind(_entry(pair)) for pair in group]
-        is_direct = (
-            all(stored)
-            and all(_can_write(pair.tensor, _entry(pair)) for pair in group)
-            and len({(pair.tensor.data_ptr(), pair.tensor.nbytes) for pair in group}) == 1
+    entries: list[Any] = [
+        None if pair.state is None else pair.state[pair.key] for pair in plan.pairs
+    ]
+    sources = list(map(plan.deferred.behind, entries))
+    uses = collections.Counter(sources)
+
+    def can_go_straight(index: int, group: list[int]) -> bool:
+        pair, last = plan.pairs[index], plan.pairs[group[-1]].tensor
+        own = pair.tensor
+        return (
+            sources[index] is not None
+            and _can_write(own, entries[index])
+            and (own is last or (own.data_ptr(), own.nbytes) == (last.data_ptr(), last.nbytes))
             # Entries that replace tensors stay shared, or apart, just as they are in the file.
-            and all(not p.is_replaced or len(group) == uses[s] == 1 for p, s in zip(group, stored))
+            and (not pair.is_replaced or len(group) == uses[sources[index]] == 1)
         )
-        if is_direct and stored[-1]:  # the entries of tied tensors are known to agree
-            writes.append(Write(group[-1].tensor, stored[-1], view_of(_entry(group[-1]))))
-        for pair in group:
-            if pair.state is not None and is_direct:
-                pair.state[pair.key] = pair.tensor
-            elif pair.state is not None:
-                if has_memory(pair.tensor) and not pair.is_replaced:
-                    _check_room(pair.tensor, pair.tensor.untyped_storage())
-                plan.to_materialize.append((_entry(pair), pair.device))
+
+    for group, in_memory in _overlapping(plan.pairs):
+        is_direct = in_memory and all(can_go_straight(index, group) for index in group)
+        last = group[-1]
+        if is_direct and (stored := sources[last]):  # the entries of tied tensors agree
+            writes.append(Write(plan.pairs[last].tensor, stored, view_of(entries[last])))
+        for index in group:
+            tensor, state, key, device, is_replaced = plan.pairs[index]
+            if state is not None and is_direct:
+                state[key] = tensor
+            elif state is not None:
+                if in_memory and not is_replaced:
+                    _check_room(tensor, tensor.untyped_storage())
+                plan.to_materialize.append((entries[index], device))
     return writes
 
 
@@ -64,27 +75,23 @@ def _check_room(tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
         )
 
 
-def _entry(pair: Pair) -> torch.Tensor:
-    return None if pair.state is None else pair.state[pair.key]  # type: ignore[return-value]
-
-
-def _overlapping(pairs: list[Pair]) -> Iterator[list[Pair]]:
-    """The pairs in groups whose tensors share memory, each group in its original order."""
-    placed: list[Pair] = []
-    for pair in pairs:
+def _overlapping(pairs: list[Pair]) -> Iterator[tuple[list[int], bool]]:
+    """The indices of the pairs in ascending groups whose tensors share memory, and whether they
+    have any."""
+    placed: list[int] = []
+    for index, pair in enumerate(pairs):
         if has_memory(pair.tensor):
-            placed.append(pair)
+            placed.append(index)
         else:
-            yield [pair]
-    for group in overlapping([extent_of(pair.tensor) for pair in placed]):
-        yield [placed[index] for index in group]
+            yield [index], False
+    for group in overlapping([extent_of(pairs[index].tensor) for index in placed]):
+        yield [placed[index] for index in group], True
 
 
 def _can_write(tensor: torch.Tensor, entry: torch.Tensor) -> bool:
-    """Whether a copy from the entry would do nothing but fill one run of bytes."""
+    """For a tensor that has memory: whether a copy from the entry would only fill one run of it."""
     return (
         _copies_in_torchs_way(type(tensor))
-        and has_memory(tensor)
         and tensor.shape == entry.shape
         and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and (torch.is_inference_mode_enabled() or not tensor.is_inference())
@@ -107,8 +114,10 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 def has_layout(tensor: torch.Tensor, view: View) -> bool:
     """Whether the elements lie in the same order in both, which have the same shape."""
-    strides = zip(view.size, view.stride, tensor.stride())
-    return not view.flags & (CONJUGATE | NEGATIVE) and all(n == 1 or a == b for n, a, b in strides)
+    own = tensor.stride()
+    return not view.flags & (CONJUGATE | NEGATIVE) and (
+        own == view.stride or all(n == 1 or a == b for n, a, b in zip(view.size, view.stride, own))
+    )
 
 
 def by_file(writes: list[Write]) -> dict[Spans, list[Write]]:
@@ -125,8 +134,7 @@ def write_all(plan: Plan, writes: list[Write], checksum: bool, progress: Progres
     for own, overflowed in zip(files.values(), read_converting(reads, checksum, progress)):
         doubtful = overflowed | _reorder(own, checksum)
         plan.suspects |= {write.stored for write in own if write.stored.number in doubtful}
-    spans_read = {write.stored[:2] for write in writes}
-    return sum(spans.sizes[number] for spans, number in spans_read)
+    return sum(s.sizes[n] for s, own in files.items() for n in {w.stored.number for w in own})
 
 
 def verify_all(writes: list[Write], progress: Progress) -> int:

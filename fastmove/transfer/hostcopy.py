@@ -37,7 +37,8 @@ def packed(pieces: Pieces) -> int:
     is negligible."""
     end, offsets = 0, pieces.offsets
     for size in pieces.sizes:
-        end += -end % (64 if size >= 4096 else min(size & -size, 16) or 1)
+        if end % 64:
+            end += -end % (64 if size >= 4096 else min(size & -size, 16) or 1)
         offsets.append(end)
         end += size
     return end
