@@ -107,7 +107,6 @@ FSDP_ATTRIBUTES = (
 # Of torchdata's loader, its iterator and its state, which tests/runs/test_loaders.py goes through.
 LOADER_ATTRIBUTES = "_get_iterator _iterator _finished _sampler_iter _iterator_finished"
 GROUP_ATTRIBUTES = "_get_backend _device_types _timeout"  # the way to a process group's timeout
-METADATA_FUNCTION = ("torch.serialization", "_get_layout")  # which DCP's .metadata calls
 
 # Modules and functions that are recognised by name, because importing some of them takes seconds.
 DYNAMO = "torch._dynamo.eval_frame"

@@ -11,7 +11,7 @@ import torch
 from ..formats.safetensors_writer import resolve_signs
 from ..listing.lister import Storage
 from ..transfer import boxes
-from ..transfer.spans import Spans
+from ..transfer.spans import Spans, regrouped
 from ..unpickling import casts
 from ..unpickling.symbols import Blob
 
@@ -46,7 +46,7 @@ class Block:
             return
         step_bytes = min(box.size, boxes.STEP_BYTES)
         converted = memoryview(bytearray(step_bytes // width * self.target.itemsize))
-        for step in _regrouped(chunks, step_bytes):
+        for step in regrouped(chunks, step_bytes):
             if self.storage.is_swapped:  # each half of a complex number by itself
                 numbers = torch.frombuffer(step, dtype=torch.uint8)
                 numbers = numbers.view(-1, width >> self.source.is_complex)
@@ -107,8 +107,7 @@ def _plain_blobs(data: Any) -> list[Blob]:
 def _all_of(storage: Storage) -> Iterator[Chunk]:
     if storage.span:
         spans, number = storage.span
-        has_crc = bool(spans.crcs) and spans.crcs[number] is not None
-        return (part.data for part in spans.parts([number], has_crc))
+        return (part.data for part in spans.parts([number], checksum=True))
     assert storage.inline
     return storage.inline.checked()
 
@@ -119,17 +118,3 @@ def _joined(chunks: Iterable[Chunk], size: int) -> bytearray:
         data[at : at + len(chunk)] = chunk
         at += len(chunk)
     return data
-
-
-def _regrouped(chunks: Iterable[Chunk], size: int) -> Iterator[memoryview]:
-    """The same bytes through one buffer, `size` at a time but for the last."""
-    buffer, used = memoryview(bytearray(size)), 0
-    for chunk in chunks:
-        rest = memoryview(chunk)
-        while count := min(len(rest), size - used):
-            buffer[used : used + count] = rest[:count]
-            rest, used = rest[count:], (used + count) % size
-            if not used:
-                yield buffer
-    if used:
-        yield buffer[:used]

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import _system
+from ..errors import damaged
+from ..formats.dcp.reader import MARK, METADATA
 from ..transfer.media import Source, name_of, open_source
 from ..transfer.spans import FILES_PER_JOB
 from ..unpickling.selection import listed
@@ -118,7 +120,24 @@ def _can_seek(file: Any) -> bool:
         return False
 
 
+def is_distributed_folder(names: list[str]) -> bool:
+    """Whether a folder with these files is of torch.distributed.checkpoint, whole or not."""
+    return METADATA in names or MARK in names or any(name.endswith(".distcp") for name in names)
+
+
 def _checkpoint_in(folder: str, names: list[str]) -> str:
+    try:
+        return _weights_in(folder, names)
+    except IsADirectoryError:
+        if not is_distributed_folder(names):
+            raise
+    if METADATA not in names:
+        cause = f"{METADATA} is missing, which a distributed save writes last"
+        raise damaged(shown(folder), cause)
+    return METADATA
+
+
+def _weights_in(folder: str, names: list[str]) -> str:
     """The name of the weights in a Hugging Face folder. A variant, such as `fp16` or `non_ema`, has
     other values than the plain file, so it is taken only if the folder offers nothing else."""
     names = sorted(name for name in names if not name.startswith("."))

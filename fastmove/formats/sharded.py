@@ -34,6 +34,16 @@ def weight_map(source: Source) -> dict[str, str] | None:
     raise damaged(source.name, "it is not a whole index of shards")
 
 
+def shard_beside(index: Source, file: str) -> Source:
+    """Opens a file that an index names, which has to lie in its folder."""
+    if index.beside is None:
+        raise CorruptDataError(f"{index.name} is an index of shards. Load it by its path.")
+    path = pathlib.PureWindowsPath(file)  # which knows the separators and roots of any system
+    if path.anchor or os.pardir in path.parts or not (path.parts and file.isprintable()):
+        raise damaged(index.name, f"it names {file!r}, which is not a file in its folder")
+    return index.beside(file)
+
+
 class ShardedReader(Reader):
     format = "shard index"
     can_map = True
@@ -48,13 +58,8 @@ class ShardedReader(Reader):
     def _shard(self, file: str) -> Reader:
         if file in self._shards:
             return self._shards[file]
-        if self.source.beside is None:
-            raise CorruptDataError(f"{self.name} is an index of shards. Load it by its path.")
-        path = pathlib.PureWindowsPath(file)  # which knows the separators and roots of any system
-        if path.anchor or os.pardir in path.parts or not (path.parts and file.isprintable()):
-            raise damaged(self.name, f"it names {file!r}, which is not a file in its folder")
         try:
-            return self._shards.setdefault(file, self._reader_for(self.source.beside(file)))
+            return self._shards.setdefault(file, self._reader_for(shard_beside(self.source, file)))
         except FileNotFoundError as error:
             text = f"{self.name} needs a shard that is missing, {file}. Download or copy it"
             raise FileNotFoundError(error.errno, text, error.filename) from None

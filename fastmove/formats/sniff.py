@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import io
 import pickle
+import re
 from typing import Any
 
 from ..transfer.buffers import as_bytes_view
 from ..transfer.media import MemorySource, Source, name_of, open_source
 from . import not_checkpoints
+from .dcp.reader import METADATA, DcpReader
 from .legacy import LegacyReader, TarReader, is_legacy
 from .pickles import PickleReader, Replay
 from .reader import Reader
@@ -19,11 +21,15 @@ from .sharded import ShardedReader, weight_map
 from .torchzip.layout import LOCAL_MAGIC
 from .torchzip.reader import ZipReader
 
+_DCP = re.compile(rb"\x80.{1,13}torch\.distributed\.checkpoint\.metadata.{1,3}Metadata", re.DOTALL)
+
 
 def reader_for(source: Source) -> Reader:
     """For a source that can seek. Raises for what is known to be no checkpoint."""
     head = bytes(source.read(512))
     source.seek(0)
+    if source.beside and (re.split(r"[/\\]", source.name)[-1] == METADATA or _DCP.match(head)):
+        return DcpReader(source)
     if not head:
         raise not_checkpoints.empty(source.name)
     if LOCAL_MAGIC.startswith(head[:4]):

@@ -19,6 +19,7 @@ from ..transfer.spans import counting_from
 from ..unpickling import steps
 from ..unpickling.contents import LoadOptions
 from ..unpickling.deferred import Deferred
+from ..unpickling.optimizer_state import RUN_KEY
 from ..unpickling.selection import listed
 from . import numpy_values
 from .meta import allocated, check_meta
@@ -32,8 +33,6 @@ from .ties import check_ties
 from .writes import Write, changing, choose_writes, halved, overwriting, verify_all, write_all
 
 __all__ = ["RUN_KEY", "Filling", "Keys", "fill"]
-
-RUN_KEY = "_fastmove"  # in a run's checkpoint, beside the keys of the state
 
 _TOO_LARGE = "The checkpoint's values for {} are too large for the dtype that the target has there."
 _WIDER = "Build the target in a dtype with a wider range"

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from ..formats.not_checkpoints import is_promising
 
 # These start like checkpoints, but have formats of their own.
-_LOOKALIKES = (".distcp", ".joblib", ".pt2")
+_LOOKALIKES = (".joblib", ".pt2")
 _CHECKPOINT_START = re.compile(
     rb"\x80[\x02-\x05]"  # a pickle, a record, or torch's legacy format
     rb"|L119547037146038801333356"  # the legacy format before protocol 2

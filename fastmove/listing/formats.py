@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..errors import CorruptDataError
 from ..formats import not_checkpoints
+from ..formats.dcp.reader import DcpReader
 from ..formats.keyed import KeyedReader
 from ..formats.legacy import LegacyReader
 from ..formats.pickles import PickleReader
@@ -19,6 +20,7 @@ from ..formats.sharded import ShardedReader
 from ..formats.torchzip.reader import ZipReader
 from ..transfer.spans import Spans, Tally
 from ..unpickling.symbols import Node
+from . import distributed
 from .lister import Lister, Storage, Tensor, viewing
 
 
@@ -57,6 +59,8 @@ def listing_of(reader: Reader) -> Listing:
             return _of_safetensors(reader)
         case ShardedReader():
             return _of_shards(reader)
+        case DcpReader():
+            return _of_distributed(reader)
     raise CorruptDataError(
         f"{reader.name} is a tar. Unpack it, or if torch 0.1 wrote it, load and save it again."
     )
@@ -145,9 +149,23 @@ def _of_shards(reader: ShardedReader) -> Listing:
         file: {key: value for key, value in zip(row[::2], row[1::2]) if type(key) is str}
         for file, row in pairs.items()
     }
-    parts = listings.values()
+    root = Node(pairs=[value for pair in reader.joined(entries).items() for value in pair])
+    return _joined(root, list(listings.values()))
+
+
+def _of_distributed(reader: DcpReader) -> Listing:
+    parts = [Listing(None, [], set(), [reader.spans])]
+
+    def list_zip(inner: ZipReader) -> Any:
+        parts.append(_of_zip(inner))
+        return parts[-1].root
+
+    return _joined(distributed.root_of(reader, list_zip), parts)
+
+
+def _joined(root: Any, parts: list[Listing]) -> Listing:
     return Listing(
-        Node(pairs=[value for pair in reader.joined(entries).items() for value in pair]),
+        root,
         [],
         {name for part in parts for name in part.globals},
         [spans for part in parts for spans in part.data],

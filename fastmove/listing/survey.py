@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..errors import CorruptDataError, damaged
 from ..files.names import is_url, path_of
-from ..files.reading import opened
+from ..files.reading import is_distributed_folder, opened
+from ..formats.dcp.reader import METADATA
 from ..formats.not_checkpoints import is_promising
 from ..formats.pickles import PickleReader
 from ..formats.reader import Reader
@@ -64,6 +65,8 @@ def surveying(path: str) -> Iterator[Survey]:
     """Inside the block, a ValueError means that the file is damaged."""
     path = path_of(path) or path
     if not is_url(path):
+        if os.path.basename(path) == METADATA and not os.path.lexists(path):
+            path = os.path.dirname(path) or os.curdir  # whose shards make that damage
         mode = os.stat(path).st_mode  # before opening, which blocks on a named pipe
         if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
             raise OSError("it is not a regular file")
@@ -80,13 +83,27 @@ def surveying(path: str) -> Iterator[Survey]:
 
 
 def files_below(path: str) -> Iterator[tuple[str, bool]] | None:
-    """Each file in a folder, and whether it may be a checkpoint. None if the path is no folder."""
+    """Each file in a folder, and whether it may be a checkpoint. None if the path is no folder.
+    The files of a distributed checkpoint are given as one, by the name of their `.metadata`."""
     if not is_url(path := path_of(path) or path):
-        files = ((file, folders.is_checkpoint(file)) for file in folders.files_in(path))
-        return files if os.path.isdir(path) else None
+        files = folders.files_in(path)
+        return _judged(files, folders.is_checkpoint) if os.path.isdir(path) else None
     from ..files.remote import Remote  # importing fsspec takes a while
 
     with contextlib.suppress(OSError, ImportError):  # reading it will say why
         if (remote := Remote(path, None)).is_folder():  # a look into each would take a request
-            return ((file, is_promising(file.partition("?")[0])) for file in remote.files())
+            return _judged(remote.files(), lambda file: is_promising(file.partition("?")[0]))
     return None
+
+
+def _judged(
+    files: Iterable[str], is_checkpoint: Callable[[str], bool]
+) -> Iterator[tuple[str, bool]]:
+    distributed = set()
+    for file in files:
+        name = os.path.basename(file.partition("?")[0] if is_url(file) else file)
+        if not is_distributed_folder([name]):
+            yield file, is_checkpoint(file)
+        elif (metadata := METADATA.join(file.rsplit(name, 1))) not in distributed:
+            distributed.add(metadata)
+            yield metadata, True

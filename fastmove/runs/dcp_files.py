@@ -1,38 +1,18 @@
-"""The files of torch.distributed.checkpoint, written and read through fastmove's own.
-
-DCP's writer needs a rename, and its reader checks no checksum and lets `.metadata` run code.
-"""
+"""Writing the files of torch.distributed.checkpoint through fastmove's own, with no rename."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import io
-import pickle
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
 
-from .. import _torch
-from ..errors import damaged
-from ..files.names import shown
 from ..files.places import Place
-from ..files.reading import opened
 from ..files.saving import Target
-from ..formats.torchzip.reader import ZipReader
-from ..tensors.placement import Placement
+from ..formats.dcp.reader import METADATA
 from ..transfer.checksum import crc32
-from ..transfer.media import MemorySource
-from ..transfer.spans import read_at
-from ..unpickling.contents import LoadOptions
-from .folder import METADATA
-
-_PACKAGE = "torch.distributed.checkpoint."
-_DESCRIPTIONS = (f"{_PACKAGE}metadata", f"{_PACKAGE}filesystem")
-_FUNCTIONS = (("torch", "Size"), _torch.METADATA_FUNCTION)
 
 
 class Files(FileSystem):
@@ -89,52 +69,3 @@ class _Stream(io.RawIOBase):
 
     def tell(self) -> int:
         return self._position
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module in (*_DESCRIPTIONS, "torch", "torch.serialization") and "." not in name:
-            found = super().find_class(module, name)
-            is_ours = isinstance(found, type) and found.__module__ in _DESCRIPTIONS
-            is_data = is_ours and (
-                hasattr(found, "__match_args__") or hasattr(found, "__members__")
-            )
-            if is_data or isinstance(found, torch.dtype) or (module, name) in _FUNCTIONS:
-                return found
-        raise pickle.UnpicklingError(f"{METADATA} names {module!r} {name!r}, which is not allowed")
-
-
-def read_metadata(place: Place, crc: int | None) -> Any:
-    with _missing_is_damage(place), opened((place / METADATA).path, place.options) as source:
-        data = bytes(source.read(source.measure()))
-    if crc32(data) != crc:
-        raise damaged(source.name, "it does not match its checksum")
-    return _MetadataUnpickler(io.BytesIO(data)).load()
-
-
-@torch.no_grad()
-def read_tensors(place: Place, metadata: Any, tensors: dict[str, torch.Tensor]) -> None:
-    """Fills this rank's part of each. DCP's planner says where that lies."""
-    planner = DefaultLoadPlanner(flatten_state_dict=False)
-    planner.set_up_planner(tensors, metadata)
-    by_file = collections.defaultdict(list)
-    for item in planner.create_local_plan().items:
-        by_file[metadata.storage_data[item.storage_index].relative_path].append(item)
-    for name, items in by_file.items():
-        with _missing_is_damage(place), opened((place / name).path, place.options) as source:
-            for item in items:
-                where = metadata.storage_data[item.storage_index]
-                data = read_at(source, where.offset, where.length)
-                reader = ZipReader(MemorySource(data, source.name, io.BytesIO(data)))
-                tensor = reader.load(LoadOptions(Placement("cpu"), weights_only=True))
-                spans = zip(item.storage_offsets, item.lengths)
-                part = tensor[tuple(slice(start, start + length) for start, length in spans)]
-                planner.resolve_tensor(item).copy_(part)
-
-
-@contextlib.contextmanager
-def _missing_is_damage(place: Place) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise damaged(shown(place.path), f"{error.filename} is missing") from None

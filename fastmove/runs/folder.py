@@ -18,12 +18,11 @@ from ..files import leftovers
 from ..files.names import is_url, shown
 from ..files.places import Place
 from ..files.reading import opened
+from ..formats.dcp.reader import MARK, METADATA, OUTLINE
 from ..formats.torchzip.layout import LOCAL_MAGIC
 from ..into import RUN_KEY
 from .header import RunHeader, read_header
 
-MARK = "fastmove.pt"  # holds the header in a sharded checkpoint, which is a folder
-METADATA = ".metadata"
 _NAME = re.compile(r"step-(\d{8,})(?:-\d+)?(\.pt)?")
 _SHARDED = re.compile(r"__\d+_\d+\.distcp|\.metadata|\.fastmove-.*\.tmp(\.keep)?")
 MOST_RETRIES = 100
@@ -210,7 +209,7 @@ def _has_only_leftovers(folder: Place) -> bool:
 def _has_our_keys(folder: Place) -> bool:
     """Whether DCP's metadata shows that `Checkpoints` wrote it."""
     with contextlib.suppress(OSError), opened((folder / METADATA).path, folder.options) as source:
-        return f"{RUN_KEY}.outline.".encode() in bytes(source.read(source.measure()))
+        return OUTLINE.encode() in bytes(source.read(source.measure()))
     return False
 
 

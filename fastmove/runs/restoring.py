@@ -72,9 +72,8 @@ def _opened(
         return
     from . import sharded  # importing DCP takes a second
 
-    assert entry.header
     if entry.is_sharded:
-        dicts = sharded.read(state, place, entry.header.metadata_crc, ranks, weights_only)
+        dicts = sharded.read(state, place, ranks, weights_only)
     else:
         dicts = sharded.read_file(state, place, ranks, weights_only)
     yield Filling(dicts, shown(place.path), LoadOptions(placement_for()))

@@ -20,6 +20,7 @@ The header is in `fastmove.pt`, which is written first as unfinished, and last w
 from __future__ import annotations
 
 import collections
+import contextlib
 import hashlib
 import io
 import json
@@ -32,24 +33,28 @@ from torch.distributed.checkpoint.state_dict_saver import save as save_with_dcp
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from ..checkpoint import save
-from ..errors import warn
+from ..errors import damaged, warn
 from ..files.names import shown
 from ..files.places import Place
+from ..files.reading import opened
+from ..formats.dcp.metadata import Region, SavedTensor
+from ..formats.dcp.reader import COPIES, METADATA, OUTLINE, DcpReader
 from ..into import RUN_KEY
 from ..into.containers import Path, Search, dotted
 from ..into.renames import bare
 from ..loading import load
 from ..snapshots import Snapshot
 from ..tensors.placement import Placement
+from ..transfer import engine
 from ..transfer.buffers import memory_at
+from ..transfer.engine import Pieces
 from . import optimizers
 from .capture import state_dicts
-from .dcp_files import Files, read_metadata, read_tensors
+from .dcp_files import Files
 from .ranks import Ranks
 from .state import State, StateParts, stepped_by
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_OUTLINE, _COPIES = f"{RUN_KEY}.outline.", f"{RUN_KEY}.copies."  # each followed by a rank
 
 
 def _tensors_in(root: Any) -> Search:
@@ -109,7 +114,7 @@ def flattened(dicts: dict[Any, Any], rank: int) -> tuple[dict[str, torch.Tensor]
     state = _tensors_in(dicts).replaced(take)
     outline = {"state": state, "holes": holes, "views": _views_among(tensors)}
     save(outline, file := io.BytesIO())
-    return {**tensors, f"{_OUTLINE}{rank}": _as_tensor(file.getvalue())}, file.getvalue()
+    return {**tensors, f"{OUTLINE}{rank}": _as_tensor(file.getvalue())}, file.getvalue()
 
 
 def _views_among(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[Any, ...]]:
@@ -144,7 +149,7 @@ def write(snapshot: Snapshot, place: Place, ranks: Ranks) -> int | None:
         if owner != ranks.rank:
             copies[prefix + name] = _prefix(owner) + name
     tensors = {copies.get(key, key): tensor for key, tensor in tensors.items()}
-    tensors[f"{_COPIES}{ranks.rank}"] = _as_tensor(json.dumps(copies).encode())
+    tensors[f"{COPIES}{ranks.rank}"] = _as_tensor(json.dumps(copies).encode())
     local = (t.to_local() if isinstance(t, DTensor) else t for t in tensors.values())
     files = Files(place, sum(tensor.nbytes for tensor in local))
     try:
@@ -164,22 +169,27 @@ def _digest(tensor: torch.Tensor) -> bytes:
     return digest.digest()
 
 
-def read(
-    state: State, place: Place, crc: int | None, ranks: Ranks, weights_only: bool | None
-) -> dict[Any, Any]:
+def read(state: State, place: Place, ranks: Ranks, weights_only: bool | None) -> dict[Any, Any]:
     """This rank's state dicts in new tensors, each sharded as the state's own is now."""
-    metadata = read_metadata(place, crc)
-    saved = metadata.state_dict_metadata
-    count = sum(key.startswith(_OUTLINE) for key in saved)
+    with contextlib.ExitStack() as stack:
+        try:
+            source = stack.enter_context(opened(*place / METADATA))
+        except FileNotFoundError:
+            raise damaged(shown(place.path), f"{METADATA} is missing") from None
+        reader = DcpReader(source)
+        if not reader.ranks:
+            raise damaged(source.name, "it has none of a run's own keys")
+        dicts, tensors = _allocated(state, reader, ranks.rank % reader.ranks, weights_only)
+        _fill(reader, tensors)
+    return _for_ranks(dicts, place, reader.ranks, ranks)
 
-    def own_bytes(kind: str, default: bytes = b"") -> bytes:
-        if (key := f"{kind}{ranks.rank % count}") not in saved:
-            return default
-        read_tensors(place, metadata, {key: (data := _empty(saved[key], None, "cpu"))})
-        return bytes(memory_at(data.data_ptr(), data.nbytes))
 
-    outline = load(io.BytesIO(own_bytes(_OUTLINE)), weights_only=weights_only)
-    copies, views = json.loads(own_bytes(_COPIES, b"{}")), outline.get("views", {})
+def _allocated(
+    state: State, reader: DcpReader, rank: int, weights_only: bool | None
+) -> tuple[dict[Any, Any], dict[str, torch.Tensor]]:
+    """That rank's saved state with unfilled tensors, and those by their keys in the checkpoint."""
+    outline = load(io.BytesIO(reader.outline(rank)), weights_only=weights_only)
+    copies, views = reader.copies(rank), outline.get("views", {})
     like_at, placement = _likes(state, outline["state"][RUN_KEY]), Placement(None)
     tensors: dict[str, torch.Tensor] = {}
     storages: dict[str, torch.UntypedStorage] = {}
@@ -190,27 +200,52 @@ def read(
         key, location = outline["holes"][path]
         if (written := copies.get(key, key)) in tensors:
             return tensors[written]
-        like, facts = like_at(path), saved[written]
+        like, facts = like_at(path), reader.tensor(written)
         if location != "cpu":  # a GPU of the same number may now be another rank's
             location = like.device if like is not None else placement.device(location.split(":")[0])
         if key in views and not isinstance(like, DTensor):
             first, size, offset, stride = views[key]
             if first not in storages:
                 storages[first] = torch.UntypedStorage(size, device=location)
-            tensor = torch.empty(0, dtype=facts.properties.dtype, device=storages[first].device)
-            tensor.set_(storages[first], offset, facts.size, stride)
+            tensor = torch.empty(0, dtype=facts.dtype, device=storages[first].device)
+            tensor.set_(storages[first], offset, facts.shape, stride)
         else:
             tensor = _empty(facts, like, location)
         tensors[written] = _dressed(tensor, hole)
         return tensors[written]
 
-    dicts = _tensors_in(outline["state"]).replaced(fill)
-    read_tensors(place, metadata, tensors)
-    return _for_ranks(dicts, place, count, ranks)
+    return _tensors_in(outline["state"]).replaced(fill), tensors
 
 
-def _empty(facts: Any, like: Any, device: Any) -> torch.Tensor:
-    size, dtype = facts.size, facts.properties.dtype
+@torch.no_grad()
+def _fill(reader: DcpReader, tensors: dict[str, torch.Tensor]) -> None:
+    """Reads this rank's part of each, all in one pass."""
+    numbers, targets, detours = [], [], []
+    for key, tensor in tensors.items():
+        region = None
+        if isinstance(tensor, DTensor):
+            (chunk,) = tensor.__create_chunk_list__()
+            tensor, region = tensor.to_local(), Region(tuple(chunk.offsets), tuple(chunk.sizes))
+        if not tensor.numel():  # as on a rank that is not in its mesh
+            continue
+        numbers.append(reader.spans.add(key, reader.tensor(key), region))
+        if reader.spans.sizes[numbers[-1]] != tensor.nbytes:
+            raise RuntimeError(f"DCP cannot describe how {key} is sharded. Redistribute it.")
+        is_driven = engine.ordinal(tensor.device) is not None
+        if not (is_driven and tensor.is_contiguous()):
+            device = tensor.device if is_driven else "cpu"
+            detours.append((tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device=device)))
+            tensor = detours[-1][1]
+        targets.append(tensor)
+    devices: list[Any] = [engine.ordinal(tensor.device) for tensor in targets]
+    pieces = Pieces([t.data_ptr() for t in targets], [t.nbytes for t in targets], devices)
+    reader.spans.read(numbers, pieces, checksum=True)
+    for tensor, contents in detours:
+        tensor.copy_(contents)
+
+
+def _empty(facts: SavedTensor, like: Any, device: Any) -> torch.Tensor:
+    size, dtype = facts.shape, facts.dtype
     if not isinstance(like, DTensor) or (like.shape != size and not size):
         return torch.empty(size, dtype=dtype, device=device)
     if like.shape == size:

@@ -60,7 +60,7 @@ class Spans:
         """Reads each span into its piece, which has the same size or else is empty. A deflated one
         cannot be converted. Returns the spans whose conversion has overflowed."""
         numbers, pieces = _in_order(numbers, pieces)
-        checksum, overflowed = checksum and self._has_crcs(), set[int]()
+        checksum, overflowed = checksum and self.has_crcs(), set[int]()
         self.source.expect(map(self.extent, numbers))
         if not self.deflated:
             checks = self._move(numbers, [0] * len(numbers), pieces, checksum, progress)
@@ -137,7 +137,7 @@ class Spans:
     ) -> Iterator[Part]:
         """The spans in order, through one buffer. Each is checked before its last part is given,
         and all parts but the last have a multiple of 64 bytes."""
-        checksum = checksum and self._has_crcs()
+        checksum = checksum and self.has_crcs()
         buffer, crc = buffers.scratch(batch_bytes), 0
         address, numbers = buffers.address_of(buffer), list(numbers)
         self.source.expect(map(self.extent, numbers))
@@ -207,12 +207,16 @@ class Spans:
         read = self.checking(numbers)
         self.read(read.numbers, read.pieces, True, progress)
         self.locate(numbers)
-        checked = sum(
-            1 for n in numbers if self.sizes[n] and self.crcs and self.crcs[n] is not None
-        )
-        tally.checked += checked
-        tally.unchecked += sum(1 for n in numbers if self.sizes[n]) - checked
+        self._count_checksums(numbers, tally)
         return sum(read.pieces.sizes)
+
+    def _count_checksums(self, numbers: Sequence[int], tally: Tally) -> None:
+        crcs = [self.crcs[n] if self.crcs else None for n in numbers if self.sizes[n]]
+        tally.checked += len(crcs) - crcs.count(None)
+        tally.unchecked += crcs.count(None)
+
+    def can_share_a_job(self) -> bool:
+        return self.source.descriptor is not None and not self.deflated
 
     def checking(self, numbers: Iterable[int]) -> Read:
         """A read that keeps nothing, of those of the spans in which it can find damage."""
@@ -234,7 +238,7 @@ class Spans:
             for n, at, size in rows
         ]
 
-    def _has_crcs(self) -> bool:
+    def has_crcs(self) -> bool:
         return any(crc is not None for crc in self.crcs)
 
     def _check(self, number: int, crc: int) -> None:
@@ -256,8 +260,7 @@ def read_all(reads: Sequence[Read], checksum: bool, progress: Progress = None) -
     results, done = list[set[int]](), 0
     for start in range(0, len(reads), FILES_PER_JOB):
         group = reads[start : start + FILES_PER_JOB]
-        can_join = (r.spans.source.descriptor is not None and not r.spans.deflated for r in group)
-        if engine.FILE_BITS and len(group) > 1 and all(can_join):
+        if engine.FILE_BITS and len(group) > 1 and all(r.spans.can_share_a_job() for r in group):
             with contextlib.suppress(EOFError):  # one at a time, they find out which is cut short
                 report = counting_from(progress, done)
                 results += _read_together(group, engine.FILE_BITS, checksum, report)
@@ -272,7 +275,7 @@ def _read_together(
     reads: Sequence[Read], bits: int, checksum: bool, progress: Progress
 ) -> list[set[int]]:
     files: list[Any] = [read.spans.source for read in reads]
-    checksum = checksum and any(read.spans._has_crcs() for read in reads)
+    checksum = checksum and any(read.spans.has_crcs() for read in reads)
     ordered = [Read(spans, *_in_order(numbers, pieces)) for spans, numbers, pieces in reads]
     requests = [s._request(list(n), [0] * len(n), pieces, checksum) for s, n, pieces in ordered]
     whole = engine.joined([request.pieces for request in requests])
@@ -285,7 +288,7 @@ def _read_together(
     results = []
     for (spans, numbers, _), request in zip(ordered, requests):
         own = request.finish(list(itertools.islice(checks, len(request.pieces.sizes))))
-        results.append(spans._accept(list(numbers), own, checksum and spans._has_crcs()))
+        results.append(spans._accept(list(numbers), own, checksum and spans.has_crcs()))
     return results
 
 
@@ -293,6 +296,20 @@ def _in_order(numbers: Sequence[int], pieces: Pieces) -> tuple[list[int], Pieces
     """Those that are not empty, as they lie in the file."""
     wanted = sorted(itertools.compress(itertools.count(), pieces.sizes), key=numbers.__getitem__)
     return [numbers[i] for i in wanted], pieces.select(wanted)
+
+
+def regrouped(chunks: Iterable[bytes | memoryview], size: int) -> Iterator[memoryview]:
+    """The same bytes through one buffer, `size` at a time but for the last."""
+    buffer, used = memoryview(bytearray(size)), 0
+    for chunk in chunks:
+        rest = memoryview(chunk)
+        while count := min(len(rest), size - used):
+            buffer[used : used + count] = rest[:count]
+            rest, used = rest[count:], (used + count) % size
+            if not used:
+                yield buffer
+    if used:
+        yield buffer[:used]
 
 
 def read_at(source: Source, offset: int, size: int) -> bytes:

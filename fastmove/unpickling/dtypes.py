@@ -70,7 +70,7 @@ def convert_in_place(
     A pickle that runs code may link its object to tensors that are not ours to change. Then
     `allocated` has the keys of the storages that are.
     """
-    tensors, kept = _tensors_and_optimizer_state(root)
+    tensors, kept = tensors_and_optimizer_state(root)
     # What a wrapper is made of, such as a quantized weight's scales, is for it to convert.
     kept.update(map(id, _tensors_in([vars(tensor) for tensor in tensors if _is_wrapper(tensor)])))
     groups: dict[tuple[torch.UntypedStorage, torch.dtype], list[torch.Tensor]] = {}
@@ -100,7 +100,7 @@ def convert_in_place(
     return overflowed
 
 
-def _tensors_and_optimizer_state(root: object) -> tuple[list[torch.Tensor], set[int]]:
+def tensors_and_optimizer_state(root: object) -> tuple[list[torch.Tensor], set[int]]:
     """All the tensors in an object, and the ids of those that are an optimizer's state."""
     seen: dict[int, Any] = {}
     objects = objects_in(root, seen)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-_RUN_ENTRY = "_fastmove"  # of a run's checkpoint, with pending gradients and more optimizer state
+RUN_KEY = "_fastmove"  # of a run's checkpoint, with pending gradients and more optimizer state
 _ENTRIES = ("state", "param_groups")
 # What torch's optimizers keep for a parameter has one of these among it.
 _TELLTALES = (".step", ".exp_avg", ".momentum_buffer")
@@ -23,8 +23,8 @@ def optimizer_keys(keys: Collection[Any]) -> set[str]:
     """
     names = [key for key in keys if type(key) is str]
     found = {*_ENTRIES} if all(entry in names for entry in _ENTRIES) else set()
-    if _RUN_ENTRY in names:
-        found.add(_RUN_ENTRY)
+    if RUN_KEY in names:
+        found.add(RUN_KEY)
     owners = {name.rpartition(".")[0] for name in names if name.endswith(_TELLTALES)}
     owners = {owner for owner in owners if ".state." in f".{owner}"}
     return found | {name for name in names if owners and name.rpartition(".")[0] in owners}
@@ -32,4 +32,4 @@ def optimizer_keys(keys: Collection[Any]) -> set[str]:
 
 def may_hold_optimizer(graph: bytes) -> bool:
     """A quick look at a pickle, which spares most files the search."""
-    return any(word.encode() in graph for word in ("param_groups", "state.", _RUN_ENTRY))
+    return any(word.encode() in graph for word in ("param_groups", "state.", RUN_KEY))

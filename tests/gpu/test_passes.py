@@ -4,11 +4,13 @@ import json
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import fastmove
 from fastmove.transfer import engine
 
 from ..cudasim import counting
+from ..formats.distributed import save_sharded
 from ..support import assert_same
 
 pytestmark = pytest.mark.counts
@@ -79,3 +81,29 @@ def test_a_snapshot_is_uploaded_from_where_it_lies(jobs):
         assert snapshot.restore("cuda")["host"].is_cuda
     assert not jobs and counts["pinned_bytes"] <= 4 << 20  # a slot, for the host's tensor
     assert_same(restored, state), assert_same(target, state)
+
+
+@pytest.mark.parametrize("dim", [0, 1], ids=["rows", "columns"])
+def test_a_distributed_folder(tmp_path, jobs, dim):
+    state = {f"t{i}": torch.randn(100, 100) for i in range(60)}
+    save_sharded(state, tmp_path, [(dim, 3)])
+    with counting() as counts:
+        loaded = fastmove.load(tmp_path, "cuda")
+    assert len(jobs) == 1 and counts["pageable_bytes"] == 0 and counts["host_waits"] <= 5
+    assert all(loaded[key].is_cuda and loaded[key].cpu().equal(state[key]) for key in state)
+
+
+def test_a_distributed_restore_waits_once_and_uses_no_pageable_memory(tmp_path, jobs):
+    values = torch.randn(200, 1000)
+    target = {"rows": [torch.zeros(1000).cuda() for _ in values]}
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with fastmove.Checkpoints(tmp_path) as checkpoints:
+            checkpoints.save({"rows": [row.cuda() for row in values]}, 1).result()
+            jobs.clear()
+            with counting() as counts:
+                checkpoints.restore(target)
+    finally:
+        dist.destroy_process_group()
+    assert counts["pageable_bytes"] == 0 and counts["host_waits"] <= 5
+    assert len(jobs) == 1 and torch.stack([t.cpu() for t in target["rows"]]).equal(values)

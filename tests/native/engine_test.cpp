@@ -473,8 +473,9 @@ void test_capture_in_slabs_that_grow(Random& random) {
     Capture capture({tensor.piece(7)}, 7 + size, {{0, nullptr}}, options, size % 2);
     capture.wait();
     CHECK(std::string(capture.data() + 7, size) == expected);
-    CHECK(use_kernel || pool_usage().pinned_bytes < size + size / 10);  // tables are pinned too
-    CHECK(!block || block == capture.data());
+    if (!use_kernel) {  // whose tables and trial are in the pool too
+      CHECK(pool_usage().pinned_bytes < size + size / 10 && (!block || block == capture.data()));
+    }
     block = capture.data();
     Storage restored(1, size);
     capture.upload({restored.piece(7)}, {{1, nullptr}}, options);

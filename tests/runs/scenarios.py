@@ -159,6 +159,37 @@ def another_number_of_ranks_resumes(folder):
     assert stock["model"]["0.weight"].tolist() == saved[0][0][0]["0.weight"]
 
 
+def one_process_reads_what_a_mesh_wrote(folder):
+    """With `Checkpoints` and with stock DCP. Two ranks then restore it, sharded another way."""
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    layouts = {"a": (Shard(0), Shard(1)), "b": (Replicate(), Shard(1)), "c": (Shard(0), Shard(0))}
+    wholes = {name: torch.randn(3, 5) for name in layouts}
+
+    def write():
+        mesh = init_device_mesh("cpu", (2, 2))
+        weights = {k: distribute_tensor(wholes[k], mesh, how) for k, how in layouts.items()}
+        dcp.save({"weights": weights, "rank": 0}, checkpoint_id=folder / "stock")
+        with fastmove.Checkpoints(folder / "run") as checkpoints:
+            checkpoints.save({"weights": weights, "rank": dist.get_rank()}, 1)
+
+    def restore():
+        mesh = init_device_mesh("cpu", (2,))
+        weights = {
+            k: distribute_tensor(torch.zeros(3, 5), mesh, [Shard(int(k == "a"))]) for k in wholes
+        }
+        with quiet():
+            fastmove.Checkpoints(folder / "run").restore({"weights": weights, "rank": 0})
+        assert all(weights[k].full_tensor().equal(wholes[k]) for k in wholes)
+
+    forked(write, 4)
+    for path in (folder / "stock", folder / "run" / "step-00000001"):
+        found = fastmove.load(path)
+        assert found["rank"] == 0 and {type(t) for t in found["weights"].values()} == {torch.Tensor}
+        assert all(found["weights"][k].equal(wholes[k]) for k in wholes)
+    forked(restore, 2)
+
+
 def ranks_agree(folder):
     def refuse(*_):
         raise OSError(38, "Function not implemented")

@@ -48,6 +48,7 @@ def play(server, tmp_path):
         pytest.param("fsdp_survives_kills", marks=pytest.mark.slow),
         "ranks_resume_inside_an_accumulation",
         "another_number_of_ranks_resumes",
+        "one_process_reads_what_a_mesh_wrote",
         "ranks_agree",
         "each_rank_gets_its_own_state_beside_ddp",
         "four_ddp_ranks_resume_exactly_if_the_buckets_stay",

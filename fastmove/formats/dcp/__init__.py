@@ -1,0 +1,1 @@
+"""A folder of torch.distributed.checkpoint (DCP), read by one process with no group."""
