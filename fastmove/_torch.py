@@ -54,6 +54,7 @@ NAMES: dict[str, dict[str, str]] = {
     "CUDA": {
         "validate_device": "serialization._validate_device",
         "has_context": "_C._cuda_hasPrimaryContext",
+        "current_stream": "_C._cuda_getCurrentRawStream",
     },
     "saving a tensor that was just put on a queue": {
         "sharing": "storage._share_memory_map",

@@ -32,7 +32,7 @@ PYTHONS |= {
 
 @pytest.mark.parametrize("name", NAMES)
 def test_torch_has_the_name(name):
-    if name == "has_context" and not torch.version.cuda:
+    if name in ("has_context", "current_stream") and not torch.version.cuda:
         pytest.skip("only CUDA builds have it")
     assert getattr(_torch, name) is not None, NAMES[name]
 

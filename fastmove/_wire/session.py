@@ -51,18 +51,20 @@ def announce(session: Session, location: str, size: int) -> int:
 def storage(
     session: Session, location: str, size: int, data: Any, crc: int | None
 ) -> torch.UntypedStorage:
-    device, finish = session.placement.route(location)
+    placement = session.placement
+    device, finish = placement.route(location)
     if device == META:
-        return session.placement.note(torch.UntypedStorage(size, device=META))
-    view = buffers.as_bytes_view(data)
-    if view.nbytes != size:
-        raise damaged("the pickle", f"a storage of {size:,} bytes came with {view.nbytes:,}")
+        return placement.note(torch.UntypedStorage(size, device=META))
+    view = data if type(data) is bytes else buffers.as_bytes_view(data)
+    if len(view) != size:
+        raise damaged("the pickle", f"a storage of {size:,} bytes came with {len(view):,}")
     result = torch.UntypedStorage(size, device=device)
-    buffers.warming(result, in_background=False)
+    if size >= buffers.HUGE_PAGE_BYTES:
+        buffers.warming(result, in_background=False)
     check = crc is not None
     if session.uploads.fill(result, view, check) != crc and check:
         raise damaged("the pickle", f"a storage of {size:,} bytes does not match its checksum")
-    return session.placement.note(finish(result) if finish else result)
+    return placement.note(finish(result) if finish else result)
 
 
 class Filling:

@@ -7,6 +7,7 @@ read when the pickler asks for its handle, and a pickler asks once for each obje
 from __future__ import annotations
 
 import copyreg
+import functools
 import pickle
 import sys
 import types
@@ -27,7 +28,6 @@ from ..rules.objects import overrides
 from ..rules.tensors import check_reach
 from ..tensors.views import View
 from ..transfer.buffers import copy_of
-from ..transfer.engine import CPU
 from . import chunks
 from .prefetch import Prefetcher
 from .registry import forwarding_reducer
@@ -83,9 +83,26 @@ class Ledger:
         return same, (same,)
 
 
+class Viewer:
+    """Unpickles as `wire.view`. A pickler saves a call's function first, so this shows it the
+    ledger before a tensor's handle, at no cost for each tensor."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def __call__(self, *arguments: Any) -> torch.Tensor:
+        return wire.view(*arguments)
+
+    def __reduce_ex__(self, protocol: Any) -> Reduced:
+        return self._ledger, (wire.view,)
+
+
 class Handle:
     """What a pickler memoizes for a storage. A memo can outlive its dump, so the storage itself
-    would not do: a later dump of a new view would get the old values."""
+    would not do: a later dump of a new view would get the old values.
+
+    The ledger always goes first, and drops whatever was learnt or copied for another pickler.
+    """
 
     __slots__ = ("__weakref__", "_context", "_is_new", "_storage", "_written")
 
@@ -95,27 +112,17 @@ class Handle:
         self._is_new = True
         self._written: tuple[int, bytes] | None = None  # no copy: the memo has these bytes
 
-    def __reduce_ex__(self, protocol: Any) -> Reduced:
-        if self._storage.device == CPU and not self._suits_chunks():
-            return self._whole("cpu")
-        # The ledger goes first, and drops whatever was learnt or copied for another pickler.
-        return self._context.ledger, (Later(self._choose_form),)
-
-    def _suits_chunks(self) -> bool:
-        return self._context.protocol >= 5 and self._storage.nbytes() >= chunks.LEAST_BYTES
-
-    def _choose_form(self) -> Reduced:
+    def __reduce_ex__(self, protocol: Any = None) -> Reduced:
         storage, ledger = self._storage, self._context.ledger
-        location = sys.intern(str(storage.device))  # so that the memo writes it once
-        is_repeated = _alive(ledger.written, id(storage)) is not None
-        if is_repeated or location == "meta" or not self._suits_chunks():
+        location, size = _name_of(storage.device), storage.nbytes()
+        suits_chunks = size >= chunks.LEAST_BYTES and self._context.protocol >= 5
+        if not suits_chunks or location == "meta" or _alive(ledger.written, id(storage)):
             return self._whole(location)
         if probe := ledger.choice.find_out():
-            return probe, (Later(self._choose_form),)
+            return probe, (Later(self.__reduce_ex__),)
         if not ledger.choice.takes_chunks:
             return self._whole(location)
         self._is_new, ledger.written[id(storage)] = False, weakref.ref(self)
-        size = storage.nbytes()
         parts = ledger.prefetcher.stream(storage, size, chunks.CHUNK_BYTES)
         chunked = chunks.Chunked(parts, self._context.checksum, ledger.choice)
         return self._awaited(chunked.reduce(location, size))
@@ -148,6 +155,12 @@ class Handle:
         return session.finish, (SESSION, Call(reduced[0], *reduced[1]))
 
 
+@functools.cache
+def _name_of(device: torch.device) -> str:
+    """One string for each, so that a memo writes it once."""
+    return sys.intern(str(device))
+
+
 def _alive(handles: Handles, key: int) -> Handle | None:
     reference = handles.get(key)
     return reference() if reference else None
@@ -171,7 +184,7 @@ class InlineContext(RuleContext):
             ledger.classes, ledger.walked = _Classes(), {}
         if ledger.choice.takes_chunks:  # asked anew for each root: `fast` may have been set since
             ledger.choice.takes_chunks = None
-        self.ledger, self._classes = ledger, ledger.classes
+        self.ledger, self._classes, self._viewer = ledger, ledger.classes, Viewer(ledger)
 
     def discover(self, root: object) -> list[Any]:
         """The objects below this one that are new. The prefetcher learns of their storages."""
@@ -184,7 +197,7 @@ class InlineContext(RuleContext):
                 self.ledger.prefetcher.expect_barrier()
             elif issubclass(type(obj), HOLDERS):
                 storage = _storage_of(obj)
-                if storage is not None and storage.device.type == "cuda":
+                if storage is not None and _name_of(storage.device).startswith("cuda"):
                     self.ledger.prefetcher.expect(storage)
         return found
 
@@ -220,12 +233,15 @@ class InlineContext(RuleContext):
             known = self.ledger.views[description] = view.encode(), view.reach()
         if known[1] > storage.nbytes():
             check_reach(storage, description)
-        return wire.view, (self.handle(storage), known[0])
+        return self._viewer, (self._handle(storage), known[0])
 
     def storage(self, storage: torch.UntypedStorage) -> Reduced:
-        return same, (self.handle(storage),)
+        return self.ledger, (self._handle(storage),)
 
     def handle(self, storage: torch.UntypedStorage) -> object:
+        return Call(self.ledger, self._handle(storage))
+
+    def _handle(self, storage: torch.UntypedStorage) -> Handle:
         handle = _alive(self._handles, id(storage))
         if handle is None:
             handle = Handle(storage, self)
@@ -252,9 +268,11 @@ def _has_unwatched_code(cls: type) -> bool:
 def _storage_of(obj: Any) -> torch.UntypedStorage | None:
     if not isinstance(obj, torch.Tensor):
         return getattr(obj, "_untyped_storage", obj)
-    if type(obj).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return None
     try:
+        if type(obj) in (torch.Tensor, torch.nn.Parameter):
+            return obj.untyped_storage()
+        if type(obj).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None
         with _torch.without_subclasses():
             return obj.untyped_storage()
     except RuntimeError:  # a sparse tensor, for one, has none

@@ -7,14 +7,14 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from .._wire import session, tensors
+from .._wire import session
 from ..pickling.explain import raise_explained
 from ..pickling.pickler import Override, override_for, persistent_id_of, run_with
 from ..rules.context import SESSION, Call, Extent, Later
 from ..tensors.views import View
-from .context import HOLDERS, Handle, InlineContext, Ledger
+from .context import HOLDERS, Handle, InlineContext, Ledger, Viewer
 
-_OUR_CLASSES = frozenset((Call, Later, Handle, Ledger))
+_OUR_CLASSES = frozenset((Call, Later, Handle, Ledger, Viewer))
 
 
 def dump_inline(
@@ -44,7 +44,7 @@ def dump_inline(
         if type(value) in _OUR_CLASSES and value is not wrapper:
             return curtain.extent.cover(value.__reduce_ex__(context.protocol))  # type: ignore[arg-type]
         reduced = rules(value)
-        is_bare = type(reduced) is tuple and len(reduced) == 2 and reduced[0] is tensors.view
+        is_bare = type(reduced) is tuple and len(reduced) == 2 and type(reduced[0]) is Viewer
         return curtain.extent.cover(reduced) if is_bare else reduced
 
     def filtered(value: object) -> Any:

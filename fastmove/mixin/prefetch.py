@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import chain, repeat
 from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from ..transfer import buffers, engine
+from ..transfer.download import BATCHED_BYTES, Download, padded, slices_of
 
 T = TypeVar("T")
 
-_FIRST_WINDOW_BYTES = 16 << 20
 _LEAST_WINDOW_BYTES = 64 << 10
-_MOST_WINDOW_BYTES = 256 << 20
-_SLICE_BYTES = 32 << 20  # a larger storage is streamed in steps of this size
+_MOST_WINDOW_BYTES = 32 << 20
+_SLICE_BYTES = 16 << 20  # a larger storage is streamed in steps of this size
 _LEAST_COST_BYTES = 4 << 10  # what handling a storage costs, however small it is
 
 
 class Prefetcher:
     """The storages that it expects may never be asked for, so it copies a bounded window of them.
-    The window grows while all of it is used, and shrinks to what was used when some is not."""
+    The window grows while all of it is used, and shrinks to what was used when some is not. At its
+    full size, the next window is started as soon as the pickler gets to this one."""
 
     def __init__(self) -> None:
         self._expected: list[torch.UntypedStorage | None] = []  # None is a barrier
         self._positions: dict[torch.UntypedStorage, int] = {}  # of those not yet taken
-        self._ready: dict[torch.UntypedStorage, tuple[bytes, int]] = {}
-        self._window = _FIRST_WINDOW_BYTES
-        self._filled_window = False
+        self._ready: dict[torch.UntypedStorage, Download] = {}
+        self._pinned: list[Download] = []  # the latest two
+        self._window = _MOST_WINDOW_BYTES
+        self._window_end: int | None = None  # where the latest one ran out of room
         self._used = 0
+        self._needs_bytes = False  # whether the pickler takes large storages whole
 
     def expect(self, storage: torch.UntypedStorage) -> None:
         if storage not in self._positions:
@@ -42,57 +44,76 @@ class Prefetcher:
         self._expected.append(None)
 
     def take(self, storage: torch.UntypedStorage) -> tuple[bytes, int]:
-        """A storage's contents and CRC."""
-        if storage not in self._ready:
-            if self._filled_window and not self._ready:
-                self._window = min(2 * self._window, _MOST_WINDOW_BYTES)
-            batch = [storage, *self._neighbours(storage)]
-            self._ready.update(zip(batch, buffers.copies_of(batch)))
-        self._positions.pop(storage, None)
-        self._used += _cost(storage)
-        return self._ready.pop(storage)
+        """The contents and CRC of a storage that is not the host's."""
+        size = storage.nbytes()
+        self._needs_bytes |= size >= BATCHED_BYTES
+        download = self._download_of(storage, size)
+        return download.take(storage) if download else buffers.copies_of([storage])[0]
 
     def stream(self, storage: torch.UntypedStorage, size: int, step: int) -> Iterator[Any]:
         """A copy of any storage, as writable buffers of `step` bytes that own their memory."""
         device = engine.ordinal(storage.device)
         if device == engine.HOST:
             return buffers.host_chunks(storage, size, step)
-        if device is None or size <= _SLICE_BYTES or storage in self._ready:
+        if device is None:
             return buffers.parts_of(self.take(storage)[0], step)
-        self._positions.pop(storage, None)
-        slices = buffers.device_slices(storage, size, _SLICE_BYTES // step * step)
-        return chain.from_iterable(map(buffers.parts_of, slices, repeat(step)))
+        self._needs_bytes = False
+        if download := self._download_of(storage, size):
+            return download.parts(storage, size, step)
+        return slices_of(storage, size, _SLICE_BYTES // step * step, step)
 
-    def _neighbours(self, wanted: torch.UntypedStorage) -> list[torch.UntypedStorage]:
-        """Those expected after it, and then those before it: a state may have been reordered."""
-        start = self._positions.get(wanted)
-        if start is None:
-            return []
-        found, room = [], self._window
+    def _download_of(self, storage: torch.UntypedStorage, size: int) -> Download | None:
+        """None for a storage that is too large for a window, or that only torch can copy."""
+        position = self._positions.pop(storage, None)
+        self._used += _cost(size)
+        if storage not in self._ready:
+            if size > _SLICE_BYTES or engine.ordinal(storage.device) is None:
+                return None
+            if self._window_end is not None and not self._ready:
+                self._window = min(2 * self._window, _MOST_WINDOW_BYTES)
+            self._window_end, room = None, self._window - _cost(size)
+            self._start([storage, *([] if position is None else self._around(position, room))])
+        download, end = self._ready.pop(storage), self._window_end
+        if end is not None and download is self._pinned[-1] and self._window == _MOST_WINDOW_BYTES:
+            self._window_end = None
+            if following := self._around(end - 1, self._window):
+                self._start(following)
+                if self._needs_bytes:
+                    self._pinned[-1].unpin_in_background()
+        return download
+
+    def _start(self, batch: list[torch.UntypedStorage]) -> None:
+        if len(self._pinned) == 2:  # or one storage that is passed over would keep a whole block
+            self._pinned.pop(0).unpin()
+        self._pinned.append(Download(batch, engine.outgoing(batch)))
+        self._ready.update(dict.fromkeys(batch, self._pinned[-1]))
+
+    def _around(self, start: int, room: int) -> list[torch.UntypedStorage]:
+        """Those expected after a position, and then before it: a state may have been reordered."""
+        found: list[torch.UntypedStorage] = []
+        most = min(self._window // 2, _SLICE_BYTES)  # a larger one needs no company
         for positions in (range(start + 1, len(self._expected)), range(start - 1, -1, -1)):
             for position in positions:
                 storage = self._expected[position]
                 if storage is None or storage in self._ready:
                     break
-                # One that could fill the window by itself gains nothing from company.
-                due = (
-                    self._positions.get(storage) == position and _cost(storage) <= self._window / 2
-                )
-                room -= _cost(storage) if due else _LEAST_COST_BYTES
-                if room < 0 or (position < start and not due):
-                    break
+                cost = _cost(storage.nbytes())
+                due = cost <= most and self._positions.get(storage) == position
+                room -= cost if due else _LEAST_COST_BYTES
+                if room < 0:
+                    self._window_end = max(position, start + 1)
+                    return found
                 if due:
                     found.append(storage)
-        self._filled_window = room < 0
+                elif position < start:
+                    break
         return found
 
     def discard(self) -> None:
         """Forgets what was copied ahead, because the storages may change from here on."""
         if self._ready:
-            self._ready = {}
             self._window = min(max(self._used, _LEAST_WINDOW_BYTES), self._window)
-            self._filled_window = False
-        self._used = 0
+        self._ready, self._pinned, self._window_end, self._used = {}, [], None, 0
 
     def watch(self, call: Callable[[], T]) -> T:
         """Runs a user's pickling method. If it uses torch, what was copied ahead may be stale."""
@@ -105,8 +126,8 @@ class Prefetcher:
         return result
 
 
-def _cost(storage: torch.UntypedStorage) -> int:
-    return max(storage.nbytes(), _LEAST_COST_BYTES)
+def _cost(size: int) -> int:
+    return padded(size) if size > _LEAST_COST_BYTES else _LEAST_COST_BYTES
 
 
 class _Watcher(TorchFunctionMode):

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch
 from . import engine, hold_storages, settings
 from .checksum import crc32
 from .engine import HOST, Pieces
@@ -20,7 +21,7 @@ from .extension import core
 # malloc reuses blocks up to this size. Those are seldom fresh pages, and without page faults to
 # share out, one thread has filled them sooner than several.
 SMALL_BYTES = 32 << 20
-_HUGE_PAGE_BYTES = 2 << 20
+HUGE_PAGE_BYTES = 2 << 20
 _THREADED_CRC_BYTES = 4 << 20
 
 
@@ -53,7 +54,7 @@ def warming(storage: torch.UntypedStorage, in_background: bool) -> object:
     the faults on another thread. That pays while the caller is reading chunks and checking them.
     """
     size, chosen = storage.nbytes(), settings.current
-    if size < _HUGE_PAGE_BYTES or storage.device != engine.CPU:
+    if size < HUGE_PAGE_BYTES or storage.device != engine.CPU:
         return None
     if not in_background:
         chosen = dataclasses.replace(chosen, threads=1)
@@ -73,14 +74,13 @@ def copy_of(storage: torch.UntypedStorage) -> tuple[bytes, int]:
 
 def copies_of(storages: Sequence[torch.UntypedStorage]) -> list[tuple[bytes, int]]:
     """The same for any storages, in one batch."""
+    return hold_storages.holding(storages, lambda: bytes_of(engine.outgoing(storages)))
 
-    def copy() -> list[tuple[bytes, int]]:
-        pieces = engine.outgoing(storages)
-        fresh = list(map(new_bytes, pieces.sizes))
-        crcs = engine.copy(pieces, [address for _, address in fresh], outward=True, checksum=True)
-        return [(data, crc) for (data, _), crc in zip(fresh, crcs)]
 
-    return hold_storages.holding(storages, copy)
+def bytes_of(pieces: Pieces) -> list[tuple[bytes, int]]:
+    fresh = list(map(new_bytes, pieces.sizes))
+    crcs = engine.copy(pieces, [address for _, address in fresh], outward=True, checksum=True)
+    return [(data, crc) for (data, _), crc in zip(fresh, crcs)]
 
 
 def host_chunks(storage: torch.UntypedStorage, size: int, step: int) -> Iterator[bytearray]:
@@ -98,21 +98,6 @@ def host_chunks(storage: torch.UntypedStorage, size: int, step: int) -> Iterator
         return chunk
 
     engine.await_pinned([storage])
-    for start in range(0, size, step):
-        yield hold_storages.holding([storage], functools.partial(copy, start))
-
-
-def device_slices(storage: torch.UntypedStorage, size: int, step: int) -> Iterator[memoryview]:
-    """The same for a device that the engine drives. A part that was dropped is used again."""
-
-    def copy(start: int) -> memoryview:
-        view = scratch(step)
-        pieces = engine.outgoing([storage], sizes=[size])
-        pieces.origins[0].check()
-        pieces.addresses, pieces.sizes = [pieces.addresses[0] + start], [min(step, size - start)]
-        engine.copy(pieces, [address_of(view)], outward=True, checksum=False)
-        return view[: pieces.sizes[0]]
-
     for start in range(0, size, step):
         yield hold_storages.holding([storage], functools.partial(copy, start))
 
@@ -190,7 +175,7 @@ def _owner_of(view: memoryview) -> object:
     return getattr(exporter, "owner", None)
 
 
-def fill(pieces: Pieces, views: Sequence[memoryview], checksum: bool) -> list[int]:
+def fill(pieces: Pieces, views: Sequence[bytes | memoryview], checksum: bool) -> list[int]:
     """Copies each view into its piece, which has the same size."""
     return engine.copy(pieces, list(map(core.address_of, views)), outward=False, checksum=checksum)
 
@@ -200,22 +185,27 @@ class Uploads:
 
     def __init__(self) -> None:
         self._uploader: core.Uploader | None = None
+        self._ordinals: dict[torch.device, int | None] = {}
 
     def fill(
-        self, storage: torch.UntypedStorage, view: memoryview, checksum: bool, at: int = 0
+        self, storage: torch.UntypedStorage, data: bytes | memoryview, checksum: bool, at: int = 0
     ) -> int:
-        device, address, size = engine.ordinal(storage.device), storage.data_ptr() + at, view.nbytes
+        place, address, size = storage.device, storage.data_ptr() + at, len(data)
+        if (device := self._ordinals.get(place)) is None:
+            device = self._ordinals[place] = engine.ordinal(place)
         assert device is not None
         if size > (SMALL_BYTES if device == HOST else settings.current.chunk_bytes):
-            return fill(Pieces([address], [size], [device]), [view], checksum)[0]
-        if size and device == HOST:
-            memory_at(address, size)[:] = view
-        elif size:
+            return fill(Pieces([address], [size], [device]), [data], checksum)[0]
+        if size and device != HOST:
             if self._uploader is None:
                 self._uploader = core.Uploader(settings.current.options)
-            stream = engine.current_streams([device])[device]
-            self._uploader.push(device, stream, address, core.address_of(view), size)
-        return crc32(view) if checksum else 0
+            stream = _torch.current_stream(device)
+            self._uploader.push(device, stream, address, core.address_of(data), size)
+        elif size and type(data) is bytes:
+            core.copy_to(address, data)
+        elif size:
+            memory_at(address, size)[:] = data
+        return crc32(data) if checksum else 0
 
     def finish(self) -> None:
         """After this the storages are safe on any stream."""

@@ -1,5 +1,6 @@
 """What batching saves, in the simulator's counts."""
 
+import os
 import pickle
 import types
 
@@ -11,7 +12,7 @@ import fastmove
 from fastmove import pickle as fast
 from fastmove.transfer import engine
 
-from ..cudasim import counting
+from ..cudasim import counter, counting, failing
 from ..support import Box, assert_same, shares
 
 pytestmark = pytest.mark.counts
@@ -86,6 +87,85 @@ def test_slices_that_nobody_keeps_share_one_block(monkeypatch):
     pooled = engine.pool_usage()
     pickle.dumps(large, 5)
     assert engine.pool_usage() == pooled
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    monkeypatch.setattr("fastmove.mixin.prefetch._MOST_WINDOW_BYTES", 2 << 20)
+    monkeypatch.setattr("fastmove.mixin.prefetch._SLICE_BYTES", 1 << 20)
+
+
+def random_box(count, size):
+    return Box([torch.randn(size // 4).cuda() for _ in range(count)])
+
+
+@pytest.mark.parametrize(
+    ("protocol", "count", "size"), [(4, 32, 1 << 19), (5, 32, 1 << 19), (5, 1, 16 << 20)]
+)
+def test_downloads_run_while_the_pickler_writes(small_windows, protocol, count, size):
+    box, parts, queued = random_box(count, size), [], []
+    fastmove.empty_cache()
+    before, piece = counter("copy_calls"), min(size, 1 << 20)
+
+    def write(data):
+        parts.append(bytes(data))
+        if len(parts[-1]) == piece:
+            queued.append(counter("copy_calls") - before)
+
+    with counting() as counts:
+        pickle.dump(box, types.SimpleNamespace(write=write), protocol)
+    window = (2 << 20) // size or 1  # in copies
+    wanted = [min((i // window + 2) * window, len(queued)) for i in range(16 * (1 << 20) // piece)]
+    assert queued == wanted  # at each write, this window and the next one
+    assert counts["pinned_bytes"] <= 7 << 20 and counts["pageable_bytes"] == 0
+    assert_same(pickle.loads(b"".join(parts)).value, box.value)
+
+
+class Skipping(Box):
+    def __getstate__(self):
+        return {"value": self.value[::2] + self.value[1::2]}
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_storages_that_are_passed_over_keep_no_pinned_memory(small_windows, protocol):
+    box = Box(Skipping(random_box(32, 1 << 19).value))
+    fastmove.empty_cache()
+    with counting() as counts:
+        data = pickle.dumps(box, protocol)
+    assert counts["d2h_bytes"] == 16 << 20 and counts["pinned_bytes"] <= 7 << 20
+    assert_same(pickle.loads(data).value.value, box.value.__getstate__()["value"])
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+@pytest.mark.parametrize("call", ["cuMemHostRegister", "cuMemHost"])
+def test_a_forked_child_reads_what_a_file_has_kept(small_windows, protocol, call):
+    box, parts = Box([*random_box(9, 1 << 19).value, torch.randn(700_000).cuda()]), []
+    file = types.SimpleNamespace(write=parts.append)
+    fastmove.empty_cache()
+    pickle.dump(box, file, protocol)
+    with failing(call, 2):  # so the others are the driver's own memory, or pageable
+        pickle.dump(box, file, protocol)
+    data = b"".join(parts)
+    if not (child := os.fork()):
+        os._exit(b"".join(parts) != data)
+    assert os.waitpid(child, 0)[1] == 0
+    for each in (data[: len(data) // 2], data[len(data) // 2 :]):
+        assert_same(pickle.loads(each).value, box.value)
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_a_download_that_fails_ahead_of_the_pickler_fails_the_dump(small_windows, protocol):
+    box = random_box(12, 1 << 19)
+    with failing("cuEventSynchronize", 999, skip=1), pytest.raises(RuntimeError, match="cuEvent"):
+        pickle.dumps(box, protocol)
+    assert_same(pickle.loads(pickle.dumps(box, protocol)).value, box.value)
+
+
+def test_a_storage_that_is_freed_during_its_download_fails_the_dump(small_windows):
+    box = random_box(8, 1 << 19)
+    file = types.SimpleNamespace(write=lambda data: box.value[5].untyped_storage().resize_(8))
+    with pytest.raises((RuntimeError, pickle.PicklingError), match=r"resized|shrunk"):
+        pickle.dump(box, file, 5)
 
 
 def test_pinned_memory_is_bounded_and_goes_back():
