@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 import re
@@ -40,6 +41,7 @@ class Blanks:
                 graph[at] = _FRAME.sub(rb"\1", graph[at])
 
 
+@functools.lru_cache(maxsize=256)
 def encoded(value: int | str | type | tuple[Any, ...]) -> bytes:
     """Opcodes that leave the memo alone, and that torch's restricted unpickler knows."""
     if isinstance(value, tuple):

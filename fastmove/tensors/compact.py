@@ -59,7 +59,10 @@ def compacted(table: Table, whole: Container[int]) -> tuple[Table, list[Box]]:
             uses[storage][view] = None
     boxes = [Box(storage, 0, size) for storage, size in enumerate(table.sizes)]
     moved: dict[tuple[int, int], tuple[int, View]] = {}
+    dense = [not view.offset and view.has_usual_strides() and view.reach() for view in table.views]
     for storage, numbers in uses.items():
+        if len(numbers) == 1 and 0 < dense[min(numbers)] == table.sizes[storage]:
+            continue  # its one view takes up all of it
         parts = _parts(boxes[storage], {number: table.views[number] for number in numbers})
         for index, (box, group) in enumerate(parts):
             if index:
