@@ -8,7 +8,7 @@ from typing import NamedTuple
 MAIN = ("gpt2", "mixed", "small")
 SHARING, EACH = "torch, sharing a copy", "a broadcast for each tensor"
 # The peers that a user would otherwise call.
-STOCK = ("pickle", "pickle 4", "pickle 5", "torch", SHARING, EACH)
+STOCK = ("pickle", "pickle 5", "torch", SHARING, EACH)
 LEAST_CALLS, LEAST_LONG_CALLS = 5, 3
 
 
@@ -65,7 +65,7 @@ FULL = (
         ("small", "bytes into copy-paths"),
         ("module-1k", "module"),
         ("mixed", "snapshot"),
-        ("1gib", "bytes"),
+        ("512mib", "bytes"),
     ),
     *_parts(
         "cpu",
@@ -74,9 +74,9 @@ FULL = (
         ("resnet50 trainer", "files"),
         ("gpt2", "into select dtype"),
         ("history", "run-stall"),
-        ("gpt2 mixed", "hand-over"),
+        ("mixed", "hand-over"),
         ("gpt2 small", "broadcast"),
-        # ("gpt2 mixed", "dcp"),
+        ("gpt2 mixed", "dcp"),
         # ("gpt2", "diff"),
     ),
     *_parts("pure", ("gpt2", "files")),

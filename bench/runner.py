@@ -59,10 +59,12 @@ def build(part: Part, plan: Plan, directory: Path) -> tuple[workloads.Workload, 
     device = "cpu" if part.device in ("cpu", "pure") else "cuda:0"
     workload = workloads.build(part.workload, plan.shrink, device)
     contenders = HEATS[part.heat](workload, directory)
-    if part.workload in ("7b", "1gib"):  # stock would take minutes
+    if part.workload == "7b":  # stock would take minutes
         return workload, contenders[:1]
     if part.heat == "batching" or (plan.has_every_peer and part.device in ("cpu", "cuda")):
         return workload, contenders
+    if part.device == "simulated":  # only our own calls have targets on their counts
+        return workload, [contender for contender in contenders if contender.role == "ours"]
     return workload, [contender for contender in contenders if contender.is_central]
 
 

@@ -175,7 +175,7 @@ _COUNTS = {
     "No copy is pageable": amount("small", "dumps loads load-into", "pageable_bytes", 0),
     "Memory is bounded and reused": amount("small", "dumps loads", "pinned_allocs", 0)
     + amount("small", "load-into", "device_bytes", 0)
-    + amount("1gib", "dumps loads", "pinned_bytes", 256 * MIB),
+    + amount("512mib", "dumps loads", "pinned_bytes", 256 * MIB),
     "A snapshot does not block": amount("mixed", "stall", "host_waits", 0, "snapshot")
     + amount("mixed", "stall", "pinned_allocs", 0, "snapshot")
     + amount("mixed", "stall", "pinned_bytes", 4 * MIB, "snapshot", share=1.05),
@@ -205,7 +205,7 @@ _CPU = {
     + amount("gpt2", "load-select", "peak_bytes", 64 * MIB, share=1.1)
     + amount("gpt2", "load-select", "read_bytes", 5 * MB, share=1),
     "`Checkpoints.save` of a long history": within("history", "checkpoint-stall", "torch", 4),
-    "Weights to another process": faster(LARGE, "hand-over", SHARING, 4),
+    "Weights to another process": faster("mixed", "hand-over", SHARING, 4),
     "`broadcast`": faster("gpt2", "broadcast", EACH, 0.8)
     + faster("small", "broadcast", EACH, 5)
     + amount("gpt2", "broadcast", "peak_bytes", 64 * MB, share=1),

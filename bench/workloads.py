@@ -111,7 +111,7 @@ BUILDERS: dict[str, tuple[str, Builder]] = {
     "module-1k": ("a module with 1,000 small tensors", _module),
     # Its heat makes its own objects.
     "sweep": ("tensors of one size", lambda s, d: {}),
-    "1gib": ("one tensor of 1 GiB", lambda s, d: uniform(1, (1 << 30) // s, d)),
+    "512mib": ("one tensor of 512 MiB", lambda s, d: uniform(1, (512 << 20) // s, d)),
 }
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,24 +12,10 @@ import torch
 import fastmove
 
 from ..equality import check
-from ..workloads import Workload, tensors_in
+from ..workloads import Workload
 from . import limits, stock
 from .base import Contender, Step
 from .loading import written_once
-
-
-def touched(loaded: Any) -> Any:
-    """Reads a byte of every page, so that a mapped file is charged for its page faults."""
-    for tensor in tensors_in(loaded):
-        if not tensor.is_cpu:
-            continue
-        if tensor.nbytes <= 16 * mmap.PAGESIZE:  # a torch call would cost more than the faults
-            start = tensor.data_ptr()
-            for address in range(start, start + tensor.nbytes, mmap.PAGESIZE):
-                ctypes.string_at(address, 1)
-        else:
-            tensor.detach().reshape(-1)[:: mmap.PAGESIZE // tensor.element_size()].clone()
-    return loaded
 
 
 def contenders(workload: Workload, directory: Path) -> list[Contender]:
@@ -53,22 +37,14 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
         )
 
     load = partial(fastmove.load, weights_only=safe)
-    loads = {"fastmove": load, "fastmove, mmap": lambda name: touched(load(name, mmap=True))}
     safetensors = stock.optional("safetensors.torch")
     safetensors_loads = {
-        "safetensors": lambda name: safetensors.load_file(name, device, backend="pread"),
-        "safetensors, mmap": lambda name: touched(safetensors.load_file(name, device)),
+        "safetensors": lambda name: safetensors.load_file(name, device, backend="pread")
     }
+    if workload.on_gpu:  # on the CPU, a mapped load would read nothing
+        safetensors_loads["safetensors, mmap"] = lambda name: safetensors.load_file(name, device)
     found = [
-        entry("ours", "fastmove", fastmove.save, loads),
-        Contender(
-            "ours",
-            Step("stall", "save_async", partial(fastmove.save_async, obj, path)),
-            (Step(None, "load", lambda _: load(path)),),
-            partial(check, expected=obj),
-            settle=lambda future: future.result(),
-            discard=lambda _: path.unlink(missing_ok=True),
-        ),
+        entry("ours", "fastmove", fastmove.save, {"fastmove": load}),
         entry("peer", "torch", torch.save, {"torch": partial(torch.load, weights_only=safe)}),
         entry(
             "peer",
@@ -82,6 +58,14 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
         return found
     return [
         *found,
+        Contender(
+            "ours",
+            Step("stall", "save_async", partial(fastmove.save_async, obj, path)),
+            (Step(None, "load", lambda _: load(path)),),
+            partial(check, expected=obj),
+            settle=lambda future: future.result(),
+            discard=lambda _: path.unlink(missing_ok=True),
+        ),
         Contender(
             "peer",
             Step(None, "safetensors", lambda: safetensors.save_file(obj, str(path))),

@@ -41,10 +41,7 @@ def contenders(workload: Workload, directory: Path) -> list[Contender]:
         return {k: v.to(device) for k, v in loaded.items()} if workload.on_gpu else loaded
 
     found = [pair("ours", "fastmove", partial(fastmove.pickle.dumps, obj), fastmove.pickle.loads)]
-    found += [
-        pair("peer", f"pickle {protocol}", partial(pickle.dumps, obj, protocol), pickle.loads)
-        for protocol in (4, 5)
-    ]
+    found.append(pair("peer", "pickle 5", partial(pickle.dumps, obj, 5), pickle.loads))
     safetensors = stock.optional("safetensors.torch")
     found += [
         pair(
