@@ -57,6 +57,8 @@ class Ledger:
     a value. If it is then reduced a second time, this is another pickler, or one with a new memo.
     """
 
+    viewer: weakref.ref[Viewer] | None = None  # which the memo owns, or they would form a cycle
+
     def __init__(self, written: Handles | None = None) -> None:
         self.times_reduced = 0
         self.reads_copyreg = False
@@ -88,7 +90,7 @@ class Viewer:
     ledger before a tensor's handle, at no cost for each tensor."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+        self._ledger, ledger.viewer = ledger, weakref.ref(self)
 
     def __call__(self, *arguments: Any) -> torch.Tensor:
         return wire.view(*arguments)
@@ -184,7 +186,7 @@ class InlineContext(RuleContext):
             ledger.classes, ledger.walked = _Classes(), {}
         if ledger.choice.takes_chunks:  # asked anew for each root: `fast` may have been set since
             ledger.choice.takes_chunks = None
-        self.ledger, self._classes, self._viewer = ledger, ledger.classes, Viewer(ledger)
+        self.ledger, self._classes = ledger, ledger.classes
 
     def discover(self, root: object) -> list[Any]:
         """The objects below this one that are new. The prefetcher learns of their storages."""
@@ -227,13 +229,15 @@ class InlineContext(RuleContext):
         return known[cls]
 
     def tensor(self, storage: torch.UntypedStorage, description: Description) -> Reduced:
-        known = self.ledger.views.get(description)
+        ledger = self.ledger
+        known = ledger.views.get(description)
         if known is None:
             view = View(*description)
-            known = self.ledger.views[description] = view.encode(), view.reach()
+            known = ledger.views[description] = view.encode(), view.reach()
         if known[1] > storage.nbytes():
             check_reach(storage, description)
-        return self._viewer, (self._handle(storage), known[0])
+        viewer = (ledger.viewer and ledger.viewer()) or Viewer(ledger)
+        return viewer, (self._handle(storage), known[0])
 
     def storage(self, storage: torch.UntypedStorage) -> Reduced:
         return self.ledger, (self._handle(storage),)

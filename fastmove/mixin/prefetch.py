@@ -55,7 +55,7 @@ class Prefetcher:
         device = engine.ordinal(storage.device)
         if device == engine.HOST:
             return buffers.host_chunks(storage, size, step)
-        if device is None:
+        if device is None or (size < BATCHED_BYTES and storage not in self._ready):
             return buffers.parts_of(self.take(storage)[0], step)
         self._needs_bytes = False
         if download := self._download_of(storage, size):
@@ -63,7 +63,7 @@ class Prefetcher:
         return slices_of(storage, size, _SLICE_BYTES // step * step, step)
 
     def _download_of(self, storage: torch.UntypedStorage, size: int) -> Download | None:
-        """None for a storage that is too large for a window, or that only torch can copy."""
+        """None if it is too large for a window, small and alone, or only torch can copy it."""
         position = self._positions.pop(storage, None)
         self._used += _cost(size)
         if storage not in self._ready:
@@ -72,7 +72,10 @@ class Prefetcher:
             if self._window_end is not None and not self._ready:
                 self._window = min(2 * self._window, _MOST_WINDOW_BYTES)
             self._window_end, room = None, self._window - _cost(size)
-            self._start([storage, *([] if position is None else self._around(position, room))])
+            others = [] if position is None else self._around(position, room)
+            if not others and size < BATCHED_BYTES:
+                return None
+            self._start([storage, *others])
         download, end = self._ready.pop(storage), self._window_end
         if end is not None and download is self._pinned[-1] and self._window == _MOST_WINDOW_BYTES:
             self._window_end = None
