@@ -54,6 +54,7 @@ class ShardedReader(Reader):
         super().__init__(source)
         self._files, self._reader_for = files, reader_for
         self._shards: dict[str, Reader] = {}
+        self.absent: list[str] = []  # once joined: what the index lists and no shard holds
 
     def _shard(self, file: str) -> Reader:
         if file in self._shards:
@@ -75,11 +76,29 @@ class ShardedReader(Reader):
         own, options.dtype = dataclasses.replace(options), None
         if not options.select:
             return Contents(lambda *_: self.joined(self._load_all(own)), ())
-        if options.select[0] not in self._files:
-            raise no_key(self.name, options.select, 0, self._files)
-        reader = self._shard(self._files[options.select[0]])
-        own.mmap = own.mmap and reader.can_map
-        return Contents(lambda *_: reader.load(own), ())
+        return Contents(lambda *_: self._load_part(own), ())
+
+    def _load_part(self, options: LoadOptions) -> Any:
+        """Each shard follows `select` by itself. Only a key that the index lacks opens them all."""
+        key, parts = options.select[0], []
+        below = {file for name, file in self._files.items() if name.startswith(f"{key}.")}
+        listed = {self._files[key]} if key in self._files else below
+        error = no_key(self.name, options.select, 0, self._files)
+        for file in sorted(listed or set(self._files.values())):
+            try:
+                reader = self._shard(file)
+                mmap = options.mmap and reader.can_map
+                parts.append(reader.load(dataclasses.replace(options, mmap=mmap)))
+            except FileNotFoundError:
+                if listed:
+                    raise
+            except KeyError as own:
+                error = own if listed else error
+        if not parts:
+            raise error
+        if listed and len(parts) > 1 and all(isinstance(part, dict) for part in parts):
+            return {name: value for part in parts for name, value in part.items()}
+        return parts[-1]
 
     def _load_all(self, options: LoadOptions) -> dict[str, Any]:
         shards = self.shards()
@@ -89,9 +108,18 @@ class ShardedReader(Reader):
         return dict(zip(shards, steps.load_all(loads, options)))
 
     def joined(self, parts: dict[str, Any]) -> dict[str, Any]:
-        """In the index's order. What a shard has beyond the index comes last."""
-        for key, file in self._files.items():
-            if not isinstance(parts[file], dict) or key not in parts[file]:
+        """In the index's order. What a shard has beyond the index comes last.
+
+        An index may list a tied weight that was left out. But a weight in another shard than the
+        listed one, or a shard with only others than its own, means that files were mixed up.
+        """
+        dicts = {file: part for file, part in parts.items() if isinstance(part, dict)}
+        held = {key: value for part in dicts.values() for key, value in part.items()}
+        found = {key: file for key, file in self._files.items() if key in dicts.get(file, ())}
+        fitting = {*found.values(), *(file for file, part in dicts.items() if not part)}
+        self.absent = [key for key in self._files if key not in found]
+        for key in self.absent:
+            if (file := self._files[key]) not in fitting or key in held:
                 raise damaged(self.name, f"it says that {key!r} is in {file}, where it is not")
-        others = {k: v for part in parts.values() for k, v in part.items() if k not in self._files}
-        return {key: parts[file][key] for key, file in self._files.items()} | others
+        others = {key: value for key, value in held.items() if key not in found}
+        return {key: dicts[file][key] for key, file in found.items()} | others

@@ -21,6 +21,7 @@ from .sharded import ShardedReader, weight_map
 from .torchzip.layout import LOCAL_MAGIC
 from .torchzip.reader import ZipReader
 
+_JSON_START = re.compile(rb"[ \t\r\n]*\{|[ \t\r\n]{64}")
 _DCP = re.compile(rb"\x80.{1,13}torch\.distributed\.checkpoint\.metadata.{1,3}Metadata", re.DOTALL)
 
 
@@ -38,7 +39,7 @@ def reader_for(source: Source) -> Reader:
         return RecordReader(source)
     if head.startswith(ENVELOPE_OPENINGS):
         return in_envelope(source, head[:OPENING_BYTES])
-    if head[8:9] == b"{" and 2 <= int.from_bytes(head[:8], "little") <= MAX_HEADER_BYTES:
+    if _JSON_START.match(head, 8) and 2 <= int.from_bytes(head[:8], "little") <= MAX_HEADER_BYTES:
         return SafetensorsReader(source)
     if is_legacy(head):
         return LegacyReader(source)
