@@ -95,7 +95,7 @@ def test_an_excuse_covers_one_block_of_valid_python(text):
 
 def test_the_commands_run(given):
     """All but `doctor`, which takes seconds and has tests of its own."""
-    (block,) = blocks(ROOT / "docs" / "command-line.md", "sh")
+    block, _ = blocks(ROOT / "docs" / "command-line.md", "sh")  # tests/cli runs the export
     for line in block.strip().splitlines():
         if line != "fastmove doctor":
             assert main(shlex.split(line)[1:]) == 0, line

@@ -18,7 +18,8 @@ from ..files.names import shown
 from ..listing import folders
 from ..listing.key_paths import MissingKeyError
 from ..listing.survey import files_below
-from . import converting, doctor, inspection, verification
+from ..unpickling.renaming import RenameError
+from . import converting, diff, doctor, inspection, steps, verification
 from .text import Report, counted, show
 
 FINE, FAILED, UNUSABLE = 0, 1, 2
@@ -46,37 +47,57 @@ def _checked(parse: Callable[[str], Any]) -> Callable[[str], str]:
     return check
 
 
+class _AddPrefix(argparse.Action):
+    """Enters `--rename` and `--drop` in one dict from a prefix to its replacement, or to None."""
+
+    def __call__(self, parser: Any, namespace: Any, text: Any, flag: str | None = None) -> None:
+        old, equals, new = text.partition("=") if flag == "--rename" else (text, "=", None)
+        if not equals:
+            parser.error(f"--rename needs OLD=NEW, and {text!r} has no =")
+        if namespace.prefixes.setdefault(old, new) != new:
+            parser.error(f"the prefix {old!r} is given twice. Keep one")
+
+
 def _parser() -> _Parser:
     parser = _Parser(
         prog="fastmove",
         description="Look into or convert checkpoints without running them, or test this machine.",
-        epilog="Exit codes: 0 fine, 1 damaged or a failed check, 2 usage or an unreadable path.",
+        epilog="Exit codes: 0 fine, 1 damaged, different or failed, 2 usage or an unreadable path.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"fastmove {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     summaries = {
-        "inspect": "list a file's tensors without loading them",
+        "inspect": "list a file's tensors without loading them, or a run's steps",
         "verify": "check the structure and the checksums of files, or of a folder's checkpoints",
         "convert": "rewrite a file as safetensors or torch's zip, without running it",
+        "diff": "compare the names, dtypes, shapes and values of two checkpoints",
         "doctor": "show the devices and the copy path, test them, and time them",
     }
     for name, summary in summaries.items():
         commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-    commands.choices["inspect"].add_argument("file", metavar="FILE")
+    add = commands.choices["inspect"].add_argument
+    add("file", metavar="PATH")
+    add("--stats", action="store_true", help="read the data for min, max, mean and non_finite")
+    add = commands.choices["diff"].add_argument
+    add("file", metavar="A")
+    add("other", metavar="B")
     commands.choices["verify"].add_argument("files", metavar="PATH", nargs="+")
     add = commands.choices["convert"].add_argument
     add("file", metavar="IN")
     add("output", metavar="OUT", type=_checked(format_for), help="a .safetensors or a .pt")
     add("--dtype", type=_checked(dtype_for), help="for floating-point tensors, such as bf16")
     add("--compact", action="store_true", help="write only the bytes that tensors reach")
-    for name in ("inspect", "convert"):
+    prefix: dict[str, Any] = {"action": _AddPrefix, "dest": "prefixes", "default": {}}
+    add("--rename", metavar="OLD=NEW", help="replace this beginning of names; repeatable", **prefix)
+    add("--drop", metavar="PREFIX", help="leave out the names that begin so; repeatable", **prefix)
+    for name in ("inspect", "convert", "diff"):
         commands.choices[name].add_argument(
             "--select",
             metavar="KEY",
             action="append",
             default=[],
-            help="only this part; for a path, repeat it or use dots",
+            help="only this key or prefix; for a path, repeat it or use dots",
         )
     for each in (parser, *commands.choices.values()):
         each.add_argument("--json", action="store_true", help="print one JSON object")
@@ -116,16 +137,30 @@ def _run(argv: list[str]) -> int:
         return _verify(arguments.files, as_json)
     if arguments.command == "convert":
         work = functools.partial(converting.report, arguments=arguments)
-        code, report = _examine(arguments.file, work, arguments.output)
+        code, report = _examine(arguments.file, work, "convert {} to {}", arguments.output)
         _emit(report, as_json, converting.lines)
         return code
     if arguments.command == "inspect":
-        code, report = _examine(arguments.file, lambda p: inspection.report(p, arguments.select))
-        _emit(report, as_json, inspection.lines)
+        code, report = _examine(arguments.file, lambda path: _inspected(path, arguments))
+        _emit(report, as_json, steps.lines if "steps" in report else inspection.lines)
         return code
+    if arguments.command == "diff":
+        work = functools.partial(diff.report, other=arguments.other, keys=arguments.select)
+        code, report = _examine(arguments.file, work, "compare {} with {}", arguments.other)
+        _emit(report, as_json, diff.lines)
+        return code or (FINE if report["ok"] else FAILED)
     report = doctor.report()
     _emit(report, as_json, doctor.lines)
     return FINE if report["ok"] else FAILED
+
+
+def _inspected(path: str, arguments: argparse.Namespace) -> Report:
+    if not (run := steps.report(path)):
+        return inspection.report(path, arguments.select, arguments.stats)
+    if arguments.select or arguments.stats:
+        example = run["steps"][-1]["path"]
+        raise OSError(f"it is a run. For --select and --stats name a step, such as {example}")
+    return run
 
 
 def _verify(paths: list[str], as_json: bool) -> int:
@@ -143,38 +178,49 @@ def _verify(paths: list[str], as_json: bool) -> int:
 
 
 def _verified(path: str, skipped: list[str]) -> Iterator[tuple[int, Report]]:
-    if (files := files_below(path)) is None:
+    if (below := files_below(path)) is None:
         yield _examine(path, verification.report)
         return
-    is_empty = True
+    files, is_empty = list(below), True
+    checkpoints = {shown(file) for file, is_checkpoint in files if is_checkpoint}
+
+    def adds_nothing(index: str) -> bool:
+        _, found = _examine(index, lambda _: {"ok": verification.is_covered(index, checkpoints)})
+        return bool(found["ok"])
+
     for file, is_checkpoint in files:
-        if is_checkpoint:
+        if is_checkpoint or (folders.is_index(file) and not adds_nothing(file)):
             is_empty = False
             yield _examine(file, verification.report)
-        elif folders.is_index(file) and (result := _examine(file, verification.structure))[0]:
-            is_empty = False
-            yield result  # its shards are verified on their own, but one may be missing
         else:
             skipped.append(shown(file))
+    for shard in folders.missing_shards(checkpoints):
+        error = f"the shard {shard} is missing. Download or copy it."
+        yield UNUSABLE, {"ok": False, "path": shard, "error": error}
     if is_empty:
         path = shown(path)
         error = f"{path} has no checkpoint in it. To check a file whatever it is called, name it."
         yield UNUSABLE, {"ok": False, "path": path, "error": error}
 
 
-def _examine(path: str, examine: Callable[[str], Report], output: str = "") -> tuple[int, Report]:
-    given, path = path, shown(path)
-    action = f"convert {path} to {shown(output)}" if output else f"read {path}"
+def _examine(
+    path: str, examine: Callable[[str], Report], action: str = "read {}", other: str = ""
+) -> tuple[int, Report]:
+    """`action` has a place for the path, and one for the `other` path if there is one."""
+    given, path, other = path, shown(path), shown(other)
+    action = action.format(path, other)
     try:
         return FINE, {"ok": True, "path": path, **examine(given)}
     except pickle.UnpicklingError as error:
-        code, message = FAILED, str(error) if path in str(error) else f"{path}: {error}"
+        is_named = path in str(error) or (other and other in str(error))
+        where = f"cannot {action}" if other else path
+        code, message = FAILED, str(error) if is_named else f"{where}: {error}"
     except ConversionError as error:
         code, message = FAILED, f"cannot {action}: {error}"
-    except MissingKeyError as error:
-        code, message = UNUSABLE, f"{path}: {error}"
+    except (MissingKeyError, RenameError) as error:
+        code, message = UNUSABLE, f"cannot {action}: {error}" if other else f"{path}: {error}"
     except OSError as error:
-        where = f" ({error.filename})" if output and error.filename else ""
+        where = f" ({error.filename})" if other and error.filename else ""
         code, message = UNUSABLE, f"cannot {action}: {error.strerror or error}{where}."
     except ImportError as error:
         code, message = UNUSABLE, str(error)

@@ -9,29 +9,36 @@ from ..listing.key_paths import select
 from ..listing.summary import Summary
 from ..listing.survey import surveying
 from ..unpickling.limits import MEMORY
-from .text import Report, counted, size, table
+from . import statistics
+from .text import Report, counted, number, size, table, warning_lines
 
 _MAX_ROWS = 40  # of each table but that of the tensors
 _FOLD_FROM = 17  # rows of an optimizer's state that differ only in the parameter's index
 _PARAMETER_INDEX = re.compile(r"(?<![^.])(state|params)\.#?\d+(?![^.])")
 
 
-def report(path: str, keys: Sequence[str]) -> Report:
+def report(path: str, keys: Sequence[str], stats: bool) -> Report:
     with surveying(path) as survey:
         unnamed = () if keys else (t for found in survey.listings for t in found.tensors)
-        room = MEMORY.limit(survey.size)
-        return {
+        summary = Summary(select(survey.root, keys), unnamed, MEMORY.limit(survey.size))
+        result: Report = {
             "format": survey.format,
             "file_bytes": survey.size,
             "objects": len(survey.listings),
-            **Summary(select(survey.root, keys), unnamed, room).report(),
+            **summary.report(),
             "globals": survey.globals(),
+            "warnings": survey.warnings(),
         }
+        if stats:
+            for row, own in zip(result["tensors"], statistics.of_tensors(summary.tensors, path)):
+                row.update(own)
+        return result
 
 
 def lines(report: Report) -> Iterator[str]:
     several = f", {report['objects']:,} objects" if report["objects"] > 1 else ""
     yield f"{report['path']}: {report['format']}, {size(report['file_bytes'])}{several}"
+    yield from warning_lines(report)
     yield from _tensor_lines(report)
     arrays = [
         [row["name"] or "(unnamed)", row["dtype"], str(row["shape"]), size(row["bytes"])]
@@ -56,17 +63,20 @@ def _tensor_lines(report: Report) -> Iterator[str]:
     owners: dict[int, Report] = {}
     for tensor in report["tensors"]:
         owners.setdefault(tensor["storage"], tensor)
-    rows = [["name", "dtype", "shape", "device", "size", "shares with"]]
-    for name, tensors in _folded(report["tensors"]):
+    stats = [key for key in statistics.KEYS if any(key in row for row in report["tensors"])]
+    rows = [["name", "dtype", "shape", "device", "size", *stats, "shares with"]]
+    singly = ((tensor["name"], [tensor]) for tensor in report["tensors"])
+    for name, tensors in singly if stats else _folded(report["tensors"]):
         dtype, device = ("/".join(sorted({t[key] for t in tensors})) for key in ("dtype", "device"))
         first, total = tensors[0], size(sum(tensor["bytes"] for tensor in tensors))
         shape, owner = str(first["shape"]), owners[first["storage"]]
         if len(tensors) > 1:
             shape, owner = counted(len(tensors), "tensor"), first
         shares = "" if owner is first else owner["name"] or "(unnamed)"
-        rows.append([name or "(unnamed)", dtype, shape, device, total, shares])
+        numbers = (number(first[key]) for key in stats)
+        rows.append([name or "(unnamed)", dtype, shape, device, total, *numbers, shares])
     if owners:
-        yield from table(rows, right={4})
+        yield from table(rows, right=range(4, 5 + len(stats)))
     unreached = report["unreached_bytes"]
     yield (
         f"{counted(len(report['tensors']), 'tensor')} in {counted(len(owners), 'storage')}, "

@@ -8,6 +8,7 @@ from typing import Any, TextIO
 Report = dict[str, Any]  # what --json prints
 
 _WIDEST_COLUMN = 72  # so that one long name does not pad every row
+_MAX_NAMES = 20  # under one heading
 
 
 def escaped(text: str) -> str:
@@ -34,6 +35,31 @@ def table(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> Iterator
             cell.rjust(width) if i in right else cell.ljust(width)
             for i, (cell, width) in enumerate(zip(row, widths))
         ).rstrip()
+
+
+def warning_lines(report: Report) -> Iterator[str]:
+    return (f"warning: {text}" for text in report["warnings"])
+
+
+def names_under(heading: str, names: Sequence[str]) -> Iterator[str]:
+    if names:
+        yield f"{heading}:"
+    yield from (f"  {name or '(top level)'}" for name in names[:_MAX_NAMES])
+    if len(names) > _MAX_NAMES:
+        yield f"  and {len(names) - _MAX_NAMES:,} more: see --json"
+
+
+def by_reason(heading: str, rows: Iterable[Report]) -> Iterator[str]:
+    reasons: dict[str, list[str]] = {}
+    for row in rows:
+        reasons.setdefault(row["reason"], []).append(row["name"])
+    for reason, names in reasons.items():
+        yield from names_under(f"{heading}, {reason}", names)
+
+
+def number(value: float | str | None) -> str:
+    """For one of a report's, which is text if JSON lacks it."""
+    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def counted(count: int, noun: str) -> str:

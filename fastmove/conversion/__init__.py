@@ -29,7 +29,9 @@ from ..unpickling.limits import MEMORY
 from .blocks import Block
 from .in_place import is_same_file, losses
 from .plans import SafetensorsPlan, ZipPlan
+from .prefixes import Prefixes, renamed
 from .tree import ConversionError, Leaf, Omissions, TreeBuilder
+from .wrappers import names_a_wrapper
 
 __all__ = ["ConversionError", "convert", "dtype_for", "format_for"]
 
@@ -57,7 +59,12 @@ def dtype_for(text: str) -> torch.dtype:
 
 
 def convert(
-    path: str, output: str, keys: Sequence[str], dtype: torch.dtype | None, compact: bool
+    path: str,
+    output: str,
+    keys: Sequence[str],
+    prefixes: Prefixes,
+    dtype: torch.dtype | None,
+    compact: bool,
 ) -> dict[str, Any]:
     """Returns the report that `--json` prints."""
     with contextlib.ExitStack() as reading:
@@ -71,9 +78,12 @@ def convert(
         omissions, metadata = Omissions(room), survey.metadata()
         selected, builder = select(survey.root, keys), TreeBuilder(omissions, dtype, survey.root)
         tree = builder.build(selected)
+        if prefixes:
+            tree = renamed(tree, prefixes, builder, omissions)
         plan: SafetensorsPlan | ZipPlan
         if format_for(output) == "safetensors":
-            plan = SafetensorsPlan(tree, metadata, omissions)
+            unwraps = not any(new and names_a_wrapper(new) for new in prefixes.values())
+            plan = SafetensorsPlan(tree, metadata, omissions, unwraps)
         else:
             if metadata.items() - {("format", "pt")}:
                 omissions.leave("__metadata__", "the metadata of a safetensors file")
@@ -82,8 +92,8 @@ def convert(
             raise omissions.nothing_left()
         names = path, survey.readers[0].name  # these differ for a folder, and behind a cache
         if is_in_place := any(is_same_file(name, output) for name in names):
-            is_part = selected is not survey.root
-            for loss in losses(survey, format_for(output), is_part, builder, omissions):
+            is_cut = selected is not survey.root or bool(prefixes)
+            for loss in losses(survey, format_for(output), is_cut, builder, omissions):
                 raise ConversionError(f"{loss}. Write to another path.")
         if any(is_same_file(shard.name, output) for shard in survey.shards()):
             raise ConversionError("the output is one of its shards. Write to another path.")
@@ -106,7 +116,7 @@ def convert(
         "tensors": len(plan.leaves),
         "storage_bytes": size,
         "left_out": [{"name": name, "reason": what} for name, what in omissions.left_out],
-        "warnings": [overflow] if overflow else [],
+        "warnings": [*survey.warnings(), *plan.warnings, *filter(None, [overflow])],
     }
 
 

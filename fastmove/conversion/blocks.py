@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -38,9 +39,7 @@ class Block:
         if not self.size:
             return
         box, width = self.box, self.source.itemsize
-        chunks = reader.read(self.storage, box.start, box.end)
-        if box.axes:
-            chunks = boxes.packed(box, _joined(chunks, box.end - box.start))
+        chunks = reader.packed(self.storage, box)
         if self.source == self.target and not (self.signs or self.storage.is_swapped):
             yield from chunks
             return
@@ -64,20 +63,24 @@ class Block:
 class StorageReader:
     """A checksum covers a whole storage, so the first read of each goes through all of it."""
 
+    most_held_bytes = math.inf  # of a storage that can only be decoded from its start
+
     def __init__(self) -> None:
         self._checked: set[Storage] = set()
         self._held: tuple[Storage, bytearray] | None = None
+
+    def packed(self, storage: Storage, box: boxes.Box) -> Iterator[Chunk]:
+        """A box's bytes. One with axes is held in memory from its start to its end."""
+        chunks = self.read(storage, box.start, box.end)
+        return boxes.packed(box, _joined(chunks, box.end - box.start)) if box.axes else chunks
 
     def read(self, storage: Storage, start: int, stop: int) -> Iterator[Chunk]:
         """Damage may raise only after the last chunk, so take them all."""
         if start == stop:
             return
         if storage not in self._checked or stop - start == storage.size:
-            self._held, at = None, 0
-            for chunk in _all_of(storage):
-                if at < stop and at + len(chunk) > start:
-                    yield chunk[max(start - at, 0) : stop - at]
-                at += len(chunk)
+            self._held = None
+            yield from _range_of(storage, start, stop)
             self._checked.add(storage)
         elif storage.span and storage.span[1] not in storage.span[0].deflated:
             spans, number = storage.span
@@ -91,6 +94,8 @@ class StorageReader:
                 if first < last:
                     yield from replace(blob, offset=blob.offset + first, size=last - first).chunks()
                 at += blob.size
+        elif storage.size > self.most_held_bytes:
+            yield from _range_of(storage, start, stop)
         else:  # it can only be decoded from its start, which for many views would take too long
             if not (self._held and self._held[0] is storage):
                 self._held = None
@@ -102,6 +107,14 @@ def _plain_blobs(data: Any) -> list[Blob]:
     """The parts of an inline storage, if all lie in the file as they are, and otherwise none."""
     parts = data if type(data) is list else [data]
     return parts if all(type(part) is Blob and not part.codec for part in parts) else []
+
+
+def _range_of(storage: Storage, start: int, stop: int) -> Iterator[Chunk]:
+    at = 0
+    for chunk in _all_of(storage):
+        if at < stop and at + len(chunk) > start:
+            yield chunk[max(start - at, 0) : stop - at]
+        at += len(chunk)
 
 
 def _all_of(storage: Storage) -> Iterator[Chunk]:

@@ -39,15 +39,15 @@ def _object_at(url: str) -> tuple[str, str]:
 
 
 def losses(
-    survey: Survey, output_format: str, is_part: bool, builder: TreeBuilder, omissions: Omissions
+    survey: Survey, output_format: str, is_cut: bool, builder: TreeBuilder, omissions: Omissions
 ) -> Iterator[str]:
-    """What would be gone for good. `is_part` says that `--select` has picked a part."""
+    """What would be gone for good. `is_cut` says that entries are selected, renamed or dropped."""
     for name, what in builder.simplified:
         yield f"{name or 'it'} is {what}, and in place all but its plain values would be lost"
     for name, _ in omissions.left_out:
         yield f"{name or 'a value'} would be left out, and in place that loses its data"
-    if is_part and RUN_KEY in children(survey.root):
-        yield "it is a step of a run, and in place --select would lose its header"
+    if is_cut and RUN_KEY in children(survey.root):
+        yield "it is a step of a run, and in place it would lose its header or no longer fit it"
     if output_format == "safetensors" != survey.format:
         yield f"it is a {survey.format} file, whose nesting and ties safetensors would lose"
     if len(survey.readers) > 1:

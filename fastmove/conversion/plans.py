@@ -23,6 +23,7 @@ from ..transfer.engine import Pieces
 from ..transfer.media import Sink
 from .blocks import Block, StorageReader
 from .tree import GONE, MAX_DEPTH, ConversionError, Leaf, Omissions
+from .wrappers import plain_names
 
 _NUMBERS = {int, float, bool}
 _ALIGNMENT = 64
@@ -31,10 +32,15 @@ _ALIGNMENT = 64
 class SafetensorsPlan:
     """Each tensor by itself, under its dotted path."""
 
-    def __init__(self, tree: Any, metadata: dict[str, str], omissions: Omissions) -> None:
+    def __init__(
+        self, tree: Any, metadata: dict[str, str], omissions: Omissions, unwraps: bool
+    ) -> None:
         self._omissions = omissions
         self._named: dict[str, Leaf] = {}
+        self._keys: dict[str, list[str]] = {}  # of each container's tensors, by its path and a dot
         self._collect(tree, "tensor" if isinstance(tree, Leaf) else "", 0)
+        plain, self.warnings = plain_names(self._keys) if unwraps else ({}, [])
+        self._named = {plain.get(name, name): leaf for name, leaf in self._named.items()}
         # The tensors of one storage come in a row, so that a compressed one is unpacked once.
         by_storage: dict[Storage, dict[str, View]] = {}
         for name, leaf in self._named.items():
@@ -65,9 +71,12 @@ class SafetensorsPlan:
             omissions.spend(entries=len(value) // 16)
         elif isinstance(value, (dict, list, tuple)):
             pairs = value.items() if isinstance(value, dict) else enumerate(value)
+            start = f"{name}." if depth else ""
             for position, (key, child) in enumerate(pairs):
                 step = label(key, position)
-                met |= self._collect(child, f"{name}.{step}" if depth else step, depth + 1)
+                met |= self._collect(child, start + step, depth + 1)
+                if isinstance(child, Leaf):
+                    self._keys.setdefault(start, []).append(step)
             if met or not (value and depth):
                 return met
         del omissions.left_out[before:]
@@ -97,7 +106,7 @@ class ZipPlan:
     """torch's zip, which keeps ties and views, and names only what `weights_only=True` allows."""
 
     def __init__(self, tree: Any, compact: bool, omissions: Omissions) -> None:
-        self.leaves = _leaves(tree)
+        self.leaves, self.warnings = _leaves(tree), list[str]()
         # Plain values alone are worth writing, unless they are only what remains.
         is_bare = bool(omissions.left_out) or tree in (GONE, None, {}, [], ())
         self.is_empty = is_bare and not self.leaves

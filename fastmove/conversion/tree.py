@@ -73,7 +73,8 @@ class TreeBuilder:
         self._omissions, self._dtype = omissions, dtype
         self._optimizer_state = _optimizer_state(whole) if dtype else set()
         self.simplified: list[tuple[str, str]] = []  # what has lost its class, and what it was
-        self._built: dict[int, Any] = {}  # by the id of the symbol
+        self.shared: set[str] = set()  # the first names of what has several
+        self._built: dict[int, tuple[Any, str]] = {}  # with that name, by the id of the symbol
         self._open: set[int] = set()  # the symbols that are being built
         self._used: set[int] = set()  # the modules and tensors that are accounted for
         self._aside: list[tuple[str, Any, str]] = []  # left out, if they hold data of their own
@@ -107,7 +108,9 @@ class TreeBuilder:
         if value is None or type(value) in (bool, float, str):
             return value
         if id(value) in self._built:
-            return self._built[id(value)]
+            result, first_name = self._built[id(value)]
+            self.shared.add(first_name)
+            return result
         result = self._atom(value, name)
         if type(result) is bytes and not result:  # pickle would name a function that torch refuses
             result = Call(codecs.encode, "", "latin1")
@@ -117,7 +120,7 @@ class TreeBuilder:
             result = self._compound(value, name)
             self._open.remove(id(value))
         if result is not GONE and type(value) is not int:
-            self._built[id(value)] = result
+            self._built[id(value)] = result, name
         return result
 
     def _atom(self, symbol: Any, name: str, max_bytes: float = math.inf) -> Any:
@@ -201,7 +204,7 @@ class TreeBuilder:
         if not isinstance(tensor, Tensor):
             return self._leave(name, objects.described(tensor))
         self._used.add(id(tensor))
-        if what := _obstacle(tensor):
+        if what := obstacle(tensor):
             return self._leave(name, what)
         view = tensor.view()
         if tensor.maker != "torch.Tensor":
@@ -265,7 +268,7 @@ def _optimizer_state(root: Any) -> set[Tensor]:
     return {value for _, value in walk(parts) if isinstance(value, Tensor)}
 
 
-def _obstacle(tensor: Tensor) -> str:
+def obstacle(tensor: Tensor) -> str:
     """What the tensor is, if its value cannot be had from the file."""
     storage = tensor.storage
     if tensor.oddity:

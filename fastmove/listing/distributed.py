@@ -38,6 +38,9 @@ def root_of(reader: DcpReader, list_zip: Callable[[ZipReader], Any]) -> Any:
     if not reader.ranks:
         leaves = {key: leaf_for(key, entry) for key, entry in reader.entries.items()}
         return _as_symbols(reader.nested(lambda key, _: leaves[key]), set(map(id, leaves.values())))
+    for entry in reader.entries.values():
+        if isinstance(entry, Item):  # nothing leads to it, but it is to be verified
+            list_zip(reader.items.reader(entry))
     outline = _Indexer(list_zip(zip_in(reader.outline(0), reader.name)))
     with contextlib.suppress(LookupError, TypeError, AttributeError):
         holes = outline.at(["holes"]).pairs

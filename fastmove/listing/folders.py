@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ..formats.not_checkpoints import is_promising
 
@@ -15,10 +16,12 @@ _LOOKALIKES = (".joblib", ".pt2")
 _CHECKPOINT_START = re.compile(
     rb"\x80[\x02-\x05]"  # a pickle, a record, or torch's legacy format
     rb"|L119547037146038801333356"  # the legacy format before protocol 2
-    rb'|.{4}\0{4}\{\s*"'  # safetensors
+    rb'|.{4}\0{4}\s*\{\s*"'  # safetensors
     rb"|PK\x03\x04.{26}[^/]+/(data\.pkl|data/\d|byteorder|\.format_version)",
     re.DOTALL,
 )
+_INDEX = re.compile(r"\.(safetensors|bin)(\.\w+)?\.index(\.\w+)?\.json($|\?)")
+_NUMBERED = re.compile(r"(.*)-\d{5}-of-(\d{5,6})(\..*)")
 _FAILED_DOWNLOAD = re.compile(
     rb"\Z|PK?\Z|PK\x03|version https://git-lfs|\s*<(!doctype|html|\?xml)", re.I
 )
@@ -41,13 +44,24 @@ def files_in(folder: str) -> Iterator[str]:
 
 
 def is_index(path: str) -> bool:
-    return path.endswith((".safetensors.index.json", ".bin.index.json"))
+    return bool(_INDEX.search(path))
+
+
+def missing_shards(files: Collection[str]) -> Iterator[str]:
+    """For each set of files that are numbered like `-00001-of-00003`, the first that it lacks."""
+    sets = {match.groups() for match in map(_NUMBERED.fullmatch, files) if match}
+    for stem, count, suffix in sorted(sets):
+        first = int(f"{stem}-{0:05}-of-{count}{suffix}" not in files)  # some count from zero
+        names = (f"{stem}-{n:05}-of-{count}{suffix}" for n in range(first, first + int(count)))
+        yield from itertools.islice((name for name in names if name not in files), 1)
 
 
 def is_checkpoint(path: str) -> bool:
     """Whether its name or its first bytes say so. What cannot be read may be one."""
     name = os.path.basename(path).lower()
     if is_promising(path) or os.path.isdir(path):
+        return True
+    if name.startswith("step-") and not os.path.exists(path):  # a link to a step that is gone
         return True
     if name.endswith(_LOOKALIKES) or not os.path.isfile(path):
         return False

@@ -2,7 +2,7 @@
 
 A path has keys, indices and attributes. `#3` is the fourth entry of a dict whose key is neither a
 string nor an integer. Keys may contain dots, so the longest that leads somewhere wins, and a string
-wins over an integer that is spelt like it.
+wins over an integer that is spelt like it. A path that no whole keys spell may end in a prefix.
 """
 
 from __future__ import annotations
@@ -139,10 +139,32 @@ def select(root: Any, paths: Sequence[str]) -> Any:
     return root
 
 
+def _entries_below(value: Any, prefix: str) -> Node | None:
+    """The entries of a dict whose keys begin with a prefix and a dot, with that cut off. A state
+    dict has the version of each module in `_metadata`, which follows."""
+    if type(value) is not Node or not (part := _cut(value, f"{prefix}.")).pairs:
+        return None
+    if type(versions := children(Node(states=value.states)).get("_metadata")) is Node:
+        own = _cut(versions, f"{prefix}.")
+        own.pairs[:0] = ("", version) if (version := children(versions).get(prefix)) else ()
+        part.maker = own.maker = "collections.OrderedDict"
+        part.states.append(Node(pairs=["_metadata", own]))
+    return part
+
+
+def _cut(node: Node, start: str) -> Node:
+    part = Node()
+    for key, value in zip(node.pairs[::2], node.pairs[1::2]):
+        if type(key) is str and key.startswith(start):
+            part.pairs += key[len(start) :], value
+    return part
+
+
 def _follow(root: Any, name: str, path: str) -> Any:
     """Tries the longest key first, and the shorter ones if that leads nowhere."""
     pending, tried = [(root, 0)], set()
     furthest: tuple[int, list[str]] = -1, []
+    by_prefix = None
     while pending:
         value, start = pending.pop()
         if start > len(path):
@@ -151,12 +173,15 @@ def _follow(root: Any, name: str, path: str) -> Any:
             continue
         tried.add((id(value), start))
         found = children(value)
+        by_prefix = by_prefix or _entries_below(value, path[start:].removesuffix("."))
         furthest = max(furthest, (start, list(found)), key=lambda each: each[0])
         if isinstance(value, (list, tuple)):
             found |= {str(i - len(value)): item for i, item in enumerate(value)}
         for stop in range(start, len(path) + 1):
             if path[stop : stop + 1] in (".", "") and path[start:stop] in found:
                 pending.append((found[path[start:stop]], stop + 1))
+    if by_prefix:
+        return by_prefix
     start, keys = furthest
     where, rest = joined(name, path[: start - 1]) if start else name, path[start:]
     keys.sort(key=lambda key: (not key.startswith(rest), key.startswith("_")))

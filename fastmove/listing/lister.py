@@ -351,6 +351,8 @@ def _tensor(name: str, arguments: tuple[Any, ...]) -> Tensor | None:
                 tensor.oddity = "a quantized tensor"
                 if len(arguments[4]) == 4:  # per channel
                     tensor.pairs += "scales", arguments[4][1], "zero_points", arguments[4][2]
+                else:
+                    tensor.arguments = arguments[4]  # its scale and zero point
             elif len(arguments) > 4:
                 _set_flags(tensor, arguments[4], *arguments[7 if name.endswith("v3") else 6 :][:1])
             return tensor
@@ -389,6 +391,7 @@ def _sparse(parts: Any) -> Node:
     if isinstance(parts[2], Tensor):
         names[:1] = "compressed_indices", "plain_indices"
     return Node(
+        arguments=tuple(part for part in parts[:5] if isinstance(part, tuple)),  # its shape
         pairs=[value for pair in zip(names, parts) for value in pair],
         maker="torch._utils._rebuild_sparse_tensor",
     )

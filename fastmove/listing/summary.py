@@ -24,6 +24,7 @@ class Summary:
         refusal = "it lists far more tensors than its size can account for"
         self._budget = Budget(room_bytes, lambda: ValueError(refusal))
         self._tensors: list[dict[str, Any]] = []
+        self.tensors: list[Tensor] = []  # one for each row
         self._arrays: list[dict[str, Any]] = []
         self._values: list[dict[str, Any]] = []
         self._depths = collections.Counter[int]()
@@ -49,6 +50,7 @@ class Summary:
         self._spend(len(place.name) + len(storage.device) + len(tensor.shape))
         self._keys[place.top].append(storage)
         self._viewers[storage].add(tensor)
+        self.tensors.append(tensor)
         self._tensors.append(
             {
                 "name": place.name,
@@ -66,7 +68,7 @@ class Summary:
         self._arrays.append({"name": place.name, **found._asdict(), "shape": list(found.shape)})
 
     def _add_value(self, place: Trail, value: Any) -> None:
-        if self._depths[place.depth] < _MAX_VALUES and (small := _small(value)) is not UNKNOWN:
+        if self._depths[place.depth] < _MAX_VALUES and (small := as_json(value)) is not UNKNOWN:
             self._depths[place.depth] += 1
             self._values.append({"name": place.name, "value": small})
 
@@ -95,7 +97,7 @@ def _unreached(storage: Storage, tensors: set[Tensor]) -> int:
     return storage.size - compacted_size(storage.size, (tensor.view() for tensor in tensors))
 
 
-def _small(symbol: Any) -> Any:
+def as_json(symbol: Any) -> Any:
     """What JSON lacks, such as infinity or a device, becomes text."""
     value = atom(symbol, _MAX_TEXT)
     if value is UNKNOWN or value is None or isinstance(value, int):

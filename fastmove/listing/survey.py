@@ -6,12 +6,13 @@ import contextlib
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import CorruptDataError, damaged
 from ..files.names import is_url, path_of
 from ..files.reading import is_distributed_folder, opened
-from ..formats.dcp.reader import METADATA
+from ..formats.dcp.reader import MARK, METADATA
+from ..formats.legacy import LegacyReader
 from ..formats.not_checkpoints import is_promising
 from ..formats.pickles import PickleReader
 from ..formats.reader import Reader
@@ -21,8 +22,13 @@ from ..formats.sharded import ShardedReader
 from ..formats.sniff import next_pickle, reader_for
 from ..transfer.media import Source
 from ..transfer.spans import Tally
+from ..unpickling.renaming import RenameError
+from ..unpickling.selection import listed
 from . import folders
 from .formats import listing_of
+
+if TYPE_CHECKING:
+    from ..files.remote import Remote
 
 
 class Survey:
@@ -53,6 +59,18 @@ class Survey:
         readers = (r for r in self.shards() or self.readers if isinstance(r, SafetensorsReader))
         return {key: text for reader in readers for key, text in reader.metadata.items()}
 
+    def warnings(self) -> list[str]:
+        """What is amiss, though the file opens."""
+        reader = self.readers[0]
+        if isinstance(reader, ShardedReader) and reader.absent:
+            return [
+                f"the index lists {listed(reader.absent)}, which no shard holds. Unless that is a "
+                "tied weight, download or copy the folder again."
+            ]
+        if isinstance(reader, LegacyReader) and (rest := self.size - (reader.end or self.size)):
+            return [f"{rest:,} bytes follow its first object, and were not looked at."]
+        return []
+
     def verify(self) -> Tally:
         tally = Tally()
         for listing in self.listings:
@@ -70,29 +88,48 @@ def surveying(path: str) -> Iterator[Survey]:
         mode = os.stat(path).st_mode  # before opening, which blocks on a named pipe
         if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
             raise OSError("it is not a regular file")
-    with opened(path) as source:
-        try:
-            yield Survey(source)
-        except EOFError:
-            raise CorruptDataError(
-                f"{source.name} is cut short or damaged: a pickle in it ends early. "
-                "Check that it was written and copied completely."
-            ) from None
-        except ValueError as error:
-            raise damaged(source.name, str(error)) from None
+    with opened(path) as source, blaming(source.name):
+        yield Survey(source)
+
+
+@contextlib.contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Turns what a listing raises for damage into an error that names the file."""
+    try:
+        yield
+    except EOFError:
+        raise CorruptDataError(
+            f"{name} is cut short or damaged: a pickle in it ends early. "
+            "Check that it was written and copied completely."
+        ) from None
+    except RenameError:
+        raise
+    except ValueError as error:
+        raise damaged(name, str(error)) from None
 
 
 def files_below(path: str) -> Iterator[tuple[str, bool]] | None:
     """Each file in a folder, and whether it may be a checkpoint. None if the path is no folder.
-    The files of a distributed checkpoint are given as one, by the name of their `.metadata`."""
+    The files of a distributed checkpoint are given as one, by the name of their `.metadata`.
+    A run's mark also comes by itself, since reading the checkpoint takes only its header."""
     if not is_url(path := path_of(path) or path):
-        files = folders.files_in(path)
-        return _judged(files, folders.is_checkpoint) if os.path.isdir(path) else None
+        return _judged(folders.files_in(path), folders.is_checkpoint) if is_folder(path) else None
+    with contextlib.suppress(OSError):  # reading it will say why
+        if remote := _remote_folder(path):  # a look into each would take a request
+            return _judged(remote.files(), lambda file: is_promising(file.partition("?")[0]))
+    return None
+
+
+def is_folder(path: str) -> bool:
+    return bool(_remote_folder(path)) if is_url(path) else os.path.isdir(path)
+
+
+def _remote_folder(url: str) -> Remote | None:
     from ..files.remote import Remote  # importing fsspec takes a while
 
     with contextlib.suppress(OSError, ImportError):  # reading it will say why
-        if (remote := Remote(path, None)).is_folder():  # a look into each would take a request
-            return _judged(remote.files(), lambda file: is_promising(file.partition("?")[0]))
+        if (remote := Remote(url, None)).is_folder():
+            return remote
     return None
 
 
@@ -107,3 +144,5 @@ def _judged(
         elif (metadata := METADATA.join(file.rsplit(name, 1))) not in distributed:
             distributed.add(metadata)
             yield metadata, True
+        if name == MARK:
+            yield file, True

@@ -76,17 +76,23 @@ def _built(node: Node, max_bytes: float) -> Any:
     return UNKNOWN
 
 
+def array_parts(value: Any) -> list[Any]:
+    """A NumPy array's shape, dtype, order and data, whichever protocol wrote it. Otherwise none."""
+    if type(value) is not Node:
+        return []
+    match maker_of(value), value.arguments, value.states:
+        case "numpy.core.multiarray._reconstruct", _, [(_, shape, dtype, is_fortran, *data)]:
+            return [shape, dtype, "F" if is_fortran is True else "C", *data]
+        case "numpy.core.numeric._frombuffer", (data, dtype, shape, *order), _:
+            return [shape, dtype, *order, data]
+    return []
+
+
 def array(value: Any) -> Array | None:
     """The facts about a NumPy array."""
-    if type(value) is not Node:
+    if not (parts := array_parts(value)):
         return None
-    match maker_of(value), value.arguments, value.states:
-        case "numpy.core.multiarray._reconstruct", _, [(_, shape, dtype, *_)]:
-            pass
-        case "numpy.core.numeric._frombuffer", (_, dtype, shape, *_), _:
-            pass
-        case _:
-            return None
+    shape, dtype = parts[:2]
     try:
         code, shape = _numpy_dtype(dtype)[1], checked_shape(shape)
     except ValueError:

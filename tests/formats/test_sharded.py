@@ -217,3 +217,49 @@ def test_text_from_a_file_is_escaped_in_an_error():
     ).encode()
     with pytest.raises(fastmove.CorruptDataError, match=r"ä\\x1b\[2J"):
         fastmove.load(io.BytesIO(len(header).to_bytes(8, "little") + header + bytes(4)))
+
+
+def test_an_index_may_list_a_weight_that_no_shard_holds(sharded, capsys):
+    state, index, files = sharded
+    index.write_text(json.dumps({"weight_map": files | {"2.weight": files["0.bias"]}}))
+    assert_same(fastmove.load(index), state)
+    with pytest.raises(RuntimeError, match=r"2\.weight"):
+        fastmove.load_into(model().append(nn.Linear(1, 1, bias=False)), index)
+    for command in ("verify", "inspect"):
+        assert main([command, str(index.parent)]) == 0
+        assert "'2.weight', which no shard holds" in capsys.readouterr().out
+
+
+def test_a_shard_that_is_a_copy_of_another_is_damage(sharded):
+    _, index, files = sharded
+    (index.parent / files["0.bias"]).write_bytes((index.parent / files["0.weight"]).read_bytes())
+    with pytest.raises(fastmove.CorruptDataError, match="where it is not"):
+        fastmove.load(index)
+
+
+def test_a_key_that_the_index_lacks_can_be_selected(sharded):
+    state, index, files = sharded
+    del files["0.bias"]
+    index.write_text(json.dumps({"weight_map": files}))
+    assert_same(fastmove.load(index, select="0.bias"), state["0.bias"])
+
+
+def test_verify_finds_that_a_shard_is_gone_without_an_index(sharded, capsys):
+    _, index, files = sharded
+    index.unlink()
+    (index.parent / files["0.bias"]).unlink()
+    assert main(["verify", str(index.parent)]) == 2 and files["0.bias"] in capsys.readouterr().out
+
+
+def test_verify_follows_a_variants_index_to_shards_of_any_name(tmp_path):
+    many_shards(tmp_path, 2, torch.save)
+    (tmp_path / "model.safetensors.index.json").rename(tmp_path / "model.bin.index.fp16.json")
+    assert main(["verify", str(tmp_path)]) == 0
+    (tmp_path / "0.part").write_bytes(bytes(99))
+    assert main(["verify", str(tmp_path)]) == 1
+
+
+@pytest.mark.parametrize("space", [b" ", b"\r\n\t", b" " * 999])
+def test_a_safetensors_header_may_start_with_white_space(space):
+    header = space + b'{"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}'
+    assert fastmove.load(io.BytesIO(len(header).to_bytes(8, "little") + header + b"\7")) == {"a": 7}

@@ -1,0 +1,145 @@
+"""Comparing the data of two files: their tensors by value, and other objects symbol by symbol."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from ..conversion.blocks import Chunk
+from ..conversion.tree import Leaf, obstacle
+from ..listing.lister import Inline, Tensor, whole
+from ..listing.values import UNKNOWN, array_parts, atom, maker_of
+from ..transfer.boxes import STEP_BYTES
+from ..transfer.spans import regrouped
+from ..unpickling.symbols import Blob, Latin, Node
+from .elements import WIDENED_ELEMENTS, ElementReader, in_stored_order, is_integer, is_numeric
+
+_LOW_BITS = (1 << 32) - 1
+
+
+class Comparer:
+    def __init__(self, first: ElementReader, second: ElementReader) -> None:
+        self._readers = first, second
+        self._distances: dict[object, float] = {}  # so that tied tensors are read once
+
+    def distance(self, a: Leaf | Tensor, b: Leaf | Tensor) -> float:
+        """The largest absolute difference between tensors of one shape. It is infinite where only
+        one is NaN, and NaN if they differ and their dtypes have no arithmetic."""
+        views = in_stored_order([x.view if isinstance(x, Leaf) else x.view() for x in (a, b)])
+        dtypes = [view.dtype for view in views]
+        if (key := (a.storage, b.storage, *views)) in self._distances:
+            return self._distances[key]
+        first, second = map(ElementReader.elements, self._readers, (a.storage, b.storage), views)
+        largest = 0.0
+        for runs in _in_step(first, second, dtypes[0].itemsize, dtypes[1].itemsize):
+            if dtypes[0] == dtypes[1] and _has_same_bits(*runs):
+                continue
+            if not all(map(is_numeric, dtypes)):
+                largest = math.nan
+                continue
+            x, y = (torch.frombuffer(run, dtype=dtype) for run, dtype in zip(runs, dtypes))
+            largest = max(largest, *map(_gap, x.split(WIDENED_ELEMENTS), y.split(WIDENED_ELEMENTS)))
+        self._distances[key] = largest
+        return largest
+
+    def are_alike(self, first: Any, second: Any) -> bool:
+        """Whether two symbols would be built in the same way from the same data."""
+        pending, seen = [(first, second)], dict[tuple[int, int], object]()
+        while pending:
+            a, b = pair = pending.pop()
+            if (id(a), id(b)) in seen:
+                continue
+            seen[id(a), id(b)] = pair  # which keeps the ids in use
+            ours, theirs = _parts(a), _parts(b)
+            if ours is None or theirs is None:
+                if ours is not theirs or not _are_same_atoms(a, b):
+                    return False
+            elif len(ours) != len(theirs) or not self._has_same_data(a, b):
+                return False
+            else:
+                pending += zip(ours, theirs)
+        return True
+
+    def _has_same_data(self, a: Any, b: Any) -> bool:
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+            return isinstance(a, Tensor) == isinstance(b, Tensor)
+        if (a.dtype, a.shape, obstacle(a)) != (b.dtype, b.shape, obstacle(b)):
+            return False
+        if not obstacle(a):
+            return self.distance(a, b) == 0
+        if not all(t.storage.span or t.storage.inline for t in (a, b)):
+            return all(t.storage.device == "meta" or not t.storage.size for t in (a, b))
+        ours, theirs = ((t.stride, t.offset, t.flags, t.storage.size) for t in (a, b))
+        return ours == theirs and self.distance(whole(a.storage), whole(b.storage)) == 0
+
+
+def are_equal(a: Any, b: Any) -> bool:
+    """For plain values and lists of them. NaN equals NaN."""
+    if type(a) is list and type(b) is list:
+        return len(a) == len(b) and all(map(are_equal, a, b))
+    return type(a) is type(b) and (a == b or (a != a and b != b))
+
+
+def _parts(symbol: Any) -> list[Any] | None:
+    """None for a value that has none."""
+    if isinstance(symbol, (list, tuple)):
+        return [isinstance(symbol, tuple), *symbol]
+    if not isinstance(symbol, Node) or atom(symbol, STEP_BYTES) is not UNKNOWN:
+        return None
+    usual = [maker_of(symbol), symbol.arguments, symbol.items, symbol.pairs, symbol.states]
+    return array_parts(symbol) or usual
+
+
+def _are_same_atoms(a: Any, b: Any) -> bool:
+    if all(isinstance(each, (Blob, Latin)) for each in (a, b)):
+        chunks = (regrouped(Inline(each, 0, None).chunks(), 1 << 16) for each in (a, b))
+        pairs = itertools.zip_longest(*chunks, fillvalue=memoryview(b""))
+        return all(bytes(ours) == bytes(theirs) for ours, theirs in pairs)
+    ours, theirs = atom(a, STEP_BYTES), atom(b, STEP_BYTES)
+    return are_equal(a, b) if UNKNOWN in (ours, theirs) else are_equal(ours, theirs)
+
+
+def _in_step(
+    first: Iterable[Chunk], second: Iterator[Chunk], first_width: int, second_width: int
+) -> Iterator[tuple[Chunk, Chunk]]:
+    """Runs of equally many elements. Both are read to the end, where a checksum may fail."""
+    theirs: Chunk = b""
+    for ours in first:
+        while ours:
+            theirs = theirs or next(second)
+            count = min(len(ours) // first_width, len(theirs) // second_width)
+            yield ours[: count * first_width], theirs[: count * second_width]
+            ours, theirs = ours[count * first_width :], theirs[count * second_width :]
+    next(second, None)
+
+
+def _has_same_bits(a: Chunk, b: Chunk) -> bool:
+    """Python compares memoryviews one byte at a time."""
+    word = torch.uint8 if len(a) % 8 else torch.int64
+    return torch.equal(torch.frombuffer(a, dtype=word), torch.frombuffer(b, dtype=word))
+
+
+def _gap(x: torch.Tensor, y: torch.Tensor) -> float:
+    if is_integer(x.dtype) and is_integer(y.dtype):
+        (x_high, x_low), (y_high, y_low) = _words(x), _words(y)
+        return ((x_high - y_high).double() * (1 << 32) + (x_low - y_low)).abs().max().item()
+    if is_complex := x.is_complex() or y.is_complex():
+        x, y = (torch.view_as_real(each.to(torch.complex128)) for each in (x, y))
+    x, y = x.double(), y.double()
+    gaps = (x - y).abs_()
+    if gaps.max().isnan():
+        gaps.nan_to_num_(math.inf, math.inf).masked_fill_((x == y) | (x.isnan() & y.isnan()), 0)
+    return (torch.hypot(*gaps.unbind(1)) if is_complex else gaps).max().item()
+
+
+def _words(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The high and low 32 bits. A double cannot tell large integers apart, and their difference
+    may not fit in an int64."""
+    if values.dtype is torch.uint64:
+        high, low = _words(values.view(torch.int64))
+        return high & _LOW_BITS, low
+    return values.long() >> 32, values.long() & _LOW_BITS
