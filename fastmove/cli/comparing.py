@@ -18,6 +18,7 @@ from ..transfer.spans import regrouped
 from ..unpickling.symbols import Blob, Latin, Node
 from .elements import WIDENED_ELEMENTS, ElementReader, in_stored_order, is_integer, is_numeric
 
+_COPIED_BYTES = 64 << 10
 _LOW_BITS = (1 << 32) - 1
 
 
@@ -96,9 +97,9 @@ def _parts(symbol: Any) -> list[Any] | None:
 
 def _are_same_atoms(a: Any, b: Any) -> bool:
     if all(isinstance(each, (Blob, Latin)) for each in (a, b)):
-        chunks = (regrouped(Inline(each, 0, None).chunks(), 1 << 16) for each in (a, b))
+        chunks = (regrouped(Inline(each, 0, None).chunks(), _COPIED_BYTES) for each in (a, b))
         pairs = itertools.zip_longest(*chunks, fillvalue=memoryview(b""))
-        return all(bytes(ours) == bytes(theirs) for ours, theirs in pairs)
+        return all(bytearray(ours) == theirs for ours, theirs in pairs)
     ours, theirs = atom(a, STEP_BYTES), atom(b, STEP_BYTES)
     return are_equal(a, b) if UNKNOWN in (ours, theirs) else are_equal(ours, theirs)
 
@@ -118,9 +119,10 @@ def _in_step(
 
 
 def _has_same_bits(a: Chunk, b: Chunk) -> bool:
-    """Python compares memoryviews one byte at a time."""
-    word = torch.uint8 if len(a) % 8 else torch.int64
-    return torch.equal(torch.frombuffer(a, dtype=word), torch.frombuffer(b, dtype=word))
+    """Python compares memoryviews one byte at a time, but a bytearray with memcmp. The copies are
+    small enough to stay in the cache."""
+    steps = (slice(at, at + _COPIED_BYTES) for at in range(0, len(a), _COPIED_BYTES))
+    return all(bytearray(a[step]) == b[step] for step in steps)
 
 
 def _gap(x: torch.Tensor, y: torch.Tensor) -> float:
