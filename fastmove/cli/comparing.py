@@ -122,7 +122,7 @@ def _has_same_bits(a: Chunk, b: Chunk) -> bool:
     """Python compares memoryviews one byte at a time, but a bytearray with memcmp. The copies are
     small enough to stay in the cache."""
     steps = (slice(at, at + _COPIED_BYTES) for at in range(0, len(a), _COPIED_BYTES))
-    return all(bytearray(a[step]) == b[step] for step in steps)
+    return all(bytearray(a[step]) == b[step] for step in steps)  # type: ignore[comparison-overlap]
 
 
 def _gap(x: torch.Tensor, y: torch.Tensor) -> float:

@@ -80,15 +80,16 @@ class ShardedReader(Reader):
 
     def _load_part(self, options: LoadOptions) -> Any:
         """Each shard follows `select` by itself. Only a key that the index lacks opens them all."""
-        key, parts = options.select[0], []
-        below = {file for name, file in self._files.items() if name.startswith(f"{key}.")}
-        listed = {self._files[key]} if key in self._files else below
+        key, path = options.select[0], ".".join(map(str, options.select))
+        whole = self._files.get(key) or self._files.get(path)
+        below = {file for name, file in self._files.items() if name.startswith(f"{path}.")}
+        listed, parts = {whole} if whole else below, {}
         error = no_key(self.name, options.select, 0, self._files)
         for file in sorted(listed or set(self._files.values())):
             try:
                 reader = self._shard(file)
                 mmap = options.mmap and reader.can_map
-                parts.append(reader.load(dataclasses.replace(options, mmap=mmap)))
+                parts[file] = reader.load(dataclasses.replace(options, mmap=mmap))
             except FileNotFoundError:
                 if listed:
                     raise
@@ -96,9 +97,14 @@ class ShardedReader(Reader):
                 error = own if listed else error
         if not parts:
             raise error
-        if listed and len(parts) > 1 and all(isinstance(part, dict) for part in parts):
-            return {name: value for part in parts for name, value in part.items()}
-        return parts[-1]
+        if len(parts) == 1 or not all(isinstance(part, dict) for part in parts.values()):
+            return parts[max(parts)]
+        return {
+            name: value
+            for file, part in parts.items()
+            for name, value in part.items()
+            if self._files.get(f"{path}.{name}", file) == file  # not a stale copy
+        }
 
     def _load_all(self, options: LoadOptions) -> dict[str, Any]:
         shards = self.shards()
