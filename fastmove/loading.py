@@ -25,7 +25,9 @@ from .unpickling.contents import LoadOptions
 from .unpickling.deferred import Deferred
 from .unpickling.dtypes import checked_dtype
 from .unpickling.opcodes import TooDeepError
+from .unpickling.renaming import Rename, Renaming
 from .unpickling.selection import path_for
+from .unpickling.survivors import load_renamed
 from .unpickling.unpickler import check_keywords
 
 
@@ -39,6 +41,7 @@ def load(
     checksum: bool = True,
     progress: ProgressArgument = False,
     select: Any = None,
+    rename: Rename = None,
     dtype: torch.dtype | None = None,
     storage_options: StorageOptions = None,
     **pickle_load_args: Any,
@@ -46,8 +49,10 @@ def load(
     """Like `torch.load`, on any machine. The content decides the format, not the name.
 
     `select` is a key, or a tuple of keys and indices: only that part is read, built and judged.
-    Floating-point tensors arrive in `dtype`, if it is given. `f` may be a URL, for whose fsspec
-    back end `storage_options` are.
+    A key that a dict lacks is taken as a prefix of its keys. `rename` then applies to each entry's
+    dotted path: it is a dict from a prefix to its replacement, or a function from a name to a name,
+    and None drops the entry unread. Floating-point tensors arrive in `dtype`, if it is given. `f`
+    may be a URL, for whose fsspec back end `storage_options` are.
 
     Damage raises CorruptDataError, but `mmap=True` and `checksum=False` skip the check of the
     tensors' data. `weights_only=False` lets the file run code: use it only on what you trust.
@@ -60,7 +65,8 @@ def load(
     is_path = (path := path_of(f)) is not None and not is_url(path)
     if mmap and not is_path:
         raise ValueError("f must be a file path in order to use the mmap argument")
-    with _reading(f, options, progress, storage_options) as reader:
+    renaming = None if rename is None else Renaming(rename)
+    with _reading(f, options, progress, storage_options, rename) as reader:
         if mmap and not reader.can_map:
             raise RuntimeError(
                 f"mmap=True needs torch's zip format, and {reader.name} is a {reader.format} file"
@@ -68,7 +74,7 @@ def load(
         options.mmap = bool(
             is_path and reader.can_map and (config.load.mmap if mmap is None else mmap)
         )
-        return reader.load(options)
+        return load_renamed(reader.load, options, renaming) if renaming else reader.load(options)
 
 
 def load_into(
@@ -77,6 +83,7 @@ def load_into(
     *,
     map_location: MapLocation = None,
     select: Any = None,
+    rename: Rename = None,
     strict: bool = True,
     atomic: bool = True,
     weights_only: bool | None = None,
@@ -84,8 +91,8 @@ def load_into(
     progress: ProgressArgument = False,
     storage_options: StorageOptions = None,
 ) -> Keys:
-    """Like `target.load_state_dict(load(f, select=select))`, with the bytes going straight into
-    the target's own tensors. Returns `missing_keys` and `unexpected_keys`.
+    """Like `target.load_state_dict(load(f, select=select, rename=rename))`, with the bytes going
+    straight into the target's own tensors. Returns `missing_keys` and `unexpected_keys`.
 
     A target has `state_dict` and `load_state_dict`, or is a tensor, or is a dict of targets and of
     other values, which are replaced. A mismatch leaves it untouched, and with `atomic` so does a
@@ -97,8 +104,8 @@ def load_into(
     placement = placement_for(map_location)
     options = LoadOptions(placement, _is_restricted(weights_only, None), checksum=checksum)
     options.select = path_for(select)
-    with _reading(f, options, progress, storage_options) as reader:
-        return fill(target, reader, options, strict, atomic)
+    with _reading(f, options, progress, storage_options, rename) as reader:
+        return fill(target, reader, options, strict, atomic, rename)
 
 
 @contextlib.contextmanager
@@ -113,9 +120,13 @@ def filling_from(
 
 @contextlib.contextmanager
 def _reading(
-    f: Any, options: LoadOptions, progress: ProgressArgument, storage_options: StorageOptions
+    f: Any,
+    options: LoadOptions,
+    progress: ProgressArgument,
+    storage_options: StorageOptions,
+    rename: Rename = None,
 ) -> Iterator[Reader]:
-    whole = not options.select and str(options.placement.where) != "meta"
+    whole = not options.select and rename is None and str(options.placement.where) != "meta"
     with opened(f, storage_options, whole) as source, _naming(source.name):
         reader = reader_for(source)
         total = reader.measure() if progress else 0
@@ -136,6 +147,9 @@ def _naming(name: str) -> Iterator[None]:
         yield
     except TooDeepError as error:
         raise CorruptDataError(f"{name}: {error}") from None
+    except UnicodeDecodeError as error:
+        error.reason += f'. If Python 2 wrote {name}, pass encoding="latin1" to fastmove.load'
+        raise
 
 
 def _is_restricted(weights_only: bool | None, pickle_module: Any) -> bool:

@@ -15,7 +15,7 @@ from ..transfer.media import Source
 from ..transfer.spans import Spans
 from ..unpickling.contents import Contents, LoadOptions
 from ..unpickling.optimizer_state import optimizer_keys
-from ..unpickling.selection import no_key
+from ..unpickling.selection import follow_prefixes
 from .reader import Reader
 
 MAX_HEADER_BYTES = 100_000_000
@@ -134,13 +134,13 @@ class SafetensorsReader(Reader):
         self.spans.alignment = lambda n: DTYPES[kinds[numbers[n]].dtype].itemsize
 
     def contents(self, options: LoadOptions) -> Contents:
-        names = self.names
-        if options.select and options.select[0] not in names:
-            raise no_key(self.name, options.select, 0, names)
+        names, numbers, depth = self.names, list(range(len(self.names))), 0
         if options.select:
-            options.follow(options.select[0], names)
-        numbers = [names.index(options.select[0])] if options.select else range(len(names))
-        examples = {self.kind_numbers[number]: names[number] for number in numbers}
+            part, depth = follow_prefixes(dict(zip(names, numbers)), options, self.name)
+            names = [options.select[depth]] if depth < len(options.select) else list(part)
+            numbers = [part[name] for name in names]
+        is_one = depth < len(options.select)
+        examples = {self.kind_numbers[number]: self.names[number] for number in numbers}
         views = {kind: number for number, kind in enumerate(examples)}
         table = Table(
             [self.spans.sizes[number] for number in numbers],
@@ -152,12 +152,12 @@ class SafetensorsReader(Reader):
 
         def build(allocation: Allocation, _: object) -> Any:
             tensors = allocation.tensors()
-            return tensors[0] if options.select else dict(zip(names, tensors))
+            return tensors[0] if is_one else dict(zip(names, tensors))
 
-        rows = None if options.select else dict(zip(names, numbers))
+        rows = None if is_one else dict(zip(names, range(len(names))))
         fixed = {rows[name] for name in optimizer_keys(names)} if rows and options.dtype else ()
         where = table, self.spans, numbers
-        return Contents(build, options.select[1:], *where, fixed=fixed, rows=rows)
+        return Contents(build, options.select[depth + 1 :], *where, fixed=fixed, rows=rows)
 
     def finish(self) -> None:
         self.source.seek(self.source.measure())

@@ -20,6 +20,7 @@ from ..unpickling import steps
 from ..unpickling.contents import LoadOptions
 from ..unpickling.deferred import Deferred
 from ..unpickling.optimizer_state import RUN_KEY
+from ..unpickling.renaming import Rename, Renaming
 from ..unpickling.selection import listed
 from . import numpy_values
 from .meta import allocated, check_meta
@@ -38,13 +39,27 @@ _TOO_LARGE = "The checkpoint's values for {} are too large for the dtype that th
 _WIDER = "Build the target in a dtype with a wider range"
 
 
-def fill(target: Any, reader: Reader, options: LoadOptions, strict: bool, atomic: bool) -> Keys:
+def fill(
+    target: Any,
+    reader: Reader,
+    options: LoadOptions,
+    strict: bool,
+    atomic: bool,
+    rename: Rename = None,
+) -> Keys:
     check_target(target)
     options = dataclasses.replace(options, deferred=Deferred())
-    if fill_straight(target, contents := reader.contents(options), options, atomic):
+    contents = reader.contents(options)
+    rows = contents.rows
+    if rows and rename is not None:
+        rows = Renaming(rename).apply(rows)
+    if fill_straight(target, contents._replace(rows=rows), options, atomic):
         return Keys([], [])
     filling = Filling(steps.load(contents, options, reader.name), reader.name, options, atomic)
     is_run = type(filling.saved) is dict and type(filling.saved.get(RUN_KEY)) is dict
+    if rename is not None:
+        change = numpy_values.renamed if is_run else lambda saved, how: how.apply(saved)
+        filling.saved, filling.is_renamed = change(filling.saved, Renaming(rename)), True
     if is_run and not (isinstance(target, dict) and RUN_KEY in target):
         filling.take_extras()
     with filling.checked(target, strict) as write:
@@ -59,6 +74,7 @@ class Filling:
     name: str
     options: LoadOptions  # whose `deferred` knows where those are
     atomic: bool = False
+    is_renamed: bool = False
     rounded: Sequence[str] = ()  # once checked: the tensors that are too narrow for their entries
 
     @property
@@ -90,6 +106,7 @@ class Filling:
 
         def planned(fresh: set[torch.Tensor]) -> Plan:
             plan = Plan(self.deferred, strict, is_exact, fresh, moves, arrangers or {})
+            plan.select, plan.is_renamed = self.options.select, self.is_renamed
             # These refer to the plan, and that cycle would keep the state and the target alive.
             stack.callback(plan.steps.clear)
             stack.callback(plan.trials.clear)

@@ -7,6 +7,7 @@ straight there. One with hooks or methods of its own, and all below it, gets rea
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -114,11 +115,12 @@ def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str)
         plan.errors.append(nothing_matches(path, given, wanted))
     else:
         plan.refuse_names(path, missing, unexpected)
-    if len(plan.errors) > errors_before:
-        plan.errors += advice(wanted, state, path)
     for key, tensor in members.tensors.items():
         if key in state:
             plan.check_tensor(path + key, tensor, state[key])
+    advise = functools.partial(advice, plan, module, wanted, given, path)
+    if len(plan.errors) > errors_before:
+        plan.errors += advise()
     _add_slots(plan, members, wanted, state, path, is_unsure)
 
     plan.to_materialize.append((custom, None))
@@ -140,12 +142,12 @@ def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str)
             with noting_moves(plan.moves if members.custom else None, module, wanted, state, path):
                 result: Any = module.load_state_dict(state, **keywords)
         except RuntimeError as error:
-            if type(error) is not RuntimeError or not (lines := advice(wanted, state, path)):
+            if type(error) is not RuntimeError or not (lines := advise()):
                 raise
             raise RuntimeError("\n\t".join([str(error), *lines])) from error
         left, unused = (getattr(result, name, ()) for name in plan.keys._fields)
         if (left and wanted.keys() <= set(left)) or (unused and state.keys() <= set(unused)):
-            lines = [nothing_matches(path, given, wanted), *advice(wanted, state, path)]
+            lines = [nothing_matches(path, given, wanted), *advise()]
             raise RuntimeError("\n\t".join(lines))
         _check_filled(plan, wanted, state.keys() - set(left), path)
         plan.note(path, left, unused)

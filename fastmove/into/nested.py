@@ -72,7 +72,13 @@ class _Walk:
             raise TypeError("an item of the target cannot be replaced in a tuple. Use a list.")
 
         plan = self._plan
-        self._plan_container(root, given, "", refuse, True)
+        try:
+            self._plan_container(root, given, "", refuse, True)
+        except RecursionError:
+            raise RecursionError(
+                "the target's containers are nested too deeply to be filled in place. Flatten "
+                "them, or raise the limit with sys.setrecursionlimit."
+            ) from None
         self._plan_loose_tensors()
         plan.to_materialize.append(([entry for entry, _ in self._replaced], None))
         plan.to_materialize.append(([entry for _, entry, _ in self._arrays], torch.device("cpu")))

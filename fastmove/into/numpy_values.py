@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,8 @@ from typing import Any
 import torch
 
 from ..rules.context import ATOMS
+from ..unpickling.optimizer_state import RUN_KEY
+from ..unpickling.renaming import Renaming
 from .containers import Path, Search, all_items, without_data
 
 Origins = dict[Path, tuple[Any, ...]]  # a kind, and what else it takes to rebuild the value
@@ -135,12 +138,34 @@ def _generator_state(generator: Any) -> tuple[Any, tuple[Any, ...]]:
     return as_lists(bits.state), ("BitGenerator" if bits is generator else "Generator", seeds)
 
 
+@dataclasses.dataclass
+class _Sealed:
+    """A stand-in with its origin, as one value that a renaming does not enter."""
+
+    value: Any
+    origin: tuple[Any, ...]
+
+
+def _stand_ins(root: Any, origins: Mapping[Path, Any]) -> Search:
+    depths = set(map(len, origins))
+    return Search(root, lambda keys, _: len(keys) in depths and (*keys,) in origins, all_items)
+
+
+def renamed(saved: dict[Any, Any], renaming: Renaming) -> Any:
+    """Renames a run's checkpoint, and brings its table of origins up to date."""
+    if not (origins := saved[RUN_KEY].get("numpy")):
+        return renaming.apply(saved)
+    sealed = _stand_ins(saved, origins).replaced(lambda path, value: _Sealed(value, origins[path]))
+    search = Search(renaming.apply(sealed), lambda _, value: type(value) is _Sealed)
+    saved[RUN_KEY]["numpy"] = {path: each.origin for path, each in search}
+    return search.replaced(lambda _, each: each.value)
+
+
 def decoded(root: Any, origins: Mapping[Path, Any], fetch: Callable[[list[Any]], None]) -> Any:
     """Undoes `encoded`. `fetch` has to give the listed stand-ins their data, on the CPU."""
     if not origins:
         return root
-    depths, done = set(map(len, origins)), dict[int, Any]()
-    search = Search(root, lambda keys, _: len(keys) in depths and (*keys,) in origins, all_items)
+    search, done = _stand_ins(root, origins), dict[int, Any]()
     fetch([value for _, value in search])
 
     def change(path: Path, value: Any) -> Any:

@@ -85,6 +85,8 @@ class Plan:
     moves: Moves | None = None  # if it is given, each module adds to it when it is loaded
     # By an optimizer's id, what makes its state dict of its entry once the modules are loaded.
     arrangers: Arrangers = field(default_factory=dict)
+    select: tuple[Any, ...] = ()  # the caller's, which advice has to add to
+    is_renamed: bool = False  # by the caller, likewise
     errors: list[str] = field(default_factory=list)
     rounded: list[str] = field(default_factory=list)  # tensors too narrow for their entries
     suspects: set[Stored] = field(default_factory=set)  # whose writes may have overflowed

@@ -22,6 +22,7 @@ from ..files.names import identity_of, is_url, path_of, shown
 from ..files.places import Place
 from ..files.saving import StorageOptions
 from ..overlap import Optimizers
+from ..unpickling.renaming import Rename
 from . import restoring
 from .folder import MOST_RETRIES, Folder, best_first, by_step, name_for, outrun
 from .header import RunHeader
@@ -152,13 +153,15 @@ class Checkpoints:
         state: Any,
         step: int | None = None,
         *,
+        rename: Rename = None,
         strict: bool = True,
         weights_only: bool | None = None,
     ) -> int | None:
         """Loads the newest whole checkpoint, or that of `step`, into the state's own objects.
 
         Returns its step, or None if nothing was ever saved. Without `strict`, what only one side
-        has is passed over, with a warning. `weights_only` is as for `load`.
+        has is passed over, with a warning. `rename` and `weights_only` are as for `load`, and a
+        parameter's optimizer state and gradient follow its new name.
         """
         ranks = self._meet("restore")
         state = checked(state)
@@ -167,11 +170,16 @@ class Checkpoints:
             raise ValueError("the ranks are restoring different steps.")
         for _ in range(MOST_RETRIES):
             with contextlib.suppress(_RotatedError):
-                return self._restore(state, step, strict, weights_only)
+                return self._restore(state, step, rename, strict, weights_only)
         raise outrun(self._place)
 
     def _restore(
-        self, state: State, step: int | None, strict: bool, weights_only: bool | None
+        self,
+        state: State,
+        step: int | None,
+        rename: Rename,
+        strict: bool,
+        weights_only: bool | None,
     ) -> int | None:
         ranks = self._ranks
         entries = ranks.first(self._folder.entries)
@@ -190,7 +198,7 @@ class Checkpoints:
             raise FileNotFoundError(errno.ENOENT, message, shown(self._place.path))
         problems = []
         for entry in wanted:
-            how = self._place / entry.name, entry, ranks, strict, weights_only
+            how = self._place / entry.name, entry, ranks, rename, strict, weights_only
             try:
                 problem = entry.problem or restoring.restore(state, *how)
             except (OSError, CorruptDataError):

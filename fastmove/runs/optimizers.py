@@ -97,13 +97,15 @@ class Match:
         self.unmatched: list[str] = []
         if self._record:
             self._follow_names(self._record["parameters"])
-        self.is_as_saved = not self.unmatched and all(a == b for a, b in self.sources.items())
+        is_whole = not self.unmatched and not (self._record and None in self._record["parameters"])
+        self.is_as_saved = is_whole and all(a == b for a, b in self.sources.items())
 
-    def _follow_names(self, names: list[str]) -> None:
-        found = self._parts.find(names)
+    def _follow_names(self, names: list[str | None]) -> None:
+        """A name is None if `rename` has dropped that parameter."""
+        found = self._parts.find(filter(None, names))
         saved: dict[int, list[int]] = {}  # a list, because torch tolerates a parameter given twice
         for number, name in reversed(list(enumerate(names))):
-            if name in found:
+            if name and name in found:
                 saved.setdefault(id(found[name]), []).append(number)
         self.sources = {
             number: saved[id(parameter)].pop()
@@ -113,7 +115,7 @@ class Match:
         ours = [number for number in range(len(self._parameters)) if number not in self.sources]
         theirs = sorted(set(range(len(names))) - set(self.sources.values()))
         lacking = [self._parts.names[id(self._parameters[number])] for number in ours]
-        for name in (*lacking, *(names[number] for number in theirs)):
+        for name in (*lacking, *filter(None, (names[number] for number in theirs))):
             self.unmatched.append(f"the state of {name} in {dotted(self.path)}")
 
     def arranged(self, saved: Any) -> Any:

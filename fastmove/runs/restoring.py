@@ -19,10 +19,12 @@ from ..into.training import is_optimizers_state
 from ..loading import filling_from
 from ..tensors.placement import placement_for
 from ..unpickling.contents import LoadOptions
+from ..unpickling.renaming import Rename
 from ..unpickling.selection import listed
 from . import gradients, loaders, optimizers, randomness
 from .folder import Entry
 from .ranks import Ranks
+from .renaming import renamed
 from .state import State, StateParts
 
 _UNCHANGED = "restore() has changed nothing."
@@ -36,7 +38,13 @@ class _PassedOverError(Exception):
 
 
 def restore(
-    state: State, place: Place, entry: Entry, ranks: Ranks, strict: bool, weights_only: bool | None
+    state: State,
+    place: Place,
+    entry: Entry,
+    ranks: Ranks,
+    rename: Rename,
+    strict: bool,
+    weights_only: bool | None,
 ) -> str:
     """Says what is damaged, on any rank. Then the state is as it was."""
     steps: list[Callable[[], None]] = []
@@ -44,7 +52,8 @@ def restore(
 
     def prepare() -> str:
         try:
-            filling = stack.enter_context(_opened(state, place, entry, ranks, weights_only))
+            filling = stack.enter_context(_opened(state, place, entry, ranks, rename, weights_only))
+            filling.is_renamed = rename is not None
             steps.append(_prepared(state, filling, entry, strict, stack))
         except CorruptDataError as error:
             return str(error)
@@ -64,18 +73,24 @@ def restore(
 
 @contextlib.contextmanager
 def _opened(
-    state: State, place: Place, entry: Entry, ranks: Ranks, weights_only: bool | None
+    state: State,
+    place: Place,
+    entry: Entry,
+    ranks: Ranks,
+    rename: Rename,
+    weights_only: bool | None,
 ) -> Iterator[Filling]:
     if not (entry.is_sharded or ranks.is_joint):
         with filling_from(place.path, weights_only, place.options) as filling:
+            filling.saved = renamed(filling.saved, rename)
             yield filling
         return
     from . import sharded  # importing DCP takes a second
 
     if entry.is_sharded:
-        dicts = sharded.read(state, place, ranks, weights_only)
+        dicts = sharded.read(state, place, ranks, rename, weights_only)
     else:
-        dicts = sharded.read_file(state, place, ranks, weights_only)
+        dicts = sharded.read_file(state, place, ranks, rename, weights_only)
     yield Filling(dicts, shown(place.path), LoadOptions(placement_for()))
 
 

@@ -48,10 +48,12 @@ from ..tensors.placement import Placement
 from ..transfer import engine
 from ..transfer.buffers import memory_at
 from ..transfer.engine import Pieces
+from ..unpickling.renaming import Rename
 from . import optimizers
 from .capture import state_dicts
 from .dcp_files import Files
 from .ranks import Ranks
+from .renaming import renamed
 from .state import State, StateParts, stepped_by
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -169,7 +171,9 @@ def _digest(tensor: torch.Tensor) -> bytes:
     return digest.digest()
 
 
-def read(state: State, place: Place, ranks: Ranks, weights_only: bool | None) -> dict[Any, Any]:
+def read(
+    state: State, place: Place, ranks: Ranks, rename: Rename, weights_only: bool | None
+) -> dict[Any, Any]:
     """This rank's state dicts in new tensors, each sharded as the state's own is now."""
     with contextlib.ExitStack() as stack:
         try:
@@ -179,25 +183,28 @@ def read(state: State, place: Place, ranks: Ranks, weights_only: bool | None) ->
         reader = DcpReader(source)
         if not reader.ranks:
             raise damaged(source.name, "it has none of a run's own keys")
-        dicts, tensors = _allocated(state, reader, ranks.rank % reader.ranks, weights_only)
+        dicts, tensors = _allocated(state, reader, ranks.rank % reader.ranks, rename, weights_only)
         _fill(reader, tensors)
     return _for_ranks(dicts, place, reader.ranks, ranks)
 
 
 def _allocated(
-    state: State, reader: DcpReader, rank: int, weights_only: bool | None
+    state: State, reader: DcpReader, rank: int, rename: Rename, weights_only: bool | None
 ) -> tuple[dict[Any, Any], dict[str, torch.Tensor]]:
     """That rank's saved state with unfilled tensors, and those by their keys in the checkpoint."""
     outline = load(io.BytesIO(reader.outline(rank)), weights_only=weights_only)
     copies, views = reader.copies(rank), outline.get("views", {})
-    like_at, placement = _likes(state, outline["state"][RUN_KEY]), Placement(None)
+    places = outline["holes"]
+    holes = {id(hole): places.get(path) for path, hole in _tensors_in(outline["state"])}
+    saved = renamed(outline["state"], rename)
+    like_at, placement = _likes(state, saved[RUN_KEY]), Placement(None)
     tensors: dict[str, torch.Tensor] = {}
     storages: dict[str, torch.UntypedStorage] = {}
 
     def fill(path: Path, hole: torch.Tensor) -> torch.Tensor:
-        if path not in outline["holes"]:
+        if not (found := holes[id(hole)]):
             return hole
-        key, location = outline["holes"][path]
+        key, location = found
         if (written := copies.get(key, key)) in tensors:
             return tensors[written]
         like, facts = like_at(path), reader.tensor(written)
@@ -214,7 +221,7 @@ def _allocated(
         tensors[written] = _dressed(tensor, hole)
         return tensors[written]
 
-    return _tensors_in(outline["state"]).replaced(fill), tensors
+    return _tensors_in(saved).replaced(fill), tensors
 
 
 @torch.no_grad()
@@ -255,10 +262,11 @@ def _empty(facts: SavedTensor, like: Any, device: Any) -> torch.Tensor:
 
 
 def read_file(
-    state: State, place: Place, ranks: Ranks, weights_only: bool | None
+    state: State, place: Place, ranks: Ranks, rename: Rename, weights_only: bool | None
 ) -> dict[Any, Any]:
     """The same from the file of a single process, all of which each rank reads."""
     whole = load(place.path, "cpu", weights_only=weights_only, storage_options=place.options)
+    whole = renamed(whole, rename)
     like_at, shards = _likes(state, whole[RUN_KEY]), dict[int, torch.Tensor]()
     search = _tensors_in(whole)
     for path, tensor in search:

@@ -35,13 +35,17 @@ class LoadOptions:
     progress: Progress = None
     select: Path = ()
     dtype: torch.dtype | None = None
+    later_dtype: torch.dtype | None = None  # that a second pass will convert to, after `rename`
     deferred: Deferred | None = None  # gets the storages that can be left in the file
 
     def follow(self, key: Any, keys: Collection[Any]) -> None:
-        """Hears that `select` takes this one of a dict's keys. Inside an optimizer's state there
-        is nothing to convert, and the selected part alone would no longer show that."""
-        if self.dtype and isinstance(key, str) and key in optimizer_keys(keys):
-            self.dtype = None
+        """Hears that `select` takes this one of a dict's keys, or this prefix of them. Inside an
+        optimizer's state there is nothing to convert, and the part alone would not show that."""
+        if (self.dtype or self.later_dtype) and isinstance(key, str):
+            spared = optimizer_keys(keys)
+            cuts_state = key not in keys and ".state." in f".{key}."
+            if key in spared or (cuts_state and any(k.startswith(f"{key}.") for k in spared)):
+                self.dtype = self.later_dtype = None
 
 
 class Contents(NamedTuple):

@@ -66,6 +66,12 @@ class Deferred(dict[torch.UntypedStorage, Stored]):
             self.get(value.untyped_storage()) if is_bare and value.layout is torch.strided else None
         )
 
+    def storage_of(self, value: Any) -> torch.UntypedStorage | None:
+        """The deferred storage of a placeholder or of a typed storage. None for anything else."""
+        if type(value) is torch.TypedStorage:
+            return value._untyped_storage if value._untyped_storage in self else None
+        return value.untyped_storage() if self.behind(value) else None
+
     def materialize(
         self, to_materialize: Iterable[tuple[Any, torch.device | None]], options: LoadOptions
     ) -> None:
@@ -75,9 +81,7 @@ class Deferred(dict[torch.UntypedStorage, Stored]):
         batches: dict[Spans, dict[torch.UntypedStorage, str]] = {}
         for value, device in to_materialize:
             for obj in [value] if type(value) is torch.Tensor else objects_in(value, {}):
-                storage = obj._untyped_storage if type(obj) is torch.TypedStorage else None
-                storage = obj.untyped_storage() if self.behind(obj) else storage
-                if storage is not None and storage in self:
+                if (storage := self.storage_of(obj)) is not None:
                     spans, _, location = self[storage]
                     if storage not in batches.setdefault(spans, {}):
                         batches[spans][storage] = str(device or options.placement.device(location))

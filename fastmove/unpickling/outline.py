@@ -26,6 +26,7 @@ UNKNOWN: Any = type("Unknown", (), {"__repr__": lambda self: "<an object>"})()
 _OPCODES = {ord(code): opcode for code, opcode in OPCODES.items()}
 _GET_CODES = pickle.BINGET + pickle.LONG_BINGET + pickle.GET
 _CALLS = frozenset(("REDUCE", "NEWOBJ", "NEWOBJ_EX", "INST", "OBJ"))
+_ORDERED_DICT = pickle.GLOBAL + b"collections\nOrderedDict\n" + pickle.EMPTY_TUPLE + pickle.REDUCE
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _NO_LITERALS = ("GLOBAL", "INST", "STACK_GLOBAL", "PERSID", "EXT1", "EXT2", "EXT4")
 
@@ -44,6 +45,7 @@ class Outline(StackMachine):
         self.parts: dict[Value, tuple[Value, ...]] = {}  # that it was made from
         self.items: dict[Value, list[Value]] = {}  # that were added to it
         self.pairs: dict[Value, list[Value]] = {}  # keys and values in turn
+        self._states: dict[Value, list[Value]] = {}
         self._starts: dict[Value, int] = {}  # of its run, if that starts before its own opcode
         self._ends: dict[Value, int] = {}  # of its run, if that is more than its own opcode
         self._changers: dict[Value, list[_Run]] = {}  # later runs that fetch it and change it
@@ -81,6 +83,8 @@ class Outline(StackMachine):
             self.pairs.setdefault(target, []).extend(operands)
         elif opcode.name.startswith(("APPEND", "ADD")):
             self.items.setdefault(target, []).extend(operands)
+        elif opcode.name == "BUILD":
+            self._states.setdefault(target, []).extend(operands)
 
     def drop(self, opcode: Opcode, operands: Any, below: Any, start: int, end: int) -> None:
         """What picklers drop is the result of a state's setter, which belongs to the object."""
@@ -120,9 +124,12 @@ class Outline(StackMachine):
 
     def entries(self, value: Value) -> tuple[list[Any], list[Value]]:
         """The keys of a dict, as literals, and its values."""
-        own = self.parts.get(value, ()) if "DICT" in self.kind(value) else ()
-        pairs = [*own, *self.pairs.get(value, ())]
+        pairs = self._all_pairs(value)
         return list(map(self.literal, pairs[:-1:2])), pairs[1::2]
+
+    def _all_pairs(self, value: Value) -> list[Value]:
+        own = self.parts.get(value, ()) if "DICT" in self.kind(value) else ()
+        return [*own, *self.pairs.get(value, ())]
 
     def callee(self, call: Value) -> tuple[str, ...]:
         """The module and the name of the function or class that made a value, if it is a global."""
@@ -142,7 +149,31 @@ class Outline(StackMachine):
         wanted = [
             value for value in values[:1] if len(values) == 1 and runs[-1] != self._run_of(value)
         ]
-        fetched.update(wanted)
+        body, numbers = self._rewritten(runs, fetched.union(wanted))
+        return b"".join([body, *(pickle.LONG_BINGET + numbers[v] for v in wanted), pickle.STOP])
+
+    def cut_entries(self, value: Value, places: Sequence[int]) -> bytes:
+        """As `cut`, a pickle of a dict with only these of its `entries`. An ordered one keeps its
+        attributes, such as a state dict's versions."""
+        is_ordered = self.callee(value) == ("collections", "OrderedDict")
+        pairs, states = self._all_pairs(value), self._states.get(value, []) if is_ordered else []
+        items = [item for place in places for item in pairs[2 * place : 2 * place + 2]]
+        runs, fetched = self._needs([*items, *states])
+        body, numbers = self._rewritten(runs, fetched.union(items, states))
+
+        def again(item: Value) -> bytes:
+            is_one_opcode = item not in self._ends and item not in numbers  # as a number is
+            if is_one_opcode:
+                return self._data[item : self._end_of(item)]
+            return pickle.LONG_BINGET + numbers[item]
+
+        parts = [body, _ORDERED_DICT if is_ordered else pickle.EMPTY_DICT]
+        parts += pickle.MARK, *map(again, items), pickle.SETITEMS
+        parts += (again(state) + pickle.BUILD for state in states)
+        return b"".join([*parts, pickle.STOP])
+
+    def _rewritten(self, runs: list[_Run], fetched: set[Value]) -> tuple[bytes, dict[Value, bytes]]:
+        """The runs with a memo of only the fetched values, and the number of each in it."""
         data, numbers = self._data, dict[Value, bytes]()
         parts = [data[:2]] if data.startswith(pickle.PROTO) else []
         for position, end in runs:
@@ -156,8 +187,7 @@ class Outline(StackMachine):
                     numbers[value] = len(numbers).to_bytes(4, "little")
                     parts.append(pickle.LONG_BINPUT + numbers[value])
             parts.append(data[position:end])
-        parts += (pickle.LONG_BINGET + numbers[value] for value in wanted)
-        return b"".join([*parts, pickle.STOP])
+        return b"".join(parts), numbers
 
     def _run_of(self, value: Value) -> _Run:
         return self._starts.get(value, value), self._end_of(value)

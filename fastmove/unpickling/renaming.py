@@ -43,6 +43,7 @@ class Renaming:
         self._open: set[int] = set()  # the containers on the current path
         self._names: list[str] = []
         self.moves: dict[str, str | None] = {}  # of the values whose path has changed, or is gone
+        self.paths: dict[str, str | None] = {}  # the same of all entries, containers included
 
     def apply(self, root: Any) -> Any:
         """The root with copies of the containers that change. Nothing is changed in place."""
@@ -65,7 +66,8 @@ class Renaming:
             return any(isinstance(item, (dict, list, tuple)) for item in value)
         return isinstance(value, dict) and bool(value or not self._open)
 
-    def _name_for(self, name: str, is_container: bool) -> str | None:
+    def name_for(self, name: str, is_container: bool = False) -> str | None:
+        """What the rule alone makes of a path."""
         if self._function:
             new = name if is_container else self._function(name)
             if not isinstance(new, str | None):
@@ -116,7 +118,7 @@ class Renaming:
 
     def _entry(self, key: Any, value: Any, old_start: str, new_start: str) -> tuple[Any, Any]:
         old, is_container = f"{old_start}{key}", self._is_container(value)
-        new = self._name_for(old, is_container)
+        new = self.name_for(old, is_container)
         if is_container:  # even a dropped one is entered, since a longer prefix may keep a part
             new = f"{new_start}{key}" if new is None else new
             value = self._entries(value, f"{old}.", f"{new}.")
@@ -124,6 +126,7 @@ class Renaming:
             self._names.append(old)
             if new != old:
                 self.moves[old] = new
+        self.paths[old] = None if value is _DROPPED else new
         if new is None or value is _DROPPED:
             return key, _DROPPED
         if not new.startswith(new_start):

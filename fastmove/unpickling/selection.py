@@ -44,14 +44,19 @@ def cut_to_selection(graph: bytes, options: LoadOptions, name: str) -> tuple[byt
     path = options.select
     if (outline := Outline.of(graph)) is None:
         return graph, path
-    part, depth = outline.root, 0
+    part, depth, places = outline.root, 0, None
     while depth < len(path) and (value := _unwrapped(outline, part)) is not None:
         if _may_change_items(outline.callee(value), options.weights_only):
             break
-        if (member := _member(outline, value, options, depth, name)) is None:
+        if (found := _member(outline, value, options, depth, name)) is None:
             break
-        part, depth = member, depth + 1
+        if isinstance(found, list):
+            part, places = value, found
+            break
+        part, depth = found
     try:
+        if places:  # the built dict follows the prefix again, which shortens its keys
+            return outline.cut_entries(part, places), path[depth:]
         return (outline.cut([part]) if depth else graph), path[depth:]
     except KeyError:  # it is not in the memo, where a pickler would have put it
         return graph, path
@@ -94,14 +99,15 @@ def _name_of(allowed: Any) -> str:
 
 def _member(
     outline: Outline, value: Value, options: LoadOptions, depth: int, name: str
-) -> Value | None:
-    """None if only the object itself can say."""
+) -> tuple[Value, int] | list[int] | None:
+    """A member and its depth, or else the places of a dict's entries if `select` ends in a prefix
+    of them. None if only the object itself can say."""
     path, key = options.select, options.select[depth]
     kind, parts, added = outline.kind(value), outline.parts.get(value, ()), outline.pairs.get(value)
     if ("TUPLE" in kind or "LIST" in kind) and not added:
         items = [*parts, *outline.items.get(value, ())]
         if isinstance(key, int) and -len(items) <= key < len(items):
-            return items[key]
+            return items[key], depth + 1
         if isinstance(key, (int, str)):
             raise no_index(name, path, depth, items)
         return None
@@ -110,10 +116,51 @@ def _member(
     keys, values = outline.entries(value)
     if key in keys:
         options.follow(key, keys)
-        return values[-1 - keys[::-1].index(key)]  # the last one wins
+        return values[-1 - keys[::-1].index(key)], depth + 1  # the last one wins
     if UNKNOWN in keys:  # such as an enum's member, which may equal a text
         return None
-    raise no_key(name, path, depth, keys)
+    if not any(type(each) is str and each.startswith(f"{key}.") for each in keys):
+        raise no_key(name, path, depth, keys)
+    texts = {each: place for place, each in enumerate(keys) if type(each) is str}
+    places, depth = follow_prefixes(texts, options, name, depth)
+    return (values[places[path[depth]]], depth + 1) if depth < len(path) else [*places.values()]
+
+
+def follow_prefixes(
+    entries: Mapping[str, Any], options: LoadOptions, name: str, start: int = 0
+) -> tuple[Mapping[str, Any], int]:
+    """Follows those keys of `select` that are prefixes in one dict. Returns the entries that are
+    left, and the depth reached. If `select` goes on there, it is with a whole key of these."""
+    path = options.select
+    for depth in range(start, len(path)):
+        options.follow(key := path[depth], entries)
+        if isinstance(key, str) and key in entries:
+            return entries, depth
+        if not (part := entries_under(entries, key)):
+            raise no_key(name, path, depth, entries)
+        entries = part
+    return entries, len(path)
+
+
+def entries_under(entries: Mapping[Any, Any], prefix: Any) -> dict[str, Any]:
+    """Those whose keys begin with the prefix and a dot, without that beginning. A state dict has
+    the version of each module, which follows it."""
+    if not isinstance(prefix, str):
+        return {}
+    part = _shortened(entries, f"{prefix}.")
+    if isinstance(entries, collections.OrderedDict):
+        part = collections.OrderedDict(part)
+        if isinstance(versions := getattr(entries, "_metadata", None), dict):
+            own = {"": versions[prefix]} if prefix in versions else {}
+            vars(part)["_metadata"] = collections.OrderedDict(
+                own | _shortened(versions, f"{prefix}.")
+            )
+    return part
+
+
+def _shortened(entries: Mapping[Any, Any], start: str) -> dict[str, Any]:
+    keys = (key for key in entries if isinstance(key, str) and key.startswith(start))
+    return {key[len(start) :]: entries[key] for key in keys}
 
 
 def indexed(value: Any, options: LoadOptions, depths: range, name: str) -> Any:
@@ -121,7 +168,10 @@ def indexed(value: Any, options: LoadOptions, depths: range, name: str) -> Any:
     path = options.select
     for depth in depths:
         if isinstance(value, Mapping):
-            options.follow(path[depth], value)
+            options.follow(key := path[depth], value)
+            if isinstance(key, str) and key not in value and (part := entries_under(value, key)):
+                value = part
+                continue
         try:
             value = value[path[depth]]
         except (LookupError, TypeError):

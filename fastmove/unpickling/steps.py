@@ -40,13 +40,25 @@ def load(contents: Contents, options: LoadOptions, name: str) -> Any:
 def load_all(loads: Sequence[Load], shared: LoadOptions) -> list[Any]:
     """Several at once, as for the shards of a folder, so that their data is read in one pass.
     All have the `shared` placement, progress and `checksum`."""
-    with _noting_storages(shared) if shared.dtype else _NOTHING as allocated:
-        with shared.placement:
-            rooms = [_allocate(contents, options) for contents, options, _ in loads]
-            overflows = _read(rooms, shared)
-        results = [room.contents.build(room.allocation, room.old_dtypes) for room in rooms]
-    del rooms  # so that a storage which is converted below is freed
+    with noting_storages(shared) if shared.dtype else _NOTHING as allocated:
+        results, overflows = _built(loads, shared)
     return [_finish(*each, allocated) for each in zip(loads, results, overflows)]
+
+
+def load_parts(root: Any, parts: Sequence[Contents], options: LoadOptions) -> None:
+    """For an object that exists, and whose holes the parts fill. It is converted as a whole."""
+    _, overflows = _built([Load(part, options, "") for part in parts], options)
+    whole = Load(Contents(lambda *_: root, ()), options, "")
+    _finish(whole, root, [each for own in overflows for each in own], options.placement.allocated)
+
+
+def _built(loads: Sequence[Load], shared: LoadOptions) -> tuple[list[Any], list[list[object]]]:
+    """The objects, and what has overflowed in each. Nothing else keeps their storages alive, so one
+    that is converted afterwards is freed."""
+    with shared.placement:
+        rooms = [_allocate(contents, options) for contents, options, _ in loads]
+        overflows = _read(rooms, shared)
+    return [room.contents.build(room.allocation, room.old_dtypes) for room in rooms], overflows
 
 
 def _finish(load: Load, result: Any, overflowed: list[object], allocated: set[int] | None) -> Any:
@@ -72,7 +84,7 @@ def fetched(table: Table, spans: Spans, numbers: Sequence[int], options: LoadOpt
 
 
 @contextlib.contextmanager
-def _noting_storages(options: LoadOptions) -> Iterator[set[int]]:
+def noting_storages(options: LoadOptions) -> Iterator[set[int]]:
     """Collects the keys of the storages that the load allocates, which alone it may convert."""
     options.placement.allocated = allocated = set[int]()
     try:

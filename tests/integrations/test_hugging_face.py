@@ -8,6 +8,7 @@ import torch
 
 import fastmove
 
+from ..into.advised import advised
 from ..support import ROOT, assert_same
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore")]
@@ -55,17 +56,46 @@ def test_models_without_weights_give_the_outputs_of_from_pretrained(capsys):
     assert capsys.readouterr().out.count("the same logits") == 2
 
 
-def test_the_advice_for_gpt2s_own_file_works():
-    from accelerate import init_empty_weights
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("openai-community/gpt2", "GPT2LMHeadModel"),
+        ("google-bert/bert-base-uncased", "BertForMaskedLM"),
+        ("google-bert/bert-base-uncased", "BertModel"),
+    ],
+)
+def test_a_file_from_the_hub_loads_as_its_error_advises(name, kind):
+    import transformers
     from huggingface_hub import hf_hub_download
-    from transformers import GPT2LMHeadModel
 
-    file = hf_hub_download("openai-community/gpt2", "model.safetensors")
-    expected = GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
-    with init_empty_weights():
-        model = GPT2LMHeadModel(expected.config)
-    with pytest.raises(RuntimeError, match=r"(?s)model\.transformer.*tie_weights.*strict=False"):
-        fastmove.load_into(model, file)
-    fastmove.load_into(model.transformer, file, strict=False)
-    model.tie_weights()
+    file = hf_hub_download(name, "model.safetensors")
+    expected = getattr(transformers, kind).from_pretrained(name)
+    model = type(expected)(expected.config)
+    assert not fastmove.load_into(model, file, **advised(model, file)).missing_keys
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def test_pefts_adapter_file_loads_as_its_error_advises(tmp_path):
+    import peft
+
+    def adapted():
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+        return peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(4, 4)), config)
+
+    source, model, file = adapted(), adapted(), tmp_path / "adapter_model.safetensors"
+    for parameter in source.parameters():
+        parameter.data += parameter.requires_grad
+    source.save_pretrained(tmp_path)
+    assert not fastmove.load_into(model, file, **advised(model, file)).unexpected_keys
+    assert_same(model.state_dict(), source.state_dict())
+
+
+def test_fused_experts_are_left_to_from_pretrained(tmp_path):
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 2, "vocab_size": 8}
+    (model := MixtralForCausalLM(MixtralConfig(**sizes))).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="use from_pretrained") as caught:
+        fastmove.load_into(model, tmp_path)
+    assert "strict=False" not in str(caught.value)

@@ -1,7 +1,6 @@
 """Models on the meta device, tied weights, and keys under a prefix."""
 
 import io
-import re
 
 import pytest
 import safetensors.torch
@@ -15,6 +14,7 @@ from fastmove import CorruptDataError
 from ..files_of import Counting, every_format, flipped
 from ..support import assert_same, quiet
 from ..test_load import saved
+from .advised import advised
 from .test_modules import MODULES, Versioned, into, made, staged, untouched, values  # noqa: F401
 
 
@@ -200,21 +200,19 @@ def test_equal_weights_that_are_stored_twice_load(copy):
 
 @pytest.mark.parametrize("layer", [nn.Linear, Versioned])
 @pytest.mark.parametrize("strict", [True, False])
-def test_the_error_names_the_prefix_and_a_target_that_works(layer, strict):
+def test_the_error_names_the_argument_for_a_prefix(layer, strict, tmp_path):
     def nested():
         return nn.ModuleDict({"body": nn.Sequential(nn.ReLU(), layer(2, 2))})
 
     for model, source in ((nested(), layer(2, 2)), (layer(2, 2), nested())):
-        with pytest.raises(RuntimeError, match=r"under the prefix 'body\.1\.'") as caught:
-            into(model, source.state_dict(), strict=strict)
-        advised = re.search(r"(?m)(?:submodule: |such as )(.*)\.$", str(caught.value))[1]
-        assert into(eval(advised), source.state_dict()) == ([], [])
+        torch.save(source.state_dict(), file := tmp_path / "a.pt")
+        assert fastmove.load_into(model, file, **advised(model, file, strict=strict)) == ([], [])
         assert_same(list(model.parameters()), list(source.parameters()))
 
 
 def test_strict_false_is_advised_only_if_nothing_would_be_missing():
     state = nn.LayerNorm(2).state_dict() | {"gamma": torch.ones(2)}
-    with pytest.raises(RuntimeError, match=r"strict=False.*'gamma'"):
+    with pytest.raises(RuntimeError, match=r"(?s)strict=False.*'gamma'"):
         into(nn.LayerNorm(2), state)
     del state["weight"]
     with pytest.raises(RuntimeError, match="other names") as caught:

@@ -1,5 +1,6 @@
 """Runs in several processes. test_processes.py calls each scenario with a folder."""
 
+import collections
 import contextlib
 import errno
 import functools
@@ -524,3 +525,43 @@ def write_sample(folder, with_numpy=True):
 
     forked(functools.partial(work, 1))
     forked(functools.partial(work, 2), 2)
+
+
+def sharded_layers_follow_a_rename(folder):
+    def state_of(names, seed):
+        torch.manual_seed(seed)
+        layers = {names[0]: nn.Linear(4, 7), names[1]: nn.Linear(7, 3)}
+        model = nn.Sequential(collections.OrderedDict(layers))
+        if dist.is_initialized():
+            mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+            for part in (*model, model):
+                fully_shard(part, mesh=mesh)
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "seen": 0}
+
+    def by_position(state):
+        weights, *rest = values(state)
+        return list(weights.values()), rest
+
+    def save(where):
+        advance(state := state_of("ab", 0), range(1, 5), sync_always=not dist.is_initialized())
+        with fastmove.Checkpoints(where) as checkpoints:
+            checkpoints.save(state, 4)
+        return state
+
+    def resume(where):
+        swap = {"model.a.": "model.b.", "model.b.": "model.a."}
+        assert fastmove.Checkpoints(where).restore(state := state_of("ba", 1), rename=swap) == 4
+        return state
+
+    def inside_an_accumulation():
+        advance(saved := save(folder / "ranks"), range(5, 7))
+        advance(fresh := resume(folder / "ranks"), range(5, 7))
+        assert by_position(fresh) == by_position(saved)
+
+    def from_one_file():
+        with pytest.warns(UserWarning, match="saved by 1 ranks"):
+            return by_position(resume(folder / "one"))
+
+    forked(inside_an_accumulation, 2)
+    (expected,) = forked(lambda: by_position(save(folder / "one")), None)
+    assert list(forked(from_one_file, 2)) == [expected] * 2

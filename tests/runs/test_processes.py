@@ -53,6 +53,7 @@ def play(server, tmp_path):
         "each_rank_gets_its_own_state_beside_ddp",
         "four_ddp_ranks_resume_exactly_if_the_buckets_stay",
         "sharded_moments_follow_their_parameters",
+        "sharded_layers_follow_a_rename",
         "a_save_on_one_rank_alone_is_an_error",
         pytest.param("finished_runs_leave_nothing_open", marks=pytest.mark.slow),
         "one_rank_alone_asks_about_the_steps",

@@ -18,13 +18,13 @@ import torch
 
 from ...errors import CorruptDataError, damaged
 from ...tensors.placement import Placement
-from ...tensors.table import Allocation, Table
 from ...tensors.views import View
 from ...transfer.checksum import crc32
 from ...transfer.media import Source
 from ...unpickling.contents import Contents, LoadOptions
 from ...unpickling.deferred import view_of
 from ...unpickling.dtypes import tensors_and_optimizer_state
+from ...unpickling.holes import Hole, contents_for
 from ...unpickling.optimizer_state import RUN_KEY
 from ...unpickling.selection import indexed
 from ..reader import Reader
@@ -128,34 +128,24 @@ class DcpReader(Reader):
             options, select=(), dtype=None, deferred=None, progress=None, mmap=False
         )
         root, holes = (self._run_state if self.ranks else self._plain_state)(options.select, inner)
-        part = indexed(root, options, range(len(options.select)), self.name)
+        part, depth = root, 0
+        while depth < len(options.select) and id(part) not in holes:  # which has no elements yet
+            part, depth = indexed(part, options, range(depth, depth + 1), self.name), depth + 1
         tensors, optimizer_state = tensors_and_optimizer_state(part)
-        own = [holes[id(tensor)] for tensor in tensors if id(tensor) in holes]
-        table, numbers, storages = Table(), list[int](), dict[str, int]()
-        for hole, key, location in own:
+        own, numbers = list[Hole](), dict[str, int]()
+        for standin, key, location in (holes[id(t)] for t in tensors if id(t) in holes):
             saved = self.tensor(key)
-            if storages.setdefault(key, len(numbers)) == len(numbers):
-                numbers.append(self.spans.add(key, saved))
-                table.sizes.append(self.spans.sizes[numbers[-1]])
-                table.locations.append(location)
-            table.tensor_storages.append(storages[key])
-            table.tensor_views.append(len(table.views))
-            view = View.contiguous(saved.dtype, saved.shape)
-            table.views.append(view._replace(flags=view_of(hole).flags))
-        self.spans.locate(numbers)  # so that no more is allocated than the shards hold
-
-        def build(allocation: Allocation, _: object) -> Any:
-            for (hole, _, _), tensor in zip(own, allocation.tensors()):
-                torch.utils.swap_tensors(hole, tensor)
-            return part
-
-        kept = {
-            storages[key] for hole, key, _ in own if options.dtype and id(hole) in optimizer_state
-        }
-        row_of = {id(hole): row for row, (hole, _, _) in enumerate(own)}
+            if key not in numbers:
+                numbers[key] = self.spans.add(key, saved)
+            view = View.contiguous(saved.dtype, saved.shape)._replace(flags=view_of(standin).flags)
+            own.append(Hole(standin, numbers[key], location, view))
+        self.spans.locate(list(numbers.values()))  # so that no more is allocated than shards hold
+        row_of = {id(hole.standin): row for row, hole in enumerate(own)}
         is_flat = isinstance(part, dict) and all(id(value) in row_of for value in part.values())
         rows = {key: row_of[id(hole)] for key, hole in part.items()} if is_flat else None
-        return Contents(build, (), table, self.spans, numbers, fixed=kept, rows=rows)
+        kept = optimizer_state if options.dtype else ()
+        contents = contents_for(part, self.spans, own, kept)
+        return contents._replace(unfollowed=options.select[depth:], rows=rows)
 
     def _plain_state(self, select: tuple[Any, ...], options: LoadOptions) -> tuple[Any, _Holes]:
         """Values that `select` cannot lead to are left unread."""
@@ -180,11 +170,13 @@ class DcpReader(Reader):
                 dataclasses.replace(options, select=path)
             )
 
+        refusal = None
         try:
             outline = load()
-        except pickle.UnpicklingError:  # only the selected part has to be allowed
+        except pickle.UnpicklingError as error:  # only the selected part has to be allowed
             if not select:
                 raise
+            refusal = error
             outline = {"state": {select[0]: load("state", select[0])}, "holes": load("holes")}
         holes: _Holes = {}
         try:
@@ -194,6 +186,10 @@ class DcpReader(Reader):
                     holes[id(hole)] = hole, key, location
         except (LookupError, TypeError, ValueError, AttributeError):
             raise damaged(self.name, "its outline is malformed") from None
+        # The holes are listed by their paths in the whole, which a part may have under other keys.
+        tensors = tensors_and_optimizer_state(outline["state"])[0] if refusal else ()
+        if refusal and any(t.shape == (0,) and id(t) not in holes for t in tensors):
+            raise refusal
         return outline["state"], holes
 
 
