@@ -13,7 +13,7 @@ from ..errors import CorruptDataError, damaged
 from ..transfer.media import Source
 from ..unpickling import steps
 from ..unpickling.contents import Contents, LoadOptions
-from ..unpickling.selection import no_key
+from ..unpickling.selection import follow_prefixes
 from .reader import Reader
 
 _MAX_INDEX_BYTES = 100_000_000
@@ -72,19 +72,26 @@ class ShardedReader(Reader):
         return sum(reader.measure() for reader in self.shards().values())
 
     def contents(self, options: LoadOptions) -> Contents:
+        listed, error = self._listed(options)
         # Each shard is a load of its own, which leaves this one nothing to convert.
         own, options.dtype = dataclasses.replace(options), None
         if not options.select:
             return Contents(lambda *_: self.joined(self._load_all(own)), ())
-        return Contents(lambda *_: self._load_part(own), ())
+        return Contents(lambda *_: self._load_part(own, listed, error), ())
 
-    def _load_part(self, options: LoadOptions) -> Any:
+    def _listed(self, options: LoadOptions) -> tuple[set[str], KeyError]:
+        """The shards that the index gives for `select`, and the error if none holds the part. Only
+        the whole index shows whether that is an optimizer's state, which `options` hears here."""
+        try:
+            files, depth = follow_prefixes(self._files, options, self.name)
+        except KeyError as error:
+            return set(), error
+        is_whole = depth < len(options.select)
+        return {files[options.select[depth]]} if is_whole else set(files.values()), KeyError()
+
+    def _load_part(self, options: LoadOptions, listed: set[str], error: KeyError) -> Any:
         """Each shard follows `select` by itself. Only a key that the index lacks opens them all."""
-        key, path = options.select[0], ".".join(map(str, options.select))
-        whole = self._files.get(key) or self._files.get(path)
-        below = {file for name, file in self._files.items() if name.startswith(f"{path}.")}
-        listed, parts = {whole} if whole else below, {}
-        error = no_key(self.name, options.select, 0, self._files)
+        path, parts = ".".join(map(str, options.select)), {}
         for file in sorted(listed or set(self._files.values())):
             try:
                 reader = self._shard(file)

@@ -50,7 +50,7 @@ def _follower(renaming: Renaming) -> _Follow:
     def follow(name: str) -> str | None:
         if name in renaming.paths:
             return renaming.paths[name]
-        if len(keys := unwrapped.get(bare(name), ())) == 1:
+        if len(keys := unwrapped.get(bare(name), [])) == 1:
             return name if renaming.paths[keys[0]] == keys[0] else renaming.paths[keys[0]]
         return renaming.name_for(name)
 
