@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ..into.renames import prefixes as parents_of
@@ -18,7 +18,7 @@ def renamed(tree: Any, prefixes: Prefixes, builder: TreeBuilder, omissions: Omis
     so it is struck from the omissions. That is not so inside a container with several names, whose
     omissions are recorded under the first alone."""
     names = {name for name, _ in (*omissions.left_out, *builder.simplified)}
-    dropped = _dropped(names, prefixes)
+    dropped = {name for name in names if Renaming(prefixes).name_for(name) is None}
     if isinstance(tree, dict):  # a prefix that drops only such names has matched something
         tree = copy.copy(tree)
         tree.update({name: GONE for name in dropped if name not in tree})
@@ -27,9 +27,3 @@ def renamed(tree: Any, prefixes: Prefixes, builder: TreeBuilder, omissions: Omis
     omissions.left_out = [row for row in omissions.left_out if row[0] not in struck]
     builder.simplified = [row for row in builder.simplified if row[0] not in struck]
     return Renaming(prefixes).apply(tree)
-
-
-def _dropped(names: Collection[str], prefixes: Prefixes) -> set[str]:
-    used = [old for old in prefixes if any(name.startswith(old) for name in names)]
-    drops = Renaming({old: None if prefixes[old] is None else old for old in used})
-    return set(names) - drops.apply(dict.fromkeys(names)).keys()

@@ -263,3 +263,11 @@ def test_verify_follows_a_variants_index_to_shards_of_any_name(tmp_path):
 def test_a_safetensors_header_may_start_with_white_space(space):
     header = space + b'{"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}'
     assert fastmove.load(io.BytesIO(len(header).to_bytes(8, "little") + header + b"\7")) == {"a": 7}
+
+
+def test_a_prefix_is_gathered_from_its_shards(sharded):
+    state, index, _ = sharded
+    assert_same(fastmove.load(index, select=("1", "bias")), state["1.bias"])
+    fastmove.load_into(layer := nn.Linear(3, 4), index, select="1")
+    assert_same([layer.weight.data, layer.bias.data], [state["1.weight"], state["1.bias"]])
+    assert set(fastmove.load(index, select="1", rename={"bias": "b"})) == {"weight", "b"}
