@@ -30,7 +30,8 @@ LAYERS = [
     *TOOLS[1:],
 ]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
-SOURCES = sorted((ROOT / "fastmove").rglob("*.py"))
+PACKAGE = ROOT / "fastmove"
+SOURCES = sorted(PACKAGE.rglob("*.py"))
 
 
 def imported(path):
@@ -45,23 +46,26 @@ def imported(path):
             yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(ROOT)))
-def test_a_module_imports_only_from_its_layer_or_below(path):
-    own = path.relative_to(ROOT / "fastmove").parts[0].removesuffix(".py")
-    for name in imported(path):
+def test_a_module_imports_only_from_its_layer_or_below():
+    def goes_up(own, name):
         parts = name.split(".")
         if parts[0] != "fastmove" or len(parts) == 1:
-            continue
+            return False
         if parts[1] == "_core" or parts[1:3] == ["transfer", "extension"]:
-            assert own == "transfer", name
-        else:
-            assert RANKS.get(parts[1], RANKS["__init__"]) <= RANKS[own], name
+            return own != "transfer"
+        return RANKS.get(parts[1], RANKS["__init__"]) > RANKS[own]
+
+    rooms = {path: path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in SOURCES}
+    pairs = [(path, name) for path in SOURCES for name in imported(path)]
+    assert [(str(path), name) for path, name in pairs if goes_up(rooms[path], name)] == []
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "fastmove/integrations").glob("*.py")))
-def test_an_adapter_uses_only_public_names(path):
-    ours = {name for name in imported(path) if name.startswith("fastmove.")}
-    assert ours <= {f"fastmove.{name}" for name in fastmove.__all__}
+def test_the_adapters_use_only_public_names():
+    adapters = [
+        PACKAGE / "integrations" / f"{name}.py" for name in ("lightning", "skorch", "distributed")
+    ]
+    ours = {name for path in adapters for name in imported(path) if name.startswith("fastmove.")}
+    assert ours and ours <= {f"fastmove.{name}" for name in fastmove.__all__}
 
 
 def test_no_imports_go_round_in_a_circle_within_a_folder():
@@ -75,15 +79,35 @@ def test_no_imports_go_round_in_a_circle_within_a_folder():
 
 
 @pytest.mark.processes
-def test_importing_loads_no_tool_and_replaces_nothing_of_torchs():
+def test_importing_loads_no_tool_and_only_the_named_guards_are_ever_installed(tmp_path):
     code = """
-        import copyreg, sys, torch
-        homes = [torch, torch.storage, torch.serialization, torch._utils, torch.Tensor]
-        state = lambda: [*(dict(vars(home)) for home in homes), dict(copyreg.dispatch_table)]
+        import copyreg, os, pickle, signal, sys, torch
+        homes = [torch, torch.storage, torch.serialization, torch._utils, torch._C, os, signal]
+        homes += [torch.Tensor, torch.UntypedStorage, torch.nn.Module, torch._weights_only_unpickler]
+        def state():
+            names = {f"{home.__name__}.{k}": v for home in homes for k, v in vars(home).items()}
+            return names | {repr(key): value for key, value in copyreg.dispatch_table.items()}
+        def replaced():
+            now = state()
+            changed = [name for name, value in before.items() if now.get(name, now) is not value]
+            reducers = [name for name in now.keys() - before.keys() if name.startswith("<class")]
+            before.update(now)
+            return changed + sorted(name.rpartition(".")[2][:-2] for name in reducers)
         before = state()
         import fastmove
-        for old, new in zip(before, state()):
-            assert [name for name in old if old[name] is not new[name]] == []
-        assert not {f"fastmove.{tool}" for tool in sys.argv[1:]} & sys.modules.keys()
+        assert (found := replaced()) == [], found
+        assert not {f"fastmove.{tool}" for tool in sys.argv[2:]} & sys.modules.keys()
+
+        model, path = torch.nn.Linear(2, 2), sys.argv[1] + "/a.pt"
+        fastmove.save(model.state_dict(), path)
+        assert (found := replaced()) == ["torch.storage._share_memory_map"], found
+        fastmove.load_into(model, path), fastmove.load(path), fastmove.snapshot(model).restore()
+        fastmove.pickle.loads(fastmove.pickle.dumps(model))
+        assert (found := replaced()) == [], found
+        pickle.loads(pickle.dumps(fastmove.portable(model)))  # enters reducers that pass calls on
+        kinds = "Generator Parameter Probe Tensor TypedStorage UntypedStorage _WrappedHook device"
+        assert (found := replaced()) == kinds.split(), found
+        with fastmove.Checkpoints(sys.argv[1]):
+            assert (found := replaced()) == ["signal.pause"] * hasattr(signal, "pause"), found
     """
-    python(code, *TOOLS, prelude=False)
+    python(code, tmp_path, *TOOLS, prelude=False)

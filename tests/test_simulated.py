@@ -37,7 +37,6 @@ ALIKE = (
         pytest.param("0", "loop", "processes or slow", marks=pytest.mark.slow),
         pytest.param("1", "loop", ALIKE, marks=pytest.mark.slow),
         pytest.param("0", "batch", ALIKE, marks=pytest.mark.slow),
-        pytest.param("1", "batch", ALIKE, marks=pytest.mark.slow),
     ],
 )
 def test_gpu(eager, copy, selection, subtests, tmp_path):

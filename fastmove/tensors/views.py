@@ -45,7 +45,13 @@ class View(NamedTuple):
         numbers = (*size, *stride, offset, flags)
         if len(size) != len(stride) or not all(type(n) is int and 0 <= n < 2**63 for n in numbers):
             raise ValueError("a tensor has an impossible shape")
-        return View(dtype_named(dtype), tuple(size), tuple(stride), offset, flags)
+        own = dtype_named(dtype)
+        has_gradient = own.is_floating_point or own.is_complex
+        if (flags & CONJUGATE and not own.is_complex) or (
+            flags & REQUIRES_GRAD and not has_gradient
+        ):
+            raise ValueError(f"a tensor of {own} has a flag that it cannot have")
+        return View(own, tuple(size), tuple(stride), offset, flags)
 
     @staticmethod
     def contiguous(dtype: torch.dtype, size: tuple[int, ...]) -> View:

@@ -145,8 +145,7 @@ def check_record(data):
     """A record is parsed or gives an UnpicklingError. True if its tensors were built too."""
     with contextlib.suppress(pickle.UnpicklingError):
         reader = _StoppingReader(MemorySource(data, "the record"))
-        # Whether a view that fits its storage can exist is for torch to say.
-        with contextlib.suppress(RuntimeError, TypeError), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             reader.load(LoadOptions(Placement("cpu")))
             return True

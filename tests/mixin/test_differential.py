@@ -5,7 +5,10 @@ import copy
 import io
 import itertools
 import pickle
+import pickletools
 import random
+import re
+import warnings
 
 import pytest
 import torch
@@ -17,6 +20,7 @@ from ..support import python
 from .test_mixin import PICKLERS, no_scope_stays_open  # noqa: F401
 
 BASES = (object, nn.Module, nn.Identity, dict, list, collections.OrderedDict, Exception)
+NOT_PORTABLE = ".*gets a state from super"
 _numbers = itertools.count()
 
 
@@ -147,22 +151,50 @@ OPERATIONS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*gets a state from super")  # which costs only portability
-@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
-def test_generated_classes_behave_alike(operation):
-    compared = 0
-    for seed in range(150):
+SEEDS = 150
+# The seeds whose classes do not work without the mixin either, such as two that clash.
+BROKEN = dict.fromkeys(OPERATIONS, 5) | {"pickle-0": 26}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_generated_classes_behave_alike(name):
+    operation, broken = OPERATIONS[name], 0
+    for seed in range(SEEDS):
         (plain, plain_tensors), (mixed, tensors) = build(seed, False), build(seed, True)
+        try:
+            describe(operation(plain), {})
+        except Exception:
+            broken += 1  # the mixin may do better
+            continue
         for _ in range(2):
-            try:
-                expected = describe(operation(plain), {})
-            except Exception:
-                break  # the mixin may do better
-            assert describe(operation(mixed), {}) == expected, seed
-            compared += 1
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", NOT_PORTABLE)  # the next test counts these
+                assert describe(operation(mixed), {}) == describe(operation(plain), {}), seed
             for tensor in plain_tensors + tensors:
                 tensor.data.add_(1)
-    assert compared > 120
+    assert broken <= BROKEN[name]
+
+
+@pytest.mark.parametrize("name", ["pickle-2", "pickle-5", "python-pickle", "cloudpickle", "dill"])
+def test_portability_is_lost_only_with_a_warning_and_where_the_manual_says(name):
+    """That is where a `__reduce_ex__` of the user's own gets a state that is no dict."""
+    stock, warned = {"torch.storage _load_from_bytes", "_load_from_bytes"}, 0
+    for seed in range(SEEDS):
+        objects = build(seed, True)[0][:-2]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                data = PICKLERS[name][0](objects)
+            except Exception:
+                with pytest.raises(Exception):  # noqa: B017
+                    PICKLERS[name][0](build(seed, False)[0][:-2])
+                continue
+        names = {argument for _, argument, _ in pickletools.genops(data) if type(argument) is str}
+        assert all(re.match(NOT_PORTABLE, str(warning.message)) for warning in caught), seed
+        assert caught or stock.isdisjoint(names), seed
+        assert not caught or any("__reduce_ex__" in vars(type(obj)) for obj in objects), seed
+        warned += bool(caught)
+    assert 0 < warned <= 10
 
 
 @pytest.mark.slow
