@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from .files.names import is_url, path_of
 from .files.progress import ProgressArgument, reporting
 from .files.saving import StorageOptions, Target
 from .formats.safetensors_writer import SafetensorsFile
-from .formats.torchzip.splitters import splitter_for
+from .formats.torchzip.splitters import TorchSplitter, splitter_for
 from .formats.torchzip.writer import Archive, checked_alignment
 from .loading import load as load  # stored pickles name it here
 from .pickling.graph import Graph
@@ -50,9 +51,7 @@ def save(
     """
     module = chosen_module(pickle_module)
     writer = Writer(f, checksum, progress, fsync, storage_options, not _disable_byteorder_record)
-    background.queue.wait_for(path_of(f))
-    by_torch = _torch.serialization_state.skip_data
-    by_torch = by_torch or not _use_new_zipfile_serialization
+    by_torch = _torch.serialization_state.skip_data or not _use_new_zipfile_serialization
     if by_torch and compact:
         raise ValueError(
             "compact=True does not work with torch's legacy format or under skip_data, where "
@@ -63,20 +62,17 @@ def save(
             "a .safetensors file cannot have torch's legacy format or be written under skip_data. "
             "Use a name that ends in .pt."
         )
-    try:
+
+    def write() -> None:
         if writer.is_safetensors:
             writer.write_safetensors(obj)
-            return
-        if by_torch:
+        elif by_torch:
             with writer.target.opened() as file:
                 _torch_save(obj, file, module, pickle_protocol, _use_new_zipfile_serialization)
-            return
-        splitter = splitter_for(pickle_protocol, module, compact)
-        graph = splitter.graph(obj)
-        hold_storages.holding(splitter.storages, lambda: writer.write(graph, splitter.pieces()))
-    except BaseException:
-        writer.target.give_up()
-        raise
+        else:
+            writer.write_object(obj, splitter_for(pickle_protocol, module, compact))
+
+    writer.run(write)
 
 
 class Writer:
@@ -93,12 +89,26 @@ class Writer:
         byteorder: bool = True,
     ) -> None:
         self.target = Target(f, fsync, storage_options)
-        name = path_of(f) or ""
+        self._path = path_of(f)
+        name = self._path or ""
         name = name.partition("?")[0] if is_url(name) else name
         self.is_safetensors = name.lower().endswith(".safetensors")
         self._checksum = bool(config.save.compute_crc32 if checksum is None else checksum)
         self._progress = progress
         self._layout = checked_alignment(config.save.storage_alignment), byteorder
+
+    def run(self, write: Callable[[], None]) -> None:
+        """Saves on the caller's thread, after any background save to the same path."""
+        try:
+            background.queue.wait_for(self._path)
+            write()
+        except BaseException:
+            self.target.give_up()
+            raise
+
+    def write_object(self, obj: object, splitter: TorchSplitter) -> None:
+        graph = splitter.graph(obj)
+        hold_storages.holding(splitter.storages, lambda: self.write(graph, splitter.pieces()))
 
     def write(self, graph: Graph, storages: Pieces) -> None:
         archive = Archive(graph, storages, *self._layout)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import re
 import sys
 import warnings
+from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
@@ -56,6 +59,22 @@ def text_ids(name: str) -> CorruptDataError:
         f"{name} was saved with pickle_protocol=0, at which torch refers to its tensors' data in a "
         "way that torch.load cannot read either. Save it again without that argument."
     )
+
+
+@contextlib.contextmanager
+def remarking(remark: str, kinds: Any = Exception) -> Iterator[None]:
+    """Adds to the message of an error of these kinds, and keeps its class."""
+    try:
+        yield
+    except Warning:  # an error only by the user's filter
+        raise
+    except kinds as error:
+        if isinstance(error, OSError):
+            error.strerror = f"{error.strerror or error}. {remark}"
+            error.args = (error.errno, error.strerror) if error.errno else (error.strerror,)
+        elif isinstance(text := error.args[0] if error.args else "", str):
+            error.args = (f"{text}\n{remark}", *error.args[1:])
+        raise
 
 
 def sendable(error: Exception) -> Exception:

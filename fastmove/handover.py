@@ -119,7 +119,7 @@ class Shared:
     def complete(self) -> None:
         if copy := self._copy:
             try:
-                copy.wait()
+                copy.block()
             except RuntimeError as error:
                 self._failure = str(error)
             self._copy = None

@@ -68,7 +68,7 @@ class Overlap:
                 _hook[:] = _hook or [register_optimizer_step_pre_hook(_untraced_hook())]
             weakref.finalize(self, _remove_hook, threading.get_ident()).atexit = False
 
-    def wait(self) -> HostCopy:
+    def block(self, is_writable: bool = False) -> HostCopy:
         """The complete copy. Raises if what it was copying has changed meanwhile."""
         self.copy.wait()
         if self._promised:

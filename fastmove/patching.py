@@ -22,7 +22,6 @@ from .formats.torchzip.layout import LOCAL_MAGIC
 from .formats.torchzip.splitters import LeftToTorch, StockSplitter
 from .loading import load
 from .tensors.placement import MapLocation, Placement
-from .transfer import hold_storages
 
 Function = Callable[..., Any]
 
@@ -117,19 +116,16 @@ def _save(
     ):
         raise LeftToTorch
     writer = Writer(f, None, False, None, None, not _disable_byteorder_record)
-    try:
+
+    def write() -> None:
         if is_ours:
             with contextlib.suppress(LeftToTorch):
-                splitter = StockSplitter(pickle_protocol, pickle_module)
-                graph = splitter.graph(obj)
-                storages, pieces = splitter.storages, splitter.pieces
-                return hold_storages.holding(storages, lambda: writer.write(graph, pieces()))
+                return writer.write_object(obj, StockSplitter(pickle_protocol, pickle_module))
         with writer.target.opened() as file:  # torch writes, and the old file is as safe as ever
             layout = _use_new_zipfile_serialization, _disable_byteorder_record
             return theirs(obj, file, pickle_module, pickle_protocol, *layout)
-    except BaseException:
-        writer.target.give_up()
-        raise
+
+    writer.run(write)
 
 
 def _can_be_replaced(path: str) -> bool:

@@ -10,7 +10,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -36,6 +36,13 @@ from .unpickling.contents import LoadOptions
 _Self = TypeVar("_Self", bound="Snapshot")
 
 
+class _Memory(Protocol):
+    """Where a snapshot's storages are, or are being copied to."""
+
+    def block(self, is_writable: bool) -> HostCopy | HostBlock:
+        """Waits until they are complete. Raises RuntimeError if the copy has failed."""
+
+
 class Snapshot:
     """An object at one moment, held in host memory until `close`. `fastmove.snapshot` makes one.
 
@@ -43,7 +50,7 @@ class Snapshot:
     multiprocessing as one descriptor, and any other by value.
     """
 
-    _held: tuple[Graph, Overlap | Shared | HostBlock] | None = None
+    _held: tuple[Graph, _Memory] | None = None
     _why_closed = "the snapshot is closed"
 
     def __init__(
@@ -72,7 +79,7 @@ class Snapshot:
         is_stock = unpickler in (pickle.Unpickler, pickle._Unpickler)
         return "pickle" if is_stock else unpickler.__module__
 
-    def _open(self) -> tuple[Graph, Overlap | Shared | HostBlock]:
+    def _open(self) -> tuple[Graph, _Memory]:
         """References of one's own, so that a `close` on another thread frees nothing in use."""
         held = self._held
         if held is None:
@@ -81,9 +88,7 @@ class Snapshot:
 
     def _complete(self, is_writable: bool = False) -> tuple[Graph, HostCopy | HostBlock]:
         graph, copy = self._open()
-        if isinstance(copy, Shared):
-            return graph, copy.block(is_writable)
-        return graph, copy.wait() if isinstance(copy, Overlap) else copy
+        return graph, copy.block(is_writable)
 
     def _reader(self, is_writable: bool = False) -> SnapshotReader:
         graph, copy = self._complete(is_writable)
@@ -91,8 +96,7 @@ class Snapshot:
 
     def wait(self) -> None:
         """Blocks until the copy from the devices is complete. Other methods do so themselves."""
-        copy = self._open()[1]
-        copy.complete() if isinstance(copy, Shared) else self._complete()
+        self._open()[1].block(is_writable=True)  # which, for a shared one, touches no page
 
     def restore(self, map_location: MapLocation = None, *, share: bool = False) -> Any:
         """A new copy of the object. With `share`, its CPU tensors are not copied: they use the
@@ -129,12 +133,7 @@ class Snapshot:
     ) -> None:
         """Writes what `fastmove.save` would have written."""
         writer = Writer(path, checksum, progress, fsync, storage_options)
-        background.queue.wait_for(path_of(path))
-        try:
-            self._write(writer)
-        except BaseException:
-            writer.target.give_up()
-            raise
+        writer.run(lambda: self._write(writer))
 
     def _write(self, writer: Writer) -> None:
         if writer.is_safetensors:

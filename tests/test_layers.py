@@ -83,7 +83,8 @@ def test_importing_loads_no_tool_and_only_the_named_guards_are_ever_installed(tm
     code = """
         import copyreg, os, pickle, signal, sys, torch
         homes = [torch, torch.storage, torch.serialization, torch._utils, torch._C, os, signal]
-        homes += [torch.Tensor, torch.UntypedStorage, torch.nn.Module, torch._weights_only_unpickler]
+        homes += [torch.Tensor, torch.UntypedStorage, torch.nn.Module]
+        homes += [torch._weights_only_unpickler]
         def state():
             names = {f"{home.__name__}.{k}": v for home in homes for k, v in vars(home).items()}
             return names | {repr(key): value for key, value in copyreg.dispatch_table.items()}

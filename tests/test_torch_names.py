@@ -61,6 +61,7 @@ def owners():
         "optimizer": optimizer,
         "scheduled step": optimizer.step,
         "scheduler": scheduler,
+        "chained scheduler": torch.optim.lr_scheduler.ChainedScheduler([scheduler]),
         "scaler": torch.amp.GradScaler("cpu"),
     }
 

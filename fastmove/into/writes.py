@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from ..errors import CorruptDataError
+from ..errors import CorruptDataError, remarking
 from ..tensors.views import CONJUGATE, NEGATIVE, View
 from ..transfer import engine, hold_storages
 from ..transfer.engine import CPU, Pieces, Progress
@@ -163,12 +163,8 @@ def changing(tensors: list[torch.Tensor], work: Callable[[], T]) -> T:
 
 def overwriting(tensors: list[torch.Tensor], work: Callable[[], object]) -> None:
     """The same for tensors whose values a failure would lose, which its error then says."""
-    try:
+    with remarking(_PARTLY, (CorruptDataError, OSError)):
         changing(tensors, work)
-    except CorruptDataError as error:
-        raise CorruptDataError(f"{error} {_PARTLY}") from None
-    except OSError as error:
-        raise OSError(error.errno, f"{error.strerror or error}. {_PARTLY}") from error
 
 
 def halved(progress: Progress) -> Progress:

@@ -9,20 +9,29 @@ from __future__ import annotations
 import collections
 import operator
 import sys
-from typing import TYPE_CHECKING, Any
+from types import FrameType
+from typing import Any, Protocol
 
 from .._wire.objects import same
 from ..rules.context import Reduced
 from .callers import Kind, identify
 
-if TYPE_CHECKING:
-    from .scope import Scope
+
+class Steps(Protocol):
+    """What a carrier needs of its scope."""
+
+    protocol: int
+    was_reached: bool
+
+    def opening(self, frame: FrameType | None, then: object) -> Reduced: ...
+
+    def around(self, value: object, token: object, frame: Any) -> Reduced: ...
 
 
 class Opening:
     """Unpickles as `value`. Saving it opens the scope."""
 
-    def __init__(self, value: Any, scope: Scope) -> None:
+    def __init__(self, value: Any, scope: Steps) -> None:
         self._value = value
         self._scope = scope
 
@@ -37,7 +46,7 @@ class Carrier:
     """Unpickles as a root's state, which is saved inside the scope."""
 
     token: object
-    facts: tuple[Any, Scope]
+    facts: tuple[Any, Steps]
 
     def __reduce_ex__(self, protocol: Any) -> Reduced:
         if "facts" not in vars(self):  # someone has made another of its type
@@ -59,7 +68,7 @@ def _have_same_items(first: Any, second: Any) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-def carrier_for(state: Any, scope: Scope) -> Carrier:
+def carrier_for(state: Any, scope: Steps) -> Carrier:
     lookalike = LOOKALIKES.get(type(state))
     carrier: Carrier = lookalike(state) if lookalike else Carrier()
     carrier.facts = state, scope

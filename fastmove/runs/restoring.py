@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..errors import CorruptDataError, warn
+from ..errors import CorruptDataError, remarking, warn
 from ..files.names import shown
 from ..files.places import Place
 from ..into import Filling, Keys
@@ -61,10 +61,11 @@ def restore(
 
     try:
         with stack:
-            with _remarking(_UNCHANGED):
-                if problem := max(ranks.each(prepare)):
-                    raise _PassedOverError(problem)
-            with _remarking(_CHANGED):
+            with remarking(_UNCHANGED):
+                problem = max(ranks.each(prepare))
+            if problem:
+                raise _PassedOverError(problem)
+            with remarking(_CHANGED):
                 ranks.each(steps.pop())
     except _PassedOverError as error:
         return str(error)
@@ -207,20 +208,3 @@ def _warn_of_changed_flags(parts: StateParts, flags: Mapping[str, bool]) -> None
             f"requires_grad is not as it was saved for {listed(changed)}, and restore() leaves it "
             "so. If the run froze or thawed these on its way, do that again."
         )
-
-
-@contextlib.contextmanager
-def _remarking(remark: str) -> Iterator[None]:
-    """Adds to an error's message, and keeps its class."""
-    try:
-        yield
-    except OSError as error:
-        error.strerror = f"{error.strerror or error}. {remark}"
-        error.args = (error.errno, error.strerror) if error.errno else (error.strerror,)
-        raise
-    except (_PassedOverError, Warning):  # the latter is an error only by the user's filter
-        raise
-    except Exception as error:
-        text: Any = error.args[0] if error.args else ""
-        error.args = (f"{text}\n{remark}", *error.args[1:]) if isinstance(text, str) else error.args
-        raise

@@ -252,6 +252,9 @@ class HostBlock:
     def __init__(self, buffer: Any, offsets: list[int], sizes: list[int]) -> None:
         self._buffer, self._offsets, self._sizes = buffer, offsets, sizes
 
+    def block(self, is_writable: bool) -> HostBlock:
+        return self
+
     def shareable(self, with_children: bool) -> set[int]:
         return {i for i, size in enumerate(self._sizes) if size}
 

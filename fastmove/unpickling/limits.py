@@ -94,6 +94,10 @@ class Limited:
         ).spend
 
     def load(self) -> Any:
+        _check_the_hook()
+        return self._load()
+
+    def _load(self) -> Any:
         unpickler = self._unpickler
         read = unpickler.read
         argument_bytes, is_length = 0, False
@@ -185,6 +189,21 @@ class Limited:
                     self._charge(each * max(value.numel(), rows))
             elif isinstance(value, torch.TypedStorage):
                 self._charge(value._untyped_storage.nbytes() * (1 if as_they_are else _ITEM_BYTES))
+
+
+@functools.cache
+def _check_the_hook() -> None:
+    """If a new torch read its opcodes in another way, nothing would be charged, and no load would
+    show it. So the first load runs a harmless call, which has to be charged."""
+    harmless = b"\x80\x02cbuiltins\nbytearray\nK\x07\x85R."  # bytearray(7)
+    limited, charges = Limited(_torch.RestrictedUnpickler(io.BytesIO(harmless)), 0, ""), list[int]()
+    limited._charge = lambda amount: charges.append(amount)
+    limited._load()
+    if not any(charges):
+        raise RuntimeError(
+            f"fastmove cannot limit what an untrusted file costs on torch {torch.__version__}. "
+            "Upgrade fastmove, or pass weights_only=False if you trust the file."
+        )
 
 
 def _is_latin(arguments: tuple[Any, ...]) -> bool:

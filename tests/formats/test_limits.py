@@ -11,6 +11,8 @@ import pytest
 import torch
 
 import fastmove
+from fastmove import _torch
+from fastmove.unpickling import limits
 
 from ..support import LEGACY_NEEDS_TRUST, assert_same, python
 
@@ -119,3 +121,17 @@ def test_deflated_pickles_cannot_take_it(tmp_path):
         assert main(["verify", f"{sys.argv[1]}/opcodes"]) == 1
     """
     assert "zip it again without compression" in python(code, tmp_path).stdout
+
+
+def test_a_torch_that_reads_past_the_hook_is_refused(monkeypatch):
+    class Slurping(_torch.RestrictedUnpickler):
+        def load(self):
+            whole = io.BytesIO(self.read(1 << 20))
+            self.read, self.readline = whole.read, whole.readline
+            return super().load()
+
+    torch.save(Calling(bytearray, 7), file := io.BytesIO())
+    monkeypatch.setattr(_torch, "RestrictedUnpickler", Slurping)
+    limits._check_the_hook.cache_clear()
+    with pytest.raises(RuntimeError, match="cannot limit what an untrusted file costs"):
+        fastmove.load(io.BytesIO(file.getvalue()))

@@ -16,9 +16,9 @@ pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore")]
 
 @pytest.fixture
 def libraries():
-    from bench import libraries
+    from . import hugging_face
 
-    return libraries
+    return hugging_face
 
 
 def is_ours(path):
