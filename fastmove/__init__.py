@@ -2,21 +2,22 @@
 
 from typing import TYPE_CHECKING, Any
 
-from . import _moved, pickle  # noqa: F401
+from . import pickle
+from ._compat import _moved  # noqa: F401
 from ._wire.marks import transient
-from .broadcasting import broadcast
 from .checkpoint import save
+from .distributed.broadcasting import broadcast
 from .errors import CorruptDataError, DeviceFallbackWarning
+from .integrations.patching import patch_torch
 from .loading import load, load_into
 from .module import Module, Relocatable, portable
-from .patching import patch_torch
-from .rules.schedulers import rebind
+from .pickling.rules.schedulers import rebind
 from .snapshots import Snapshot, save_async, snapshot
 from .tensors.placement import map_location
 from .transfer.engine import empty_cache
 
 if TYPE_CHECKING:
-    from .runs import Checkpoints
+    from .runs.checkpoints import Checkpoints
 
 __version__ = "0.3.0"
 
@@ -47,7 +48,7 @@ def __getattr__(name: str) -> Any:
     """`Checkpoints` is a tool of its own, and is imported on first use."""
     if name != "Checkpoints":
         raise AttributeError(f"module 'fastmove' has no attribute {name!r}")
-    from .runs import Checkpoints
+    from .runs.checkpoints import Checkpoints
 
     return Checkpoints
 

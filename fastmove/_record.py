@@ -8,8 +8,8 @@ from __future__ import annotations
 from typing import Any
 
 from .formats.record import reader
+from .reading.contents import LoadOptions
 from .tensors.placement import placement_for
-from .unpickling.contents import LoadOptions
 
 
 def unpack(header: bytes, body: bytes, *buffers: Any) -> Any:

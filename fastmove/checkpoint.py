@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.serialization import config
 
-from . import _torch
+from ._compat import _torch
 from .files import background
 from .files.names import is_url, path_of
 from .files.progress import ProgressArgument, reporting

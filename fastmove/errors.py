@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import pickle
 import re
+import reprlib
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import FrameType
 from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_LISTED_KEYS = 50
+_brief = reprlib.Repr()
+_brief.maxstring = 200
 
 
 class CorruptDataError(pickle.UnpicklingError):
@@ -33,6 +38,11 @@ class DeviceFallbackWarning(UserWarning):
     """Something was loaded onto another device, because its own does not exist here."""
 
     __module__ = "fastmove"
+
+
+def listed(keys: Collection[Any]) -> str:
+    shown = ", ".join(map(_brief.repr, itertools.islice(keys, _LISTED_KEYS)))
+    return shown + (f" and {len(keys) - _LISTED_KEYS:,} more" if len(keys) > _LISTED_KEYS else "")
 
 
 def cut_short(name: str, part: str, needed: int, remaining: int) -> CorruptDataError:

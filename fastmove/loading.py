@@ -18,15 +18,15 @@ from .files.saving import StorageOptions
 from .formats.pickles import PickleReader
 from .formats.reader import Reader
 from .formats.sniff import reader_for
-from .into import Filling, Keys, fill
+from .into.filling import IncomingState, Keys, fill
 from .pickling.pickler import unpickling_module
+from .reading.contents import LoadOptions
+from .reading.deferred import Deferred
+from .reading.dtypes import checked_dtype
+from .reading.renaming import Rename, Renaming
+from .reading.selection import path_for
 from .tensors.placement import MapLocation, placement_for
-from .unpickling.contents import LoadOptions
-from .unpickling.deferred import Deferred
-from .unpickling.dtypes import checked_dtype
-from .unpickling.opcodes import TooDeepError
-from .unpickling.renaming import Rename, Renaming
-from .unpickling.selection import path_for
+from .unpickling.opcodes.decoding import TooDeepError
 from .unpickling.survivors import load_renamed
 from .unpickling.unpickler import check_keywords
 
@@ -111,11 +111,11 @@ def load_into(
 @contextlib.contextmanager
 def filling_from(
     f: Any, weights_only: bool | None, storage_options: StorageOptions
-) -> Iterator[Filling]:
+) -> Iterator[IncomingState]:
     """The first half of `load_into`, for a caller that has to see the saved state."""
     options = LoadOptions(placement_for(), _is_restricted(weights_only, None), deferred=Deferred())
     with _reading(f, options, False, storage_options) as reader:
-        yield Filling(reader.load(options), reader.name, options, atomic=True)
+        yield IncomingState(reader.load(options), reader.name, options, atomic=True)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from ._wire.objects import same
 from .formats.record.writer import dumps
 from .mixin.callers import Kind, anchor_of, identify, identify_beyond_wrappers
 from .mixin.scope import Scope, scope_at
-from .rules.context import Root
+from .pickling.rules.context import Root
 
 
 class Relocatable(Root):

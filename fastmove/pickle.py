@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterable
 from pickle import DEFAULT_PROTOCOL, HIGHEST_PROTOCOL, PickleBuffer, UnpicklingError
 from typing import TYPE_CHECKING, Any
 
-from . import _record, _torch
+from . import _record
+from ._compat import _torch
 from ._wire import objects, session
 from .errors import CorruptDataError
 from .files.saving import giving_up
@@ -23,9 +24,9 @@ from .formats.record import reader, writer
 from .mixin.context import Handles, InlineContext, Ledger
 from .mixin.dump import dump_inline
 from .pickling.pickler import chosen_module, persistent_id_of, subclass
+from .reading.contents import LoadOptions
 from .tensors.placement import MapLocation, placement_for
 from .transfer.media import Sink
-from .unpickling.contents import LoadOptions
 from .unpickling.substitutes import Substitutes
 
 if not TYPE_CHECKING:  # the constants and exceptions; the rest is redefined below

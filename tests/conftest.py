@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings as hypothesis_settings
 
-from fastmove import _system
+from fastmove._compat import _system
 from fastmove.transfer import engine, settings
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

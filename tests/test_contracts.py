@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.serialization import config
 
 import fastmove
-from fastmove.rules.context import Call
+from fastmove.pickling.rules.context import Call
 
 from .support import SAMPLES, Box, Net, assert_same, every_route, python, quiet
 

@@ -1,6 +1,7 @@
 """Imports run one way through the layers."""
 
 import ast
+import collections
 import graphlib
 import importlib.util
 
@@ -10,24 +11,25 @@ import fastmove
 
 from .support import ROOT, python
 
-TOOLS = ["runs", "listing", "conversion", "integrations", "cli", "__main__"]
+ADAPTERS = [f"integrations.{name}" for name in ("lightning", "skorch", "distributed")]
+TOOLS = ["runs", "cli", *ADAPTERS]  # which `import fastmove` does not load
 LAYERS = [
-    "errors _system _torch",
+    "errors _compat",
     "transfer",
     "tensors",
     "_wire",
-    "rules",
     "pickling",
     "mixin",
+    "reading",
     "unpickling",
     "formats",
     "_record files",
     "into",
-    "module pickle checkpoint loading snapshots overlap handover broadcasting",
-    "_moved patching",
+    "module pickle checkpoint loading snapshots distributed",
+    "_compat._moved integrations",
     "runs",  # which __init__ imports on first use
     "__init__",
-    *TOOLS[1:],
+    " ".join(["cli", "__main__", *ADAPTERS]),
 ]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 PACKAGE = ROOT / "fastmove"
@@ -36,9 +38,7 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 
 def imported(path):
     package = ".".join(path.relative_to(ROOT).parts[:-1])
-    tree = ast.parse(path.read_text())
-    tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING:")]
-    for node in ast.walk(tree):
+    for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -46,29 +46,39 @@ def imported(path):
             yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
+def rank(parts):
+    """Of a name within the package. One that is no layer's is a public name."""
+    return RANKS.get(".".join(parts[:2]), RANKS.get(parts[0], RANKS["__init__"]))
+
+
 def test_a_module_imports_only_from_its_layer_or_below():
     def goes_up(own, name):
-        parts = name.split(".")
-        if parts[0] != "fastmove" or len(parts) == 1:
+        package, *parts = name.split(".")
+        if package != "fastmove" or not parts:
             return False
-        if parts[1] == "_core" or parts[1:3] == ["transfer", "extension"]:
-            return own != "transfer"
-        return RANKS.get(parts[1], RANKS["__init__"]) > RANKS[own]
+        if parts[0] == "_core" or parts[:2] == ["transfer", "extension"]:
+            return own[0] != "transfer"
+        return rank(parts) > rank(own)
 
-    rooms = {path: path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in SOURCES}
+    homes = {path: path.relative_to(PACKAGE).with_suffix("").parts for path in SOURCES}
+    assert {home[0] for home in homes.values()} == {name.partition(".")[0] for name in RANKS}
     pairs = [(path, name) for path in SOURCES for name in imported(path)]
-    assert [(str(path), name) for path, name in pairs if goes_up(rooms[path], name)] == []
+    assert [(str(path), name) for path, name in pairs if goes_up(homes[path], name)] == []
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for path in SOURCES for node in ast.walk(ast.parse(path.read_text())))
+    names = collections.Counter(n.name.lstrip("_") for n in nodes if isinstance(n, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_adapters_use_only_public_names():
-    adapters = [
-        PACKAGE / "integrations" / f"{name}.py" for name in ("lightning", "skorch", "distributed")
-    ]
+    adapters = [PACKAGE / f"{name.replace('.', '/')}.py" for name in ADAPTERS]
     ours = {name for path in adapters for name in imported(path) if name.startswith("fastmove.")}
     assert ours and ours <= {f"fastmove.{name}" for name in fastmove.__all__}
 
 
-def test_no_imports_go_round_in_a_circle_within_a_folder():
+def test_no_imports_go_round_in_a_circle():
     names = {path: ".".join(path.relative_to(ROOT).with_suffix("").parts) for path in SOURCES}
     modules = {name.removesuffix(".__init__"): path for path, name in names.items()}
     graph = {

@@ -13,7 +13,8 @@ import safetensors.torch
 import torch
 
 import fastmove
-from fastmove import CorruptDataError, _torch
+from fastmove import CorruptDataError
+from fastmove._compat import _torch
 from fastmove.formats.torchzip import members
 from fastmove.unpickling import limits
 

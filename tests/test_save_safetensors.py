@@ -13,7 +13,7 @@ from fastmove.formats.safetensors import DTYPES
 from fastmove.transfer import boxes
 
 from .cli.test_convert import assert_equal, views
-from .rules.test_tensors import Wrapper
+from .pickling.rules.test_tensors import Wrapper
 from .support import python, quiet
 
 SAVES = {

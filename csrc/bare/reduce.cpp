@@ -46,7 +46,7 @@ long flags_of(py::handle tensor, py::handle plain_class) {
   return type_of(tensor).is(plain_class) ? flags : flags | kParameter;
 }
 
-// `describe_in_python` of rules/tensors.py. It asks the same getters in the same order.
+// `describe_in_python` of pickling/rules/tensors.py. It asks the same getters in the same order.
 py::object describe_by_getters(py::handle state, py::handle tensor) {
   py::handle plain_class = item(state, 0), dtypes = item(state, 1), has_names = item(state, 2),
              shape_of = item(state, 5);

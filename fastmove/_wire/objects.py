@@ -12,7 +12,7 @@ import torch
 from torch.nn.utils import parametrizations
 from torch.utils.hooks import RemovableHandle
 
-from .. import _torch
+from .._compat import _torch
 from ..errors import warn
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import _torch
+from .._compat import _torch
 from ..errors import damaged
 from ..tensors.placement import META, Placement, active_placement, placement_for
 from ..transfer import buffers

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch
+from .._compat import _torch
 from ..errors import damaged, warn
 from ..tensors.table import Allocation
 from ..tensors.views import View

@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from ..conversion import ConversionError, dtype_for, format_for
 from ..files.names import shown
-from ..listing import folders
-from ..listing.key_paths import MissingKeyError
-from ..listing.survey import files_below
-from ..unpickling.renaming import RenameError
+from ..reading.renaming import RenameError
 from . import converting, diff, doctor, inspection, steps, verification
+from .conversion.convert import ConversionError, dtype_for, format_for
+from .listing import folders
+from .listing.key_paths import MissingKeyError
+from .listing.survey import files_below
 from .text import Report, counted, show
 
 FINE, FAILED, UNUSABLE = 0, 1, 2

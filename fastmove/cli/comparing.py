@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from ..conversion.blocks import Chunk
-from ..conversion.tree import Leaf, obstacle
-from ..listing.lister import Inline, Tensor, whole
-from ..listing.values import UNKNOWN, array_parts, atom, maker_of
 from ..transfer.boxes import STEP_BYTES
 from ..transfer.spans import regrouped
-from ..unpickling.symbols import Blob, Latin, Node
+from ..unpickling.opcodes.symbols import Blob, Latin, Node
+from .conversion.blocks import Chunk
+from .conversion.tree import Leaf, obstacle
 from .elements import WIDENED_ELEMENTS, ElementReader, in_stored_order, is_integer, is_numeric
+from .listing.lister import Inline, Tensor, whole
+from .listing.values import UNKNOWN, array_parts, atom, maker_of
 
 _COPIED_BYTES = 64 << 10
 _LOW_BITS = (1 << 32) - 1

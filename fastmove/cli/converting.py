@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 
-from ..conversion import convert, dtype_for
+from .conversion.convert import convert, dtype_for
 from .text import Report, by_reason, counted, size, warning_lines
 
 

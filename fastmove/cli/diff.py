@@ -7,17 +7,17 @@ import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..conversion.objects import described
-from ..conversion.tree import Leaf, obstacle
 from ..files.names import shown
-from ..listing.lister import Tensor
-from ..listing.summary import as_json
-from ..listing.survey import surveying
 from ..tensors.compact import box_of
-from ..unpickling.symbols import Blob
+from ..unpickling.opcodes.symbols import Blob
 from .comparing import Comparer, are_equal
+from .conversion.objects import described
+from .conversion.tree import Leaf, obstacle
 from .elements import ElementReader, progress
 from .entries import Entries, Opaque
+from .listing.lister import Tensor
+from .listing.summary import as_json
+from .listing.survey import surveying
 from .text import Report, by_reason, counted, names_under, number, table, warning_lines
 
 

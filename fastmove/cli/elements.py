@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from ..conversion.blocks import Block, Chunk, StorageReader
 from ..files.progress import reporting
-from ..listing.lister import Storage
-from ..listing.survey import blaming
+from ..reading.dtypes import can_convert
 from ..tensors.compact import box_of
 from ..tensors.views import CONJUGATE, NEGATIVE, View
 from ..transfer.boxes import STEP_BYTES, Box
 from ..transfer.spans import regrouped
-from ..unpickling.dtypes import can_convert
+from .conversion.blocks import Block, Chunk, StorageReader
+from .listing.lister import Storage
+from .listing.survey import blaming
 
 Advance = Callable[[int], object]  # takes a count of bytes that have been read
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..conversion.tree import GONE, MAX_DEPTH, ConversionError, Leaf, Omissions, TreeBuilder
-from ..listing.key_paths import MissingKeyError, select
-from ..listing.survey import Survey, blaming
-from ..rules.context import Call
+from ..pickling.rules.context import Call
 from ..unpickling.limits import MEMORY
-from ..unpickling.symbols import Blob
+from ..unpickling.opcodes.symbols import Blob
+from .conversion.tree import GONE, MAX_DEPTH, ConversionError, Leaf, Omissions, TreeBuilder
+from .listing.key_paths import MissingKeyError, select
+from .listing.survey import Survey, blaming
 
 _MAX_VALUE_BYTES = 1 << 20
 _NUMBERS = {int, float, bool}

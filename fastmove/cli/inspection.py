@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from ..listing.key_paths import select
-from ..listing.summary import Summary
-from ..listing.survey import surveying
 from ..unpickling.limits import MEMORY
 from . import statistics
+from .listing.key_paths import select
+from .listing.summary import Summary
+from .listing.survey import surveying
 from .text import Report, counted, number, size, table, warning_lines
 
 _MAX_ROWS = 40  # of each table but that of the tensors

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 
 import torch
 
-from ..conversion.tree import obstacle
 from ..files.names import shown
-from ..listing.lister import Storage, Tensor
 from ..tensors.compact import box_of
 from ..tensors.views import View
+from .conversion.tree import obstacle
 from .elements import (
     WIDENED_ELEMENTS,
     ElementReader,
@@ -20,6 +19,7 @@ from .elements import (
     is_numeric,
     progress,
 )
+from .listing.lister import Storage, Tensor
 from .text import Report
 
 KEYS = ("min", "max", "mean", "non_finite")

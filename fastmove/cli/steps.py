@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from ..files.names import is_url, path_of, shown
 from ..files.places import Place
 from ..files.reading import opened
-from ..listing.summary import as_json
-from ..listing.survey import is_folder, surveying
 from ..runs.folder import Entry, Folder, best_first, by_step
+from .listing.summary import as_json
+from .listing.survey import is_folder, surveying
 from .text import Report, counted, number, size, table
 
 

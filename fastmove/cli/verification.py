@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from ..listing.survey import surveying
+from .listing.survey import surveying
 from .text import Report, counted
 
 

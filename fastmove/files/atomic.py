@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from .. import _system
+from .._compat import _system
 from ..errors import warn
 from . import leftovers
 from .forks import open_own

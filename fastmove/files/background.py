@@ -25,7 +25,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
-from .. import _system
+from .._compat import _system
 from ..errors import warn
 from .names import identity_of, shown
 

@@ -12,7 +12,7 @@ import threading
 import weakref
 from typing import Any
 
-from .. import _system
+from .._compat import _system
 
 _files: weakref.WeakSet[Any] = weakref.WeakSet()
 _opening: list[tuple[int, threading.Lock]] = []  # by which thread, and held meanwhile

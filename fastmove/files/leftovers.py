@@ -12,7 +12,7 @@ import stat
 import time
 from pathlib import Path
 
-from .. import _system
+from .._compat import _system
 
 _NAME = re.compile(r"\.fastmove-(?:([0-9a-f]{12})-(\d{1,8})-)?[0-9a-f]{16}\.tmp")
 _KEEP = ".keep"

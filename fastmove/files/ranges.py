@@ -15,7 +15,7 @@ _LEAST_BYTES, _MOST_BYTES = 8 << 20, 32 << 20  # of one of several requests
 Range = tuple[int, int]  # a start and an end
 
 
-class _Block(NamedTuple):
+class _RequestedRange(NamedTuple):
     start: int
     end: int
     data: Future[bytes]
@@ -32,17 +32,17 @@ class RangedFile(io.RawIOBase):
         self._pool = ThreadPoolExecutor(requests, "fastmove-fetch")
         self._position = 0
         self._planned: collections.deque[Range] = collections.deque()
-        self._ahead: collections.deque[_Block] = collections.deque()
+        self._ahead: collections.deque[_RequestedRange] = collections.deque()
         # Every format starts with what it is, and a zip ends with its directory.
         edge = min(max(size >> 8, _GAP_BYTES), 1 << 20, size)
         first = [(0, edge), (max(edge, size - edge), size)]
         if whole and size <= requests * _MOST_BYTES:  # then nothing waits for those
             first = list(self._split(0, size, size))
         self._kept = [self._request(start, end) for start, end in first if start < end]
-        self._latest: list[_Block] = []  # what was last fetched unannounced
+        self._latest: list[_RequestedRange] = []  # what was last fetched unannounced
 
-    def _request(self, start: int, end: int) -> _Block:
-        return _Block(start, end, self._pool.submit(self._fetch, start, end))
+    def _request(self, start: int, end: int) -> _RequestedRange:
+        return _RequestedRange(start, end, self._pool.submit(self._fetch, start, end))
 
     def _split(self, start: int, end: int, total: int) -> Iterator[Range]:
         step = min(max(-(-total // self._requests), _LEAST_BYTES), _MOST_BYTES)
@@ -78,7 +78,7 @@ class RangedFile(io.RawIOBase):
         while self._planned and len(self._ahead) < self._requests:
             self._ahead.append(self._request(*self._planned.popleft()))
 
-    def _block_at(self, position: int, size: int) -> _Block:
+    def _block_at(self, position: int, size: int) -> _RequestedRange:
         for block in self._kept + self._latest:
             if block.start <= position < block.end:
                 return block

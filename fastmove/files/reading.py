@@ -11,12 +11,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from .. import _system
-from ..errors import damaged
+from .._compat import _system
+from ..errors import damaged, listed
 from ..formats.dcp.reader import MARK, METADATA
 from ..transfer.media import Source, name_of, open_source
 from ..transfer.spans import FILES_PER_JOB
-from ..unpickling.selection import listed
 from . import background
 from .forks import open_own
 from .names import is_url, path_of, shown

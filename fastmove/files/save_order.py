@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .. import _system
+from .._compat import _system
 from .forks import disconnect, open_own
 from .leftovers import new_name
 from .names import identity_of

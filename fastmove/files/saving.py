@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .. import _system
+from .._compat import _system
 from ..transfer.media import Sink
 from .atomic import is_temporary, needs_sync, replacing
 from .names import is_url, path_of

@@ -11,19 +11,19 @@ from typing import Any
 
 import torch
 
-from .. import _torch
+from .._compat import _torch
 from .._wire.tensors import typed_storage
 from ..errors import damaged, text_ids
+from ..reading import steps
+from ..reading.contents import Contents, LoadOptions, OldDtypes
+from ..reading.optimizer_state import may_hold_optimizer, optimizer_keys
 from ..tensors.table import Allocation, Table
 from ..transfer.spans import Spans
-from ..unpickling import simple, steps
-from ..unpickling.contents import Contents, LoadOptions, OldDtypes
-from ..unpickling.deferred import other_calls
-from ..unpickling.opcodes import check_depth
-from ..unpickling.optimizer_state import may_hold_optimizer, optimizer_keys
-from ..unpickling.outline import Outline, Value
-from ..unpickling.scan import TEXT_ID, Scan, StorageId, scan, storage_dtype
-from ..unpickling.selection import cut_to_selection
+from ..unpickling import simple
+from ..unpickling.cutting import cut_to_selection
+from ..unpickling.opcodes.decoding import check_depth
+from ..unpickling.opcodes.outline import Outline, Value
+from ..unpickling.opcodes.scan import TEXT_ID, Scan, StorageId, scan, storage_dtype
 from ..unpickling.substitutes import Substitutes
 from ..unpickling.trust import PROTOCOL, SELECT, TRUST, check_globals
 from ..unpickling.unpickler import unpickler_for
@@ -33,6 +33,13 @@ from .reader import Reader
 _RENAMED = {"torch.tensor": "torch._tensor"}
 # These make a tensor from others, such as a quantized one from its scales, whose dtype must stay.
 _BUILT_FROM_OTHERS = (b"_rebuild_qtensor", b"_rebuild_wrapper_subclass", b"fastmove._wire.tensors")
+_BUILDERS = {
+    ("torch._utils", "_rebuild_tensor"),
+    ("torch._utils", "_rebuild_tensor_v2"),
+    ("torch._utils", "_rebuild_tensor_v3"),
+    ("torch._utils", "_rebuild_parameter"),
+    ("collections", "OrderedDict"),
+}
 
 
 class KeyedReader(Reader):
@@ -179,7 +186,7 @@ def _is_restrictable(graph: bytes) -> bool:
 def _fixed(graph: bytes, found: Scan, options: LoadOptions) -> Container[int]:
     """The storages that a graph which is not simple needs as they are stored."""
     if options.dtype is None:
-        return () if options.deferred is None else _reached(graph, found, other_calls)
+        return () if options.deferred is None else _reached(graph, found, _other_calls)
     if any(word in graph for word in _BUILT_FROM_OTHERS):
         return range(len(found.keys))
     pairs = zip(found.table.tensor_storages, found.table.tensor_views)
@@ -213,3 +220,8 @@ def _rebuild_tensor(*arguments: Any) -> Any:
     tensor = torch.empty(0, dtype=storage.dtype, device=untyped.device)
     tensor.set_(untyped, offset, size, stride).requires_grad = requires_grad
     return tensor
+
+
+def _other_calls(outline: Outline) -> list[Value]:
+    """The calls of anything but torch's builders, which need the data that they can reach."""
+    return [call for call in outline.calls if outline.callee(call) not in _BUILDERS]

@@ -11,13 +11,13 @@ from typing import Any
 
 from .._wire.tensors import typed_storage
 from ..errors import CorruptDataError, cut_short, damaged, text_ids
+from ..reading.contents import Contents, LoadOptions
 from ..tensors.table import Table
 from ..transfer.media import Source
 from ..transfer.spans import Spans, read_at
-from ..unpickling.contents import Contents, LoadOptions
-from ..unpickling.opcodes import check_depth
-from ..unpickling.scan import Scan, StorageId, scan
-from ..unpickling.symbols import Machine, made_by
+from ..unpickling.opcodes.decoding import check_depth
+from ..unpickling.opcodes.scan import Scan, StorageId, scan
+from ..unpickling.opcodes.symbols import Machine, made_by
 from ..unpickling.trust import PROTOCOL, TRUST
 from . import through_torch
 from .keyed import KeyedReader
@@ -96,7 +96,7 @@ class LegacyReader(KeyedReader):
         if identifier[5] is None:
             return typed
         if options.deferred:
-            options.deferred.materialize([(typed, None)], options)
+            options.deferred.materialize([(typed, None)], options.placement, options.checksum)
         (_, offset, count), width = identifier[5], typed.dtype.itemsize
         part = typed._untyped_storage[offset * width : (offset + count) * width]
         return typed_storage(options.placement.note(part), typed.dtype)

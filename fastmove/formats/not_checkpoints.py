@@ -9,7 +9,7 @@ import re
 
 from ..errors import CorruptDataError
 from ..transfer.media import Source
-from ..unpickling.symbols import Machine
+from ..unpickling.opcodes.symbols import Machine
 
 # joblib writes an array's bytes after this object, in the middle of the pickle.
 JOBLIB_ARRAY = "joblib.numpy_pickle.NumpyArrayWrapper"

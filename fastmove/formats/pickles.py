@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import CorruptDataError, cut_short, damaged
+from ..reading.contents import Contents, LoadOptions
 from ..transfer.media import Source
-from ..unpickling.contents import Contents, LoadOptions
-from ..unpickling.opcodes import read_one_pickle
-from ..unpickling.selection import cut_to_selection
+from ..unpickling.cutting import cut_to_selection
+from ..unpickling.opcodes.decoding import read_one_pickle
 from ..unpickling.substitutes import Substitutes
 from ..unpickling.unpickler import unpickler_for
 from . import not_checkpoints

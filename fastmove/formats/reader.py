@@ -6,9 +6,9 @@ import abc
 import pickle
 from typing import Any, final
 
+from ..reading import steps
+from ..reading.contents import Contents, LoadOptions
 from ..transfer.media import Source
-from ..unpickling import steps
-from ..unpickling.contents import Contents, LoadOptions
 
 
 class Reader(abc.ABC):

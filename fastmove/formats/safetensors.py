@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import CorruptDataError, cut_short, damaged
+from ..reading.contents import Contents, LoadOptions
+from ..reading.optimizer_state import optimizer_keys
+from ..reading.selection import follow_prefixes
 from ..tensors.table import Allocation, Table
 from ..tensors.views import View, checked_shape
 from ..transfer.media import Source
 from ..transfer.spans import Spans
-from ..unpickling.contents import Contents, LoadOptions
-from ..unpickling.optimizer_state import optimizer_keys
-from ..unpickling.selection import follow_prefixes
 from .reader import Reader
 
 MAX_HEADER_BYTES = 100_000_000

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from .. import _torch
+from .._compat import _torch
+from ..pickling.rules.tensors import describe
 from ..pickling.walk import walk
-from ..rules.tensors import describe
 from ..tensors.compact import box_of
 from ..tensors.views import CONJUGATE, NEGATIVE, View, shape_of
 from ..transfer import boxes, buffers, engine

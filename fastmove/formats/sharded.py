@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import CorruptDataError, damaged
+from ..reading import steps
+from ..reading.contents import Contents, LoadOptions
+from ..reading.selection import follow_prefixes
 from ..transfer.media import Source
-from ..unpickling import steps
-from ..unpickling.contents import Contents, LoadOptions
-from ..unpickling.selection import follow_prefixes
 from .reader import Reader
 
 _MAX_INDEX_BYTES = 100_000_000

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch.serialization import default_restore_location
 
-from .. import _torch
+from .._compat import _torch
 from .._wire.tensors import typed_storage
+from ..reading.contents import Contents, LoadOptions
 from ..tensors.placement import Placement
 from ..transfer.media import Source
-from ..unpickling.contents import Contents, LoadOptions
 from ..unpickling.limits import TooLargeError
-from ..unpickling.scan import StorageId
+from ..unpickling.opcodes.scan import StorageId
 from ..unpickling.substitutes import DeviceMap, Substitutes
 from ..unpickling.unpickler import unpickler_for, with_find_class_hooks
 

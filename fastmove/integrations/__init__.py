@@ -1,1 +1,1 @@
-"""Optional adapters. Each imports its own framework, and the core imports none of them."""
+"""`patch_torch`, and optional adapters. Each adapter imports its own framework."""

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-from ..unpickling.renaming import RenameError, Renaming
-from ..unpickling.selection import entries_under, listed
+from ..errors import listed
+from ..reading.renaming import RenameError, Renaming
+from ..reading.selection import entries_under
 from .plan import Plan, mismatch
 from .renames import bare, prefixes
 from .ties import tied_entries

@@ -14,7 +14,7 @@ import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..rules.context import ATOMS
+from ..pickling.rules.context import ATOMS
 
 Path = tuple[Any, ...]
 Opener = Callable[[Any], Iterable[tuple[Any, Any]] | None]

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from .. import _torch
-from ..rules.context import ATOMS
+from .._compat import _torch
+from ..errors import listed
+from ..pickling.rules.context import ATOMS
+from ..reading.deferred import view_of
 from ..tensors.placement import Placement
-from ..unpickling.deferred import view_of
-from ..unpickling.selection import listed
 from .plan import Plan
 from .ties import is_plain, memory_of
 

@@ -24,7 +24,7 @@ from .ties import memory_of, tied_entries
 _COUNTER = "num_batches_tracked"  # which BatchNorm has had since its version 2
 
 
-class _Members:
+class _ModuleTensors:
     """A module's tensors and paths, in the order in which torch loads them."""
 
     def __init__(self, root: Module) -> None:
@@ -78,7 +78,7 @@ def may_move_entries(module: Module) -> bool:
 
 def plain_tensors_of(module: Module) -> dict[str, torch.Tensor] | None:
     """Its state dict's tensors, if loading it does nothing but fill them, and leaves none empty."""
-    members = _Members(module)
+    members = _ModuleTensors(module)
     if members.custom or module._load_state_dict_post_hooks:
         return None
     has_meta = any(next(meta_tensors(each), None) for each in members.modules.values())
@@ -86,7 +86,7 @@ def plain_tensors_of(module: Module) -> dict[str, torch.Tensor] | None:
 
 
 def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str) -> None:
-    members = _Members(module)
+    members = _ModuleTensors(module)
     wanted = members.tensors | members.others
     state = _renamed(given, wanted, members)
     state.update(tied_entries(wanted, state))
@@ -159,7 +159,12 @@ def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str)
 
 
 def _add_slots(
-    plan: Plan, members: _Members, wanted: dict[str, Any], state: Any, path: str, is_unsure: bool
+    plan: Plan,
+    members: _ModuleTensors,
+    wanted: dict[str, Any],
+    state: Any,
+    path: str,
+    is_unsure: bool,
 ) -> None:
     # A hook may find a meta tensor's entry under another name. Any entry then tells the device,
     # and `_check_filled` looks afterwards at whether the hook did find one.
@@ -183,14 +188,14 @@ def _check_filled(plan: Plan, wanted: dict[str, Any], loaded: set[str], path: st
             raise RuntimeError(not_held(names))
 
 
-def _is_optional(key: str, state: Any, members: _Members) -> bool:
+def _is_optional(key: str, state: Any, members: _ModuleTensors) -> bool:
     prefix = key.removesuffix(_COUNTER)
     owner = members.modules.get(prefix)
     is_norm = owner is not None and _differs(owner, "_load_from_state_dict")
     return is_norm and (state._metadata.get(prefix[:-1], {}).get("version") or 0) < 2
 
 
-def _renamed(given: Mapping[Any, Any], wanted: dict[str, Any], members: _Members) -> Any:
+def _renamed(given: Mapping[Any, Any], wanted: dict[str, Any], members: _ModuleTensors) -> Any:
     """A copy of the state, with the target's names for its keys and for its modules' versions."""
     names = renames(given, wanted)
     metadata = dict(getattr(given, "_metadata", None) or {})
@@ -236,7 +241,7 @@ def _moved(
     return {new: metadata[old] for new, old in origins.items() if old in metadata}
 
 
-def _for_a_hook(key: str, paths: dict[str, list[str]], members: _Members) -> str:
+def _for_a_hook(key: str, paths: dict[str, list[str]], members: _ModuleTensors) -> str:
     """A key that the target lacks may be an older name, which the hook of its module knows."""
     for prefix in reversed(list(prefixes(key))):
         if (found := paths.get(bare(prefix))) is not None:

@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
-from ..rules.context import ATOMS
-from ..unpickling.optimizer_state import RUN_KEY
-from ..unpickling.renaming import Renaming
+from ..pickling.rules.context import ATOMS
+from ..reading.optimizer_state import RUN_KEY
+from ..reading.renaming import Renaming
 from .containers import Path, Search, all_items, without_data
 
 Origins = dict[Path, tuple[Any, ...]]  # a kind, and what else it takes to rebuild the value

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from ..unpickling.casts import copy_overflows, may_overflow
+from ..reading.casts import copy_overflows, may_overflow
 from .plan import Plan, Slot
 from .ties import is_plain, values_of
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..unpickling.deferred import Deferred, Stored
-from ..unpickling.selection import listed
+from ..errors import listed
+from ..reading.deferred import Deferred, Stored
 
 # For a parameter that a module's own code did not load from its own key: the full names of the
 # entries that it got instead. There are none if that is not known.

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
+from ..reading.contents import Contents, LoadOptions
 from ..tensors.views import CONJUGATE, NEGATIVE, View
 from ..transfer import engine
 from ..transfer.engine import Pieces
 from ..transfer.spans import Tally, counting_from
-from ..unpickling.contents import Contents, LoadOptions
 from .modules import plain_tensors_of
 from .writes import halved, overwriting
 

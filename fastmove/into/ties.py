@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from ..reading.deferred import Deferred, Stored, view_of
 from ..tensors.views import View
-from ..unpickling.deferred import Deferred, Stored, view_of
 from .plan import Plan, Slot
 
 Extent = tuple[str, int, int]  # a device, an address and a size in bytes

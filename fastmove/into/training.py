@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from ..errors import warn
-from ..unpickling.deferred import view_of
+from ..reading.deferred import view_of
 from .plan import Pair, Plan, Slot, Stage, nothing_matches
 from .writes import has_layout
 

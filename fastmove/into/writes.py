@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from ..errors import CorruptDataError, remarking
+from ..reading.casts import Cast, ConvertingRead, read_converting
+from ..reading.deferred import Stored, view_of
 from ..tensors.views import CONJUGATE, NEGATIVE, View
 from ..transfer import engine, hold_storages
 from ..transfer.engine import CPU, Pieces, Progress
 from ..transfer.spans import Spans, read_all
-from ..unpickling.casts import Cast, ConvertingRead, read_converting
-from ..unpickling.deferred import Stored, view_of
 from .plan import Pair, Plan
 from .ties import bytes_spanned, extent_of, has_memory, overlapping
 

@@ -20,7 +20,7 @@ import traceback
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .. import _torch
+from .._compat import _torch
 
 
 class Kind(enum.Enum):
@@ -52,7 +52,6 @@ _PROCESS_HOSTS = (
 _OWN_PICKLERS = (
     "fastmove.pickle",
     "fastmove.pickling.",
-    "fastmove.rules.",
     "fastmove.formats.",
     "fastmove.mixin.context",
 )

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from .._wire.objects import same
-from ..rules.context import Reduced
+from ..pickling.rules.context import Reduced
 from .callers import Kind, identify
 
 

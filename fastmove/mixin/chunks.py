@@ -20,7 +20,7 @@ from typing import Any
 
 from .._wire import session
 from .._wire.objects import same
-from ..rules.context import SESSION, Later, Reduced
+from ..pickling.rules.context import SESSION, Later, Reduced
 from ..transfer import buffers
 from ..transfer.checksum import crc32
 from .callers import python_pickler
@@ -128,17 +128,17 @@ class Choice:
     def refuse(self) -> None:
         self.takes_chunks = False
 
-    def find_out(self) -> _Probe | None:
+    def find_out(self) -> _MemoProbe | None:
         """Returns a probe if the pickler has to save one first. It unpickles as `same`."""
         if self.takes_chunks is not None:
             return None
         if (pickler := python_pickler()) is not None:
             self.takes_chunks = not pickler.fast and pickler._buffer_callback is None
             return None
-        return _Probe(self)
+        return _MemoProbe(self)
 
 
-class _Probe:
+class _MemoProbe:
     """A tiny chunk, which shows whether the C pickler has a memo and no `buffer_callback`."""
 
     def __init__(self, choice: Choice) -> None:

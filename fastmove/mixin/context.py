@@ -16,16 +16,16 @@ from typing import Any
 
 import torch
 
-from .. import _torch
+from .._compat import _torch
 from .._wire import marks, session
 from .._wire import tensors as wire
 from .._wire.objects import same
 from ..pickling.pickler import RuleContext
+from ..pickling.rules import Rule
+from ..pickling.rules.context import SESSION, Call, Context, Description, Later, Reduced
+from ..pickling.rules.objects import overrides
+from ..pickling.rules.tensors import check_reach
 from ..pickling.walk import walk
-from ..rules import Rule
-from ..rules.context import SESSION, Call, Context, Description, Later, Reduced
-from ..rules.objects import overrides
-from ..rules.tensors import check_reach
 from ..tensors.views import View
 from ..transfer.buffers import copy_of
 from . import chunks

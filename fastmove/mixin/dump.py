@@ -10,7 +10,7 @@ from typing import Any
 from .._wire import session
 from ..pickling.explain import raise_explained
 from ..pickling.pickler import Override, override_for, persistent_id_of, run_with
-from ..rules.context import SESSION, Call, Extent, Later
+from ..pickling.rules.context import SESSION, Call, Extent, Later
 from ..tensors.views import View
 from .context import HOLDERS, Handle, InlineContext, Ledger, Viewer
 

@@ -22,10 +22,10 @@ from typing import Any
 import torch
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 
-from .. import _system
+from .._compat import _system
 from .._wire.objects import same
 from ..pickling.pickler import INERT_REDUCERS
-from ..rules.context import Reduced
+from ..pickling.rules.context import Reduced
 from .callers import Anchor, anchor_of
 
 _TABLE: dict[Any, Any] = copyreg.dispatch_table  # type: ignore[attr-defined]

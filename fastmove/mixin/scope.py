@@ -24,9 +24,9 @@ from typing import Any
 
 from .._wire import marks, objects, session
 from ..errors import warn
-from ..rules import BASIC_TYPES, modules
-from ..rules.context import ATOMS, SESSION, Call, Later, Parts, Reduced, Root, with_token
-from ..rules.objects import amend, state_of
+from ..pickling.rules import BASIC_TYPES, modules
+from ..pickling.rules.context import ATOMS, SESSION, Call, Later, Parts, Reduced, Root, with_token
+from ..pickling.rules.objects import amend, state_of
 from . import registry
 from .callers import Anchor, anchor_of, is_running
 from .carriers import LOOKALIKES, Carrier, Opening, carrier_for

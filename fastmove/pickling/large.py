@@ -13,8 +13,8 @@ import re
 import sys
 from typing import Any
 
-from ..rules.context import Call
 from .graph import FRAME_BYTES, LARGE_BYTES, Graph, Stepped, opening
+from .rules.context import Call
 
 _OPENING_BYTES = 5
 # Another pickler might buffer its output, or have its own way with arrays.

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from ..rules import Rule, rule_for, tensors
-from ..rules.context import ATOMS, Context, Described, Description, Reduced
-from ..rules.tensors import BARE_RULES, check_reach
 from ..transfer import engine
+from .rules import Rule, rule_for, tensors
+from .rules.context import ATOMS, Context, Described, Description, Reduced
+from .rules.tensors import BARE_RULES, check_reach
 
 Override = Callable[[Any], Any]
 
@@ -138,7 +138,7 @@ class RuleContext(Context):
         if type(value) in ATOMS:
             return True
         try:
-            dump(value, Discard(), _Trial(self.protocol, self.pickle_module, owner))
+            dump(value, Discard(), _TrialContext(self.protocol, self.pickle_module, owner))
         except Exception:
             return False
         return True
@@ -158,7 +158,7 @@ class DryContext(RuleContext):
         pass
 
 
-class _Trial(DryContext):
+class _TrialContext(DryContext):
     def __init__(self, protocol: int, pickle_module: Any, owner: object) -> None:
         super().__init__(protocol, pickle_module)
         self._owner = owner

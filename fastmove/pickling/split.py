@@ -9,9 +9,6 @@ from typing import Any, NoReturn
 import torch
 
 from .._wire.tensors import storage_number, tensor_number
-from ..rules import Rule
-from ..rules.context import Description, Reduced
-from ..rules.tensors import check_reach
 from ..tensors.compact import compacted
 from ..tensors.table import Table
 from ..tensors.views import View
@@ -21,6 +18,9 @@ from .explain import raise_explained
 from .graph import Graph
 from .large import LargeValues
 from .pickler import RuleContext, dump
+from .rules import Rule
+from .rules.context import Description, Reduced
+from .rules.tensors import check_reach
 
 
 class Splitter(RuleContext):

@@ -9,8 +9,9 @@ import torch
 from torch.nn import Module
 from torch.utils.data import DataLoader
 
-from ..into import RUN_KEY, numpy_values
+from ..into import numpy_values
 from ..into.containers import Path, Search, dotted
+from ..into.filling import RUN_KEY
 from ..into.targets import is_stateful, is_target, target_items
 from . import gradients, loaders, optimizers, randomness
 from .state import State, StateParts

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 
-from .. import _system
+from .._compat import _system
 from ..files.names import identity_of, is_url
 
 _held: weakref.WeakSet[Claim] = weakref.WeakSet()

@@ -20,7 +20,7 @@ from ..files.places import Place
 from ..files.reading import opened
 from ..formats.dcp.reader import MARK, METADATA, OUTLINE
 from ..formats.torchzip.layout import LOCAL_MAGIC
-from ..into import RUN_KEY
+from ..into.filling import RUN_KEY
 from .header import RunHeader, read_header
 
 _NAME = re.compile(r"step-(\d{8,})(?:-\d+)?(\.pt)?")

@@ -10,7 +10,7 @@ import torch
 
 from ..into.containers import dotted
 from ..into.renames import renames
-from ..unpickling.casts import may_overflow
+from ..reading.casts import may_overflow
 from .state import StateParts
 
 _LAYOUT = "_partial_reduce_output_layout"  # with which torch 2.16 describes half-reduced gradients

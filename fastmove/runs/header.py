@@ -9,12 +9,12 @@ import pickletools
 import struct
 from typing import Any, NamedTuple
 
-from .. import _torch
+from .._compat import _torch
 from ..errors import damaged
 from ..files.places import Place
 from ..files.reading import opened
 from ..formats.torchzip.layout import LOCAL_MAGIC
-from ..into import RUN_KEY
+from ..into.filling import RUN_KEY
 from ..loading import load
 from ..transfer.checksum import crc32
 

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from ..into.containers import Path, dotted
 from ..into.modules import may_move_entries
 from ..into.training import is_optimizers_state
-from ..unpickling.casts import may_overflow
+from ..reading.casts import may_overflow
 from .state import StateParts, stepped_by
 
 # Settings that each belong to some algorithms. In version 1 nothing else shows the kind.

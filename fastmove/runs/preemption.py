@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from .. import _system
+from .._compat import _system
 from ..errors import warn
 from .shield import Shield, note_kills, prolong_pause
 

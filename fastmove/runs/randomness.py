@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch
+from .._compat import _torch
 from ..errors import warn
 from ..into.numpy_values import as_lists
 from .state import StateParts

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..into import RUN_KEY, numpy_values
+from ..into import numpy_values
 from ..into.containers import Search, dotted, object_items
+from ..into.filling import RUN_KEY
 from ..into.renames import bare, grouped
 from ..into.training import is_optimizers_state
-from ..unpickling.renaming import Rename, RenameError, Renaming
+from ..reading.renaming import Rename, RenameError, Renaming
 
 _Follow = Callable[[str], str | None]  # from a saved name to the new one, or None if it is dropped
 

@@ -10,20 +10,19 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..errors import CorruptDataError, remarking, warn
+from ..distributed.ranks import Ranks
+from ..errors import CorruptDataError, listed, remarking, warn
 from ..files.names import shown
 from ..files.places import Place
-from ..into import Filling, Keys
 from ..into.containers import Path, Search, dotted, object_items
+from ..into.filling import IncomingState, Keys
 from ..into.training import is_optimizers_state
 from ..loading import filling_from
+from ..reading.contents import LoadOptions
+from ..reading.renaming import Rename
 from ..tensors.placement import placement_for
-from ..unpickling.contents import LoadOptions
-from ..unpickling.renaming import Rename
-from ..unpickling.selection import listed
 from . import gradients, loaders, optimizers, randomness
 from .folder import Entry
-from .ranks import Ranks
 from .renaming import renamed
 from .state import State, StateParts
 
@@ -80,7 +79,7 @@ def _opened(
     ranks: Ranks,
     rename: Rename,
     weights_only: bool | None,
-) -> Iterator[Filling]:
+) -> Iterator[IncomingState]:
     if not (entry.is_sharded or ranks.is_joint):
         with filling_from(place.path, weights_only, place.options) as filling:
             filling.saved = renamed(filling.saved, rename)
@@ -92,11 +91,11 @@ def _opened(
         dicts = sharded.read(state, place, ranks, rename, weights_only)
     else:
         dicts = sharded.read_file(state, place, ranks, rename, weights_only)
-    yield Filling(dicts, shown(place.path), LoadOptions(placement_for()))
+    yield IncomingState(dicts, shown(place.path), LoadOptions(placement_for()))
 
 
 def _prepared(
-    state: State, filling: Filling, entry: Entry, strict: bool, stack: contextlib.ExitStack
+    state: State, filling: IncomingState, entry: Entry, strict: bool, stack: contextlib.ExitStack
 ) -> Callable[[], None]:
     """Checks that the checkpoint fits and is whole. Returns what carries the restore out."""
     extras, parts = filling.take_extras(), StateParts(state)

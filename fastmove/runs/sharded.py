@@ -33,26 +33,26 @@ from torch.distributed.checkpoint.state_dict_saver import save as save_with_dcp
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from ..checkpoint import save
+from ..distributed.ranks import Ranks
 from ..errors import damaged, warn
 from ..files.names import shown
 from ..files.places import Place
 from ..files.reading import opened
 from ..formats.dcp.metadata import Region, SavedTensor
 from ..formats.dcp.reader import COPIES, METADATA, OUTLINE, DcpReader
-from ..into import RUN_KEY
 from ..into.containers import Path, Search, dotted
+from ..into.filling import RUN_KEY
 from ..into.renames import bare
 from ..loading import load
+from ..reading.renaming import Rename
 from ..snapshots import Snapshot
 from ..tensors.placement import Placement
 from ..transfer import engine
 from ..transfer.buffers import memory_at
 from ..transfer.engine import Pieces
-from ..unpickling.renaming import Rename
 from . import optimizers
 from .capture import state_dicts
 from .dcp_files import Files
-from .ranks import Ranks
 from .renaming import renamed
 from .state import State, StateParts, stepped_by
 

@@ -27,7 +27,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch
+from .._compat import _torch
 
 _RECHECK_S = 0.1
 _NOTE_BYTES, _NOTES = 16, 4096

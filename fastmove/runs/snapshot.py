@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ..checkpoint import Writer
-from ..overlap import Optimizers
 from ..pickling.graph import Graph
 from ..snapshots import Snapshot
+from ..snapshots.overlap import Optimizers
 from ..transfer.buffers import memory_at
 from .header import RunHeader
 

@@ -14,14 +14,14 @@ from collections.abc import Callable
 import torch
 
 from ..checkpoint import Writer
+from ..distributed.ranks import Ranks
 from ..errors import warn
-from ..overlap import Optimizers
-from ..unpickling.scan import scan
+from ..snapshots.overlap import Optimizers
+from ..unpickling.opcodes.scan import scan
 from ..unpickling.trust import check_globals
 from .capture import captured
 from .folder import Entry, Folder
 from .header import RunHeader
-from .ranks import Ranks
 from .rotation import Rotation
 from .snapshot import RunSnapshot
 from .state import State

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.serialization import default_restore_location
 
-from .. import _torch
+from .._compat import _torch
 from ..errors import DeviceFallbackWarning, warn
 from ..transfer import engine
 from ..transfer.engine import CPU

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _torch
+from .._compat import _torch
 
 # Stored in pickles: the values never change.
 REQUIRES_GRAD = 1

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch
+from .._compat import _torch
 from . import engine, hold_storages, settings
 from .checksum import crc32
 from .engine import HOST, Pieces

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from .. import _system
+from .._compat import _system
 
 # How torchrun, Open MPI, MPICH and Slurm tell a process the number of ranks on its machine.
 _RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _torch
+from .._compat import _torch
 from . import segments, settings
 from .extension import core
 from .hold_storages import Origins, moved
@@ -33,7 +33,7 @@ _PRECISIONS = [getattr(torch, name) for name in core.PRECISIONS]
 CONVERSIONS = {
     pair: n for n, pair in enumerate(product(_PRECISIONS, _PRECISIONS)) if len(set(pair)) > 1
 }
-# None on the pure engine. unpickling/scan.py gives its result a shape.
+# None on the pure engine. unpickling/opcodes/scan.py gives its result a shape.
 scan_pickle: Callable[[bytes, bool], tuple[Any, ...]] | None = core.scan
 only_for, latest_refusal = core.only_for, core.latest_refusal
 bare = core.bare  # the native path for bare tensors, or None on the pure engine

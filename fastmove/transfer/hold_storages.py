@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import UntypedStorage
 
-from .. import _system, _torch
+from .._compat import _system, _torch
 
 T = TypeVar("T")
 
@@ -102,7 +102,7 @@ class _Gate(NamedTuple):
         pass
 
 
-class _Table(dict[int, Any]):
+class _ShareLocks(dict[int, Any]):
     """The locks of the shares in flight. Under its own lock, torch asks for a key, then gets it."""
 
     def __contains__(self, key: Any) -> bool:
@@ -119,7 +119,7 @@ class _Table(dict[int, Any]):
 
 
 _holds: set[_Hold] = set()
-_installed: _Table | None = None
+_installed: _ShareLocks | None = None
 
 
 def holding(storages: Sequence[UntypedStorage], work: Callable[[], T]) -> T:
@@ -168,7 +168,7 @@ def _install() -> None:
     global _installed
     with _torch.sharing_lock:
         if _installed is None:
-            _torch.replace("sharing", table := _Table(_table()))
+            _torch.replace("sharing", table := _ShareLocks(_table()))
             _installed = table
 
 

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from .. import _system
+from .._compat import _system
 from . import buffers, engine, hold_storages, segments, settings
 from .boxes import Box, outgoing
 from .engine import HOST, Pieces

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .. import _system
+from .._compat import _system
 from . import buffers, cores, engine
 from .engine import Pieces, Progress
 from .extension import core

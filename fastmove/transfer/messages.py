@@ -24,7 +24,7 @@ from multiprocessing import reduction, resource_sharer
 from types import FrameType
 from typing import Any
 
-from .. import _system
+from .._compat import _system
 
 # multiprocessing's functions that pickle a message and send it, and the connection in their locals.
 _SENDERS: dict[tuple[str, str], Callable[[Any], Any]] = {

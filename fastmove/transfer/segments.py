@@ -15,7 +15,7 @@ import io
 import os
 from typing import Any
 
-from .. import _system
+from .._compat import _system
 from . import messages, settings
 from .extension import core
 

@@ -1,1 +1,1 @@
-"""From a graph to an object: scanning, cutting, trust and limits, substitutes, and `dtype`."""
+"""From a graph to an object: unpicklers, trust and limits, and substitutes."""

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..reading.contents import Contents
 from ..tensors.table import Allocation, Table
 from ..tensors.views import View
 from ..transfer.spans import Spans
-from .contents import Contents
 
 
 class Hole(NamedTuple):

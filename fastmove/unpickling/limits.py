@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _torch
+from .._compat import _torch
 from ..errors import CorruptDataError
-from .opcodes import COUNTED, OPCODES, decode
+from .opcodes.decoding import COUNTED, OPCODES, decode
 
 
 class Allowance(NamedTuple):

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from .. import _torch
+from .._compat import _torch
+from ..reading.contents import LoadOptions, Path
+from ..reading.optimizer_state import optimizer_keys
+from ..reading.selection import indexed
 from ..tensors.placement import Placement
 from ..tensors.table import Allocation, Table
 from ..tensors.views import PARAMETER, REQUIRES_GRAD
-from .contents import LoadOptions, Path
-from .optimizer_state import optimizer_keys
-from .scan import Scan, storage_dtype
-from .selection import indexed
+from .opcodes.scan import Scan, storage_dtype
 from .unpickler import unpickler_for
 
 

@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .. import _torch
+from .._compat import _torch
 from .._wire import session
 from .._wire.tensors import typed_storage
 from ..errors import cut_short, damaged
+from ..reading.contents import LoadOptions
 from ..tensors.placement import Placement
-from .contents import LoadOptions
 from .foreign import Foreign
-from .scan import StorageId
+from .opcodes.scan import StorageId
 from .unpickler import unpickler_for
 
 # How a pickle ends a call such as torch.device("npu", 0), unless it is for the CPU. The class may

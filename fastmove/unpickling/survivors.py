@@ -7,13 +7,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from ..reading import steps
+from ..reading.contents import LoadOptions
+from ..reading.deferred import Deferred, view_of
+from ..reading.dtypes import objects_in, tensors_and_optimizer_state
+from ..reading.renaming import Renaming
 from ..transfer.spans import Spans, counting_from
-from . import steps
-from .contents import LoadOptions
-from .deferred import Deferred, view_of
-from .dtypes import objects_in, tensors_and_optimizer_state
 from .holes import Hole, contents_for
-from .renaming import Renaming
 
 
 def load_renamed(

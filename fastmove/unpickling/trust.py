@@ -7,7 +7,7 @@ import pickle
 import sys
 from collections.abc import Iterable
 
-from .. import _torch
+from .._compat import _torch
 
 TRUST = "If you trust the file, pass weights_only=False, which lets it run any code."
 SELECT = (

@@ -7,9 +7,9 @@ import io
 from collections.abc import Callable
 from typing import Any
 
-from .. import _torch
+from .._compat import _torch
+from ..reading.contents import LoadOptions
 from ..transfer.media import Source
-from .contents import LoadOptions
 from .limits import Limited
 
 FindClass = Callable[[str, str], Any]

@@ -22,7 +22,7 @@ from fastmove.cli import main
 from fastmove.transfer import boxes
 from fastmove.unpickling.limits import MEMORY
 
-from ..rules.test_tensors import Wrapper
+from ..pickling.rules.test_tensors import Wrapper
 from ..support import PLAIN_DTYPES, SAMPLES, assert_same, quiet, shares
 from .test_cli import MARK, WRITERS, MixedNet, Net, saved
 
@@ -389,7 +389,7 @@ ONE = torch.ones(1)
 )
 def test_refusals(obj, line, code, words, run, put, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fastmove.conversion.MEMORY", MEMORY._replace(free=1 << 20))
+    monkeypatch.setattr("fastmove.cli.conversion.MEMORY", MEMORY._replace(free=1 << 20))
     found, report = run("convert", put(pickle.dumps(obj)), *line.split())
     assert found == code and words in report["error"]
     assert os.listdir() == ["file"]

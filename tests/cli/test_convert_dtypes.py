@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import fastmove
-from fastmove.conversion import blocks, plans
+from fastmove.cli.conversion import blocks, plans
 from fastmove.formats import safetensors_writer
 from fastmove.formats.safetensors import DTYPES
 

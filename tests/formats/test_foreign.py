@@ -19,9 +19,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fastmove
-from fastmove import CorruptDataError, DeviceFallbackWarning, _torch
+from fastmove import CorruptDataError, DeviceFallbackWarning
+from fastmove._compat import _torch
 from fastmove.cli import main
-from fastmove.rules.context import Call
+from fastmove.pickling.rules.context import Call
 from fastmove.unpickling import substitutes
 
 from ..files_of import flipped

@@ -19,9 +19,9 @@ import torch
 import fastmove
 from fastmove.formats.record.layout import BODY_START, SIGNATURE
 from fastmove.formats.record.reader import RecordReader
+from fastmove.reading.contents import LoadOptions
 from fastmove.tensors.placement import Placement
 from fastmove.transfer.media import MemorySource
-from fastmove.unpickling.contents import LoadOptions
 from fastmove.unpickling.limits import TooLargeError
 
 

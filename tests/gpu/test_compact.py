@@ -10,7 +10,7 @@ import fastmove
 from fastmove.transfer import boxes
 
 from ..cudasim import counting
-from ..test_compact import assert_same_bytes_and_sharing, every_route, held, random_views
+from ..tensors.test_compact import assert_same_bytes_and_sharing, every_route, held, random_views
 from .test_overlap import Counting
 
 

@@ -9,7 +9,7 @@ import fastmove
 from fastmove.transfer.hostcopy import HostCopy
 
 from ..cudasim import counting
-from ..rules.test_tensors import Wrapper
+from ..pickling.rules.test_tensors import Wrapper
 
 VALUES = [torch.full((1000,), float(n)).pin_memory() for n in range(4)]
 

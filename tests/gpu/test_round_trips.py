@@ -11,7 +11,7 @@ from fastmove import pickle as fast
 
 from ..graphs import assert_isomorphic, graphs
 from ..mixin.test_mixin import every_pickler
-from ..rules.test_tensors import Wrapper
+from ..pickling.rules.test_tensors import Wrapper
 from ..support import PLAIN_DTYPES, Box, Net, assert_same, every_route, mixed, quiet, shares
 
 DEVICES = ["cpu", *(f"cuda:{i}" for i in range(min(2, torch.cuda.device_count())))]

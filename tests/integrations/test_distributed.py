@@ -7,8 +7,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import fastmove
-from fastmove import overlap
 from fastmove.integrations.distributed import SnapshotStager
+from fastmove.snapshots import overlap
 
 from ..support import Net, assert_same, mixed, python, shares
 from ..training import SCHEDULERS, Trainer

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import fastmove
-from fastmove import _system
+from fastmove._compat import _system
 from fastmove.snapshots import Snapshot
 
 from ..support import Net, assert_same, python, shares

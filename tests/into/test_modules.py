@@ -14,7 +14,7 @@ from torch.nn.utils import parametrizations, prune
 
 import fastmove
 from fastmove import CorruptDataError
-from fastmove.unpickling.deferred import Deferred
+from fastmove.reading.deferred import Deferred
 
 from ..files_of import RESTRICTED, WRITERS, Counting, every_format, flipped
 from ..support import Net, assert_same, quiet

@@ -20,7 +20,7 @@ from torch import nn
 
 import fastmove
 from fastmove.mixin import registry
-from fastmove.rules.fingerprint import fingerprint
+from fastmove.pickling.rules.fingerprint import fingerprint
 
 from ..support import Box, Net, assert_same, shares
 

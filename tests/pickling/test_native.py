@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastmove
-from fastmove.rules import tensors as rules
+from fastmove.pickling.rules import tensors as rules
 from fastmove.tensors.placement import Placement
 from fastmove.tensors.table import Allocation, Table
 from fastmove.tensors.views import PARAMETER, REQUIRES_GRAD, View

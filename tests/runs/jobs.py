@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 import fastmove
 import fastmove.runs.sharded
-from fastmove import _system
+from fastmove._compat import _system
 
 KILLED = "killed"
 

@@ -26,7 +26,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 
 import fastmove
-from fastmove import _system
+from fastmove._compat import _system
 
 from ..support import ROOT, quiet
 from .jobs import forked, printed, through_kills

@@ -14,7 +14,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import fastmove
-from fastmove import Checkpoints, _system
+from fastmove import Checkpoints
+from fastmove._compat import _system
 
 from ..support import SAMPLES, assert_same
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.processes
 # Importing takes longer than most scenarios, so one interpreter does that and forks for each.
 SERVER = """
 import json, pathlib, sys
-from tests.handover import scenarios as broadcasts
+from tests.snapshots import scenarios as broadcasts
 from tests.runs import jobs, scenarios
 known = vars(broadcasts) | vars(scenarios)
 for line in sys.stdin:

@@ -13,7 +13,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 from torch import nn
 
 import fastmove
-from fastmove import Checkpoints, _system
+from fastmove import Checkpoints
+from fastmove._compat import _system
 
 from ..support import quiet
 from .test_checkpoints import saving, tiny

@@ -40,7 +40,7 @@ def state(device):
 
 def everything():
     """Meets most of the state rules."""
-    from ..rules.test_tensors import Tagged, Wrapper
+    from ..pickling.rules.test_tensors import Tagged, Wrapper
 
     trainer = Trainer(SCHEDULERS["StepLR"])
     trainer.train(2)

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import fastmove
 from fastmove.transfer import pure
 from fastmove.transfer.extension import core
-from fastmove.unpickling import pure_scan
+from fastmove.unpickling.opcodes import pure_scan
 
 from ..fuzz import properties
 from ..support import ROOT, SAMPLES, Box, assert_same, mixed, python
@@ -157,7 +157,7 @@ def test_each_reads_what_the_other_wrote_and_writes_the_same_bytes(tmp_path):
         from pathlib import Path
         from tests.transfer import test_pure
         assert test_pure.core is test_pure.pure and "fastmove._core" not in sys.modules
-        assert not (fastmove._system.fcntl or fastmove._system.unnamed_file_flags())
+        assert not (fastmove._compat._system.fcntl or fastmove._compat._system.unnamed_file_flags())
         test_pure.check_files(folder := Path(sys.argv[1]))
         (folder / "pure").mkdir()
         test_pure.write_files(folder / "pure")

@@ -20,7 +20,8 @@ import torch
 from torch import nn
 
 import fastmove
-from fastmove import Checkpoints, _system
+from fastmove import Checkpoints
+from fastmove._compat import _system
 from fastmove.cli import main
 from fastmove.files import names
 

@@ -12,7 +12,7 @@ from ...errors import CorruptDataError, cut_short, damaged
 from ...tensors.views import View
 from ...transfer.media import MemorySource, Source
 from ...transfer.spans import read_at
-from ...unpickling.scan import scan
+from ...unpickling.opcodes.scan import scan
 from ..sharded import shard_beside
 from ..torchzip.layout import LOCAL_MAGIC
 from ..torchzip.reader import ZipReader

@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...errors import CorruptDataError, damaged
+from ...errors import CorruptDataError, damaged, listed
 from ...tensors.views import checked_shape
-from ...unpickling.scan import scan
-from ...unpickling.selection import listed
+from ...unpickling.opcodes.scan import scan
 
 _MOST_KEYS = 100  # in a path. A deeper value stays under its dotted key.
 _MOST_SPLIT_AXES = 8  # checking that the chunks fit together takes 2 to this power for each
@@ -69,7 +68,7 @@ class _Inert:
     __setitem__ = append = extend = _ignore  # for a container's subclass
 
 
-class _Unpickler(pickle.Unpickler):
+class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("torch", "Size"):
             return lambda sizes: sizes
@@ -84,7 +83,7 @@ def parse(data: bytes, name: str) -> Metadata:
     try:
         if not scan(data).end:  # which bounds its nesting and its memo too
             raise ValueError("its pickle is cut short or malformed")
-        metadata = _converted(_Unpickler(io.BytesIO(data)).load().state, name)
+        metadata = _converted(_MetadataUnpickler(io.BytesIO(data)).load().state, name)
     except CorruptDataError:
         raise
     except ValueError as error:

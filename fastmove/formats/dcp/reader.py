@@ -17,16 +17,16 @@ from typing import Any
 import torch
 
 from ...errors import CorruptDataError, damaged
+from ...reading.contents import Contents, LoadOptions
+from ...reading.deferred import view_of
+from ...reading.dtypes import tensors_and_optimizer_state
+from ...reading.optimizer_state import RUN_KEY
+from ...reading.selection import indexed
 from ...tensors.placement import Placement
 from ...tensors.views import View
 from ...transfer.checksum import crc32
 from ...transfer.media import Source
-from ...unpickling.contents import Contents, LoadOptions
-from ...unpickling.deferred import view_of
-from ...unpickling.dtypes import tensors_and_optimizer_state
 from ...unpickling.holes import Hole, contents_for
-from ...unpickling.optimizer_state import RUN_KEY
-from ...unpickling.selection import indexed
 from ..reader import Reader
 from ..sharded import shard_beside
 from ..torchzip.reader import ZipReader

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ...errors import damaged
+from ...reading.contents import LoadOptions
 from ...tensors.placement import Placement
 from ...tensors.views import View
 from ...transfer import buffers, engine
@@ -24,7 +25,6 @@ from ...transfer.spans import (
     read_all,
     regrouped,
 )
-from ...unpickling.contents import LoadOptions
 from .items import Elements, Items
 from .metadata import Item, Region, SavedTensor
 

@@ -14,15 +14,15 @@ from typing import Any
 
 from ..._wire.tensors import numbered
 from ...errors import cut_short, damaged
+from ...reading.contents import Contents, LoadOptions
 from ...tensors.table import Allocation, Table
 from ...transfer import buffers
 from ...transfer.engine import Pieces
 from ...transfer.media import MemorySource, Source
 from ...transfer.spans import Spans
-from ...unpickling.contents import Contents, LoadOptions
+from ...unpickling.cutting import cut_to_selection
 from ...unpickling.foreign import Foreign, is_plainly_native
-from ...unpickling.outline import Outline
-from ...unpickling.selection import cut_to_selection
+from ...unpickling.opcodes.outline import Outline
 from ...unpickling.unpickler import unpickler_for
 from ..reader import Reader, require_trust
 from . import envelope

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from ...errors import CorruptDataError, damaged
+from ...reading.contents import Contents, LoadOptions, OldDtypes
 from ...tensors.placement import META
 from ...tensors.table import Allocation
 from ...transfer.media import Source
 from ...transfer.spans import Tally
-from ...unpickling.contents import Contents, LoadOptions, OldDtypes
 from ...unpickling.limits import check_opcodes
 from .. import through_torch
 from ..keyed import KeyedReader

@@ -12,17 +12,17 @@ from typing import Any, NoReturn
 
 import torch
 
-from ... import _torch
+from ..._compat import _torch
 from ..._wire import session
 from ...pickling.blanks import Blanks, encoded
 from ...pickling.graph import LARGE_BYTES, Graph
+from ...pickling.rules import Rule
+from ...pickling.rules.context import SESSION, Call, Description, Reduced
+from ...pickling.rules.tensors import reduce_only_bare
 from ...pickling.split import Splitter
-from ...rules import Rule
-from ...rules.context import SESSION, Call, Description, Reduced
-from ...rules.tensors import reduce_only_bare
 from ...tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD
 from ...transfer import engine
-from ...unpickling.scan import STORAGE_CLASSES
+from ...unpickling.opcodes.scan import STORAGE_CLASSES
 
 CLASSES = {dtype: getattr(torch, name) for dtype, name in STORAGE_CLASSES.items()}
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ... import _system
+from ..._compat import _system
 from .memory import Lease, view
 
 _STEP_BYTES = 1 << 20  # so that bytes are checksummed while they are in cache

@@ -1,0 +1,1 @@
+"""What `fastmove convert` does to a listing. `convert.py` drives it."""

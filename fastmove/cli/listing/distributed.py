@@ -1,0 +1,83 @@
+"""The symbols of a distributed checkpoint, whose tensors are listed whole."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from ...formats.dcp.items import zip_in
+from ...formats.dcp.metadata import Item, SavedTensor
+from ...formats.dcp.reader import DcpReader
+from ...formats.torchzip.reader import ZipReader
+from ...unpickling.opcodes.symbols import Node
+from .lister import Storage, Tensor
+
+
+def root_of(reader: DcpReader, list_zip: Callable[[ZipReader], Any]) -> Any:
+    """`list_zip` gives the root of a zip inside it. Every tensor gets a span, even one that belongs
+    to another rank and so is not below the root."""
+    storages = {}
+    for key, saved in reader.entries.items():
+        if isinstance(saved, SavedTensor):
+            number = reader.spans.add(key, saved)
+            storages[key] = Storage(reader.spans.sizes[number], "cpu", (reader.spans, number))
+    reader.spans.locate(range(len(reader.spans.sizes)))
+
+    def fill(tensor: Tensor, key: str) -> Tensor:
+        saved = reader.tensor(key)
+        tensor.dtype, tensor.shape = str(saved.dtype).removeprefix("torch."), saved.shape
+        tensor.storage, tensor.size, tensor.stride = storages[key], storages[key].size, None
+        return tensor
+
+    def leaf_for(key: str, entry: SavedTensor | Item) -> Any:
+        if isinstance(entry, Item):
+            return list_zip(reader.items.reader(entry))
+        return fill(Tensor("", (), 0, storages[key]), key)
+
+    if not reader.ranks:
+        leaves = {key: leaf_for(key, entry) for key, entry in reader.entries.items()}
+        return _as_symbols(reader.nested(lambda key, _: leaves[key]), set(map(id, leaves.values())))
+    for entry in reader.entries.values():
+        if isinstance(entry, Item):  # nothing leads to it, but it is to be verified
+            list_zip(reader.items.reader(entry))
+    outline = _Indexer(list_zip(zip_in(reader.outline(0), reader.name)))
+    with contextlib.suppress(LookupError, TypeError, AttributeError):
+        holes = outline.at(["holes"]).pairs
+        for path, (key, location) in zip(holes[::2], holes[1::2]):
+            fill(outline.at(["state", *path]), key).storage.device = str(location)
+        return outline.at(["state"])
+    raise ValueError("its outline is malformed")
+
+
+class _Indexer:
+    """Follows keys through symbols. Only a plain key is hashed: any other is the very symbol."""
+
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        self._entries: dict[int, dict[Any, Any]] = {}
+
+    def at(self, path: list[Any]) -> Any:
+        value = self._root
+        for key in path:
+            if not isinstance(value, Node):
+                value = value[key]
+                continue
+            if id(value) not in self._entries:
+                keys = map(_hashable, value.pairs[::2])
+                self._entries[id(value)] = dict(zip(keys, value.pairs[1::2]))
+            value = self._entries[id(value)][_hashable(key)]
+        return value
+
+
+def _hashable(key: Any) -> Any:
+    return key if key is None or isinstance(key, (str, int, float)) else (id(key),)
+
+
+def _as_symbols(value: Any, leaves: set[int]) -> Any:
+    """Turns the dicts that `nested` has made into nodes. `leaves` has the ids of all else."""
+    if id(value) in leaves or value is None:
+        return value
+    if type(value) is list:
+        return [_as_symbols(item, leaves) for item in value]
+    return Node(pairs=[part for key in value for part in (key, _as_symbols(value[key], leaves))])

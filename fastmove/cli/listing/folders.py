@@ -1,0 +1,79 @@
+"""Finding the checkpoints in a folder, the damaged ones included."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import zipfile
+from collections.abc import Collection, Iterator
+
+from ...formats.not_checkpoints import is_promising
+
+# These start like checkpoints, but have formats of their own.
+_LOOKALIKES = (".joblib", ".pt2")
+_CHECKPOINT_START = re.compile(
+    rb"\x80[\x02-\x05]"  # a pickle, a record, or torch's legacy format
+    rb"|L119547037146038801333356"  # the legacy format before protocol 2
+    rb'|.{4}\0{4}\s*\{\s*"'  # safetensors
+    rb"|PK\x03\x04.{26}[^/]+/(data\.pkl|data/\d|byteorder|\.format_version)",
+    re.DOTALL,
+)
+_INDEX = re.compile(r"\.(safetensors|bin)(\.\w+)?\.index(\.\w+)?\.json($|\?)")
+_NUMBERED = re.compile(r"(.*)-\d{5}-of-(\d{5,6})(\..*)")
+_FAILED_DOWNLOAD = re.compile(
+    rb"\Z|PK?\Z|PK\x03|version https://git-lfs|\s*<(!doctype|html|\?xml)", re.I
+)
+
+
+def files_in(folder: str) -> Iterator[str]:
+    """Depth first, by name. Links are followed, but no folder is entered twice. One that cannot
+    be read is given as if it were a file, so that reading it gives the error."""
+    pending, seen = [folder], set()
+    while pending:
+        path = pending.pop()
+        try:
+            names, found = os.listdir(path), os.stat(path)
+        except OSError:
+            yield path
+            continue
+        if (found.st_dev, found.st_ino) not in seen:
+            seen.add((found.st_dev, found.st_ino))
+            pending += (os.path.join(path, name) for name in sorted(names, reverse=True))
+
+
+def is_index(path: str) -> bool:
+    return bool(_INDEX.search(path))
+
+
+def missing_shards(files: Collection[str]) -> Iterator[str]:
+    """For each set of files that are numbered like `-00001-of-00003`, the first that it lacks."""
+    sets = {match.groups() for match in map(_NUMBERED.fullmatch, files) if match}
+    for stem, count, suffix in sorted(sets):
+        first = int(f"{stem}-{0:05}-of-{count}{suffix}" not in files)  # some count from zero
+        names = (f"{stem}-{n:05}-of-{count}{suffix}" for n in range(first, first + int(count)))
+        yield from itertools.islice((name for name in names if name not in files), 1)
+
+
+def is_checkpoint(path: str) -> bool:
+    """Whether its name or its first bytes say so. What cannot be read may be one."""
+    name = os.path.basename(path).lower()
+    if is_promising(path) or os.path.isdir(path):
+        return True
+    if name.startswith("step-") and not os.path.exists(path):  # a link to a step that is gone
+        return True
+    if name.endswith(_LOOKALIKES) or not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            head = file.read(512)
+    except OSError:
+        return True
+    if _CHECKPOINT_START.match(head) or (name.endswith(".bin") and _FAILED_DOWNLOAD.match(head)):
+        return True
+    if head.startswith(b"PK\x03\x04"):  # zipped again, with its members in any order
+        errors = zipfile.BadZipFile, OSError, ValueError, NotImplementedError
+        with contextlib.suppress(*errors), zipfile.ZipFile(path) as archive:
+            return any(re.fullmatch(r"[^/]+/data\.pkl", member) for member in archive.namelist())
+    return False

@@ -1,0 +1,193 @@
+"""Loading into live objects: plan and check, read what others must see, write, and then let each
+object's own `load_state_dict` finish."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..errors import listed, warn
+from ..formats.reader import Reader
+from ..reading import steps
+from ..reading.contents import LoadOptions
+from ..reading.deferred import Deferred
+from ..reading.optimizer_state import RUN_KEY
+from ..reading.renaming import Rename, Renaming
+from ..transfer.engine import CPU, Progress
+from ..transfer.spans import counting_from
+from . import numpy_values
+from .meta import allocated, check_meta
+from .nested import plan_any
+from .overflows import in_doubt, narrowed, overflowing
+from .plan import Arrangers, Keys, Moves, Plan, Trial
+from .sharing import renewed, to_renew
+from .straight import fill_straight
+from .targets import check_target
+from .ties import check_ties
+from .writes import Write, changing, choose_writes, halved, overwriting, verify_all, write_all
+
+__all__ = ["RUN_KEY", "IncomingState", "Keys", "fill"]
+
+_TOO_LARGE = "The checkpoint's values for {} are too large for the dtype that the target has there."
+_WIDER = "Build the target in a dtype with a wider range"
+
+
+def fill(
+    target: Any,
+    reader: Reader,
+    options: LoadOptions,
+    strict: bool,
+    atomic: bool,
+    rename: Rename = None,
+) -> Keys:
+    check_target(target)
+    options = dataclasses.replace(options, deferred=Deferred())
+    contents = reader.contents(options)
+    rows = contents.rows
+    if rows and rename is not None:
+        rows = Renaming(rename).apply(rows)
+    if fill_straight(target, contents._replace(rows=rows), options, atomic):
+        return Keys([], [])
+    filling = IncomingState(
+        steps.load(contents, options, reader.name), reader.name, options, atomic
+    )
+    is_run = type(filling.saved) is dict and type(filling.saved.get(RUN_KEY)) is dict
+    if rename is not None:
+        change = numpy_values.renamed if is_run else lambda saved, how: how.apply(saved)
+        filling.saved, filling.is_renamed = change(filling.saved, Renaming(rename)), True
+    if is_run and not (isinstance(target, dict) and RUN_KEY in target):
+        filling.take_extras()
+    with filling.checked(target, strict) as write:
+        return write()
+
+
+@dataclasses.dataclass
+class IncomingState:
+    """A saved state on its way into a target. Its tensors may still be in the file."""
+
+    saved: Any
+    name: str
+    options: LoadOptions  # whose `deferred` knows where those are
+    atomic: bool = False
+    is_renamed: bool = False
+    rounded: Sequence[str] = ()  # once checked: the tensors that are too narrow for their entries
+
+    @property
+    def deferred(self) -> Deferred:
+        return self.options.deferred or Deferred()
+
+    def take_extras(self) -> dict[str, Any]:
+        """Of a run's checkpoint: takes out what is under `RUN_KEY`, and leaves the state."""
+        extras: dict[str, Any] = self.saved.pop(RUN_KEY)
+        origins = extras.get("numpy", {})
+        self.saved = numpy_values.decoded(self.saved, origins, lambda ours: self.read(ours, CPU))
+        return extras
+
+    def read(self, value: Any, device: torch.device | None = None) -> None:
+        """Gives the placeholders in a value their data now."""
+        self.deferred.materialize([(value, device)], self.options.placement, self.options.checksum)
+
+    @contextlib.contextmanager
+    def checked(
+        self,
+        target: Any,
+        strict: bool,
+        is_exact: bool = False,
+        moves: Moves | None = None,
+        arrangers: Arrangers | None = None,
+    ) -> Iterator[Callable[[], Keys]]:
+        """Does all that can still be undone, and yields what does the rest. If the block fails
+        before it calls that, the target is as it was. The arguments are as for a `Plan`."""
+
+        def planned(fresh: set[torch.Tensor]) -> Plan:
+            plan = Plan(self.deferred, strict, is_exact, fresh, moves, arrangers or {})
+            plan.select, plan.is_renamed = self.options.select, self.is_renamed
+            # These refer to the plan, and that cycle would keep the state and the target alive.
+            stack.callback(plan.steps.clear)
+            stack.callback(plan.trials.clear)
+            plan_any(plan, target, self.saved)
+            return plan
+
+        def refuse(errors: Sequence[str]) -> None:
+            if errors:
+                head = f"Error(s) in loading {self.name} into {type(target).__name__}:"
+                raise RuntimeError("\n\t".join([head, *errors]))
+
+        with contextlib.ExitStack() as stack:
+            check_meta(plan := planned(set()))
+            refuse(plan.errors)
+            stack.enter_context(renewed(to_renew(plan)))
+            self.rounded = plan.rounded
+            check_ties(plan, self.options.checksum)
+            refuse(plan.errors)
+            # A plan depends on where tensors are: an optimizer's state follows its parameters.
+            if fresh := stack.enter_context(allocated(plan, self.options.placement)):
+                refuse((plan := planned(fresh)).errors)
+            if is_exact and strict:  # it is worth another read of these to change nothing
+                names = overflowing(plan, narrowed(plan), self.options.checksum)
+                cure = f"{_WIDER}, or pass strict=False to let them overflow."
+                refuse(names and [f"{_TOO_LARGE.format(listed(names))} {cure}"])
+            writes, progress = self._read_ahead(plan)
+            stack.enter_context(_tried(plan.trials, plan.fresh))
+            yield lambda: _carry_out(plan, writes, self.options.checksum, progress)
+
+    def _read_ahead(self, plan: Plan) -> tuple[list[Write], Progress]:
+        """Reads all that overwrites nothing. Returns the writes that remain, and their progress."""
+        writes = choose_writes(plan)
+        checksum, progress = self.options.checksum, self.options.progress
+        plan.deferred.materialize(
+            plan.to_materialize, self.options.placement, self.options.checksum
+        )
+        # Memory that was just allocated has nothing to lose, so it is filled first, in one pass.
+        fresh = [write for write in writes if write.tensor in plan.fresh]
+        writes = [write for write in writes if write.tensor not in plan.fresh]
+        write = functools.partial(write_all, plan, fresh, checksum, progress)
+        progress = counting_from(progress, changing([each.tensor for each in fresh], write))
+        if self.atomic and checksum and (checked := verify_all(writes, halved(progress))):
+            progress = counting_from(halved(progress), checked)
+        return writes, progress
+
+
+def _carry_out(plan: Plan, writes: list[Write], checksum: bool, progress: Progress) -> Keys:
+    tensors = [write.tensor for write in writes]
+    overwriting(tensors, lambda: write_all(plan, writes, checksum, progress))
+    names = [] if plan.is_exact and plan.strict else overflowing(plan, in_doubt(plan), checksum)
+    for stage in sorted(plan.steps):
+        for step in plan.steps[stage]:
+            step()
+    if names:
+        warn(f"{_TOO_LARGE.format(listed(names))} They have overflowed. {_WIDER}.")
+    return plan.keys
+
+
+@contextlib.contextmanager
+def _tried(trials: list[Trial], fresh: set[torch.Tensor]) -> Iterator[None]:
+    """Loads the modules that may yet refuse, and puts them back if that or the block fails."""
+    tensors = {t for module, _, _ in trials for t in (*module.parameters(), *module.buffers())}
+    # Extra state and packed weights can only be put back by the module itself.
+    as_they_are = {id(tensor): tensor for tensor in tensors}
+    parts = [part for trial in trials for part in trial.custom]
+    states = copy.deepcopy([part.state_dict(keep_vars=True) for part in parts], dict(as_they_are))
+    values = {
+        tensor: tensor.detach().to("cpu", copy=True)
+        for tensor in tensors - fresh
+        if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta)
+    }
+    try:
+        for trial in trials:
+            trial.load()
+        yield
+    except BaseException:
+        for part, state in zip(parts, states):
+            if not as_they_are.keys() >= set(map(id, state.values())):
+                part.load_state_dict(state)
+        for tensor, value in values.items():
+            if tensor.shape == value.shape:  # a hook may have resized it
+                tensor.detach().copy_(value)
+        raise

@@ -1,0 +1,1 @@
+"""What every load does, whatever the format: its options and steps, `select`, `rename`, `dtype`."""

@@ -1,0 +1,1 @@
+"""Reading a pickle without running it: decoding, scanning, cutting and listing."""
