@@ -487,7 +487,7 @@ def test_nothing_waits_for_the_garbage_collector():
 def test_the_usual_case_needs_no_plan(tmp_path, monkeypatch):
     source, target = Net(), Net()
     fastmove.save({"model": source.state_dict(), "step": 1}, tmp_path / "f")
-    monkeypatch.setattr("fastmove.into.Plan", None)
+    monkeypatch.setattr("fastmove.into.filling.Plan", None)
     version = target.head.weight._version
     assert not any(fastmove.load_into(target, tmp_path / "f", select="model"))
     assert_same(target.state_dict(), source.state_dict())
