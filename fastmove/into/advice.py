@@ -36,6 +36,8 @@ def advice(
     plan: Plan, module: torch.nn.Module, wanted: _Entries, given: Mapping[Any, Any], path: str
 ) -> list[str]:
     """`wanted` is the module's state dict. `path` leads to the module, and ends with a dot."""
+    if "rename" not in plan.keywords:
+        return []
     wanted = {bare(key): own for key, own in wanted.items()}
     select, state = ((), _by_name(given)) if path else _best_part(given, wanted)
     arguments = []

@@ -45,6 +45,7 @@ def fill(
     strict: bool,
     atomic: bool,
     rename: Rename = None,
+    keywords: tuple[str, ...] = ("select", "rename"),
 ) -> Keys:
     check_target(target)
     options = dataclasses.replace(options, deferred=Deferred())
@@ -55,7 +56,7 @@ def fill(
     if fill_straight(target, contents._replace(rows=rows), options, atomic):
         return Keys([], [])
     filling = IncomingState(
-        steps.load(contents, options, reader.name), reader.name, options, atomic
+        steps.load(contents, options, reader.name), reader.name, options, atomic, keywords
     )
     is_run = type(filling.saved) is dict and type(filling.saved.get(RUN_KEY)) is dict
     if rename is not None:
@@ -75,6 +76,7 @@ class IncomingState:
     name: str
     options: LoadOptions  # whose `deferred` knows where those are
     atomic: bool = False
+    keywords: tuple[str, ...] = ("rename",)  # as for a `Plan`
     is_renamed: bool = False
     rounded: Sequence[str] = ()  # once checked: the tensors that are too narrow for their entries
 
@@ -108,6 +110,7 @@ class IncomingState:
         def planned(fresh: set[torch.Tensor]) -> Plan:
             plan = Plan(self.deferred, strict, is_exact, fresh, moves, arrangers or {})
             plan.select, plan.is_renamed = self.options.select, self.is_renamed
+            plan.keywords = self.keywords
             # These refer to the plan, and that cycle would keep the state and the target alive.
             stack.callback(plan.steps.clear)
             stack.callback(plan.trials.clear)

@@ -17,7 +17,7 @@ from torch.nn import Module
 from .advice import advice
 from .meta import meta_tensors, not_held
 from .moves import noting_moves
-from .plan import Pair, Plan, Slot, Stage, Trial, mismatch, nothing_matches
+from .plan import Pair, Plan, Slot, Stage, Trial, mismatch
 from .renames import bare, grouped, prefixes, renames
 from .ties import memory_of, tied_entries
 
@@ -112,7 +112,7 @@ def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str)
     if any(each._load_state_dict_post_hooks for each in members.modules.values()):
         is_unsure |= bool(missing or unexpected)
     elif not (custom or wanted.keys() & state.keys()) and (wanted or given):
-        plan.errors.append(nothing_matches(path, given, wanted))
+        plan.errors.append(plan.nothing_matches(path, given, wanted))
     else:
         plan.refuse_names(path, missing, unexpected)
     for key, tensor in members.tensors.items():
@@ -147,7 +147,7 @@ def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str)
             raise RuntimeError("\n\t".join([str(error), *lines])) from error
         left, unused = (getattr(result, name, ()) for name in plan.keys._fields)
         if (left and wanted.keys() <= set(left)) or (unused and state.keys() <= set(unused)):
-            lines = [nothing_matches(path, given, wanted), *advise()]
+            lines = [plan.nothing_matches(path, given, wanted), *advise()]
             raise RuntimeError("\n\t".join(lines))
         _check_filled(plan, wanted, state.keys() - set(left), path)
         plan.note(path, left, unused)

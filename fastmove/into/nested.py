@@ -18,7 +18,7 @@ import torch
 from ..errors import warn
 from . import numpy_values
 from .containers import Search, dotted, object_items
-from .plan import Plan, Slot, Stage, nothing_matches
+from .plan import Plan, Slot, Stage
 from .renames import renames
 from .sharing import fill_arrays
 from .targets import is_owner, is_stateful, is_target, plan_object, plan_tensor, target_items
@@ -184,7 +184,7 @@ class _Walk:
             firm = (k for k, own in wanted.items() if id(own) in self._firm or is_target(own))
             needed = list(firm) or wanted
         if state.keys().isdisjoint(needed) and (wanted or given):
-            plan.errors.append(nothing_matches(path, given, wanted))
+            plan.errors.append(plan.nothing_matches(path, given, wanted))
             return {}
         missing = [key for key in wanted if key not in state]
         unexpected = [key for key in state if key not in wanted]

@@ -85,6 +85,7 @@ class Plan:
     moves: Moves | None = None  # if it is given, each module adds to it when it is loaded
     # By an optimizer's id, what makes its state dict of its entry once the modules are loaded.
     arrangers: Arrangers = field(default_factory=dict)
+    keywords: tuple[str, ...] = ()  # which of `select` and `rename` an error may suggest
     select: tuple[Any, ...] = ()  # the caller's, which advice has to add to
     is_renamed: bool = False  # by the caller, likewise
     errors: list[str] = field(default_factory=list)
@@ -114,11 +115,20 @@ class Plan:
                 self.errors.append(f"{kind} key(s) in state_dict: {listed(names)}.")
 
     def refuse_as_state_dict(self, entry: Any, path: str) -> None:
-        is_object = hasattr(entry, "state_dict")
-        cure = "Save its state_dict(), or run `fastmove convert`" if is_object else "Check `select`"
+        cure = " Check `select`." if "select" in self.keywords else ""
+        if hasattr(entry, "state_dict"):
+            cure = " Save its state_dict(), or run `fastmove convert`."
         self.errors.append(
             f"The checkpoint has a {type(entry).__name__} for {path[:-1] or 'the target'}, and not "
-            f"a state dict. {cure}."
+            f"a state dict.{cure}"
+        )
+
+    def nothing_matches(self, path: str, given: Any, wanted: Any) -> str:
+        where = f" for {path[:-1]}" if path else ""
+        cure = " To load from a part of it, pass select." if "select" in self.keywords else ""
+        return (
+            f"Nothing would be loaded{where}. The checkpoint has {listed(given) or 'no keys'}, and "
+            f"the target has {listed(wanted) or 'none'}.{cure}"
         )
 
     def check_tensor(self, name: str, tensor: torch.Tensor, value: Any) -> None:
@@ -142,12 +152,4 @@ def mismatch(name: str, tensor: torch.Tensor, value: Any) -> str | None:
     return (
         f"size mismatch for {name}: its shape is {list(value.shape)} in the checkpoint, and "
         f"{list(tensor.shape)} in the target."
-    )
-
-
-def nothing_matches(path: str, given: Any, wanted: Any) -> str:
-    where = f" for {path[:-1]}" if path else ""
-    return (
-        f"Nothing would be loaded{where}. The checkpoint has {listed(given) or 'no keys'}, and the "
-        f"target has {listed(wanted) or 'none'}. To load from a part of it, pass select."
     )

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ..errors import warn
 from ..reading.deferred import view_of
-from .plan import Pair, Plan, Slot, Stage, nothing_matches
+from .plan import Pair, Plan, Slot, Stage
 from .writes import has_layout
 
 # The state of torch's own optimizers that has one element for each of its parameter's.
@@ -28,7 +28,7 @@ def is_optimizers_state(value: Any) -> bool:
 def plan_optimizer(plan: Plan, optimizer: Optimizer, given: Mapping[Any, Any], path: str) -> None:
     """State goes into the tensors that the optimizer has, or else to its parameter's device."""
     if not given.keys() >= {"state", "param_groups"}:
-        plan.errors.append(nothing_matches(path, given, ["state", "param_groups"]))
+        plan.errors.append(plan.nothing_matches(path, given, ["state", "param_groups"]))
         return
     groups = given["param_groups"], optimizer.param_groups
     theirs, ours = ([len(group["params"]) for group in each] for each in groups)
@@ -111,5 +111,5 @@ def can_take(plan: Plan, target: Any, given: Mapping[Any, Any], path: str) -> bo
         plan.note(path, wanted, given)
         return False
     if wanted and wanted.keys().isdisjoint(given):
-        plan.errors.append(nothing_matches(path, given, wanted))
+        plan.errors.append(plan.nothing_matches(path, given, wanted))
     return True

@@ -120,7 +120,7 @@ class Snapshot:
         """`fastmove.load_into`, from a snapshot of state dicts."""
         reader = self._reader()
         options = LoadOptions(placement_for(), pickle_module=self._unpickling)
-        return fill(target, reader, options, strict, atomic=False)
+        return fill(target, reader, options, strict, atomic=False, keywords=())
 
     def save(
         self,

@@ -65,3 +65,21 @@ def test_layers_that_look_alike_are_not_guessed(file):
     with pytest.raises(RuntimeError, match="other names") as caught:
         fastmove.load_into(model, file)
     assert "rename=" not in str(caught.value) and "strict=False" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "saved", [{"net": net().state_dict()}, net("head").state_dict(), net(classes=5).state_dict(), 1]
+)
+def test_a_snapshot_suggests_no_argument_that_it_lacks(saved):
+    with fastmove.snapshot(saved) as snapshot, pytest.raises(RuntimeError) as caught:
+        snapshot.restore_into(net())
+    assert "select" not in str(caught.value)
+    assert "rename" not in str(caught.value)
+
+
+def test_restore_suggests_rename_but_not_select(tmp_path):
+    with fastmove.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save({"model": inside("a", net())}, 1)
+    with pytest.raises(RuntimeError, match="rename=") as caught:
+        fastmove.Checkpoints(tmp_path).restore({"model": net()})
+    assert "select" not in str(caught.value)
