@@ -24,6 +24,10 @@ class Reader(abc.ABC):
     def measure(self) -> int:
         return self.source.measure()
 
+    def warning(self) -> str:
+        """What a load has found amiss though the file opens, as a clause. Usually empty."""
+        return ""
+
     def finish(self) -> None:  # noqa: B027
         """After the last read, leaves a stream where the format's own loader would."""
 

@@ -9,7 +9,7 @@ import pathlib
 from collections.abc import Callable
 from typing import Any
 
-from ..errors import CorruptDataError, damaged
+from ..errors import CorruptDataError, damaged, listed
 from ..reading import steps
 from ..reading.contents import Contents, LoadOptions
 from ..reading.selection import follow_prefixes
@@ -68,16 +68,24 @@ class ShardedReader(Reader):
     def shards(self) -> dict[str, Reader]:
         return {file: self._shard(file) for file in sorted(set(self._files.values()))}
 
+    def warning(self) -> str:
+        if not self.absent:
+            return ""
+        return (
+            f"the index lists {listed(self.absent)}, which no shard holds. Unless that is a "
+            "tied weight, download or copy the folder again."
+        )
+
     def measure(self) -> int:
         return sum(reader.measure() for reader in self.shards().values())
 
     def contents(self, options: LoadOptions) -> Contents:
-        listed, error = self._listed(options)
+        files, error = self._listed(options)
         # Each shard is a load of its own, which leaves this one nothing to convert.
         own, options.dtype = dataclasses.replace(options), None
         if not options.select:
             return Contents(lambda *_: self.joined(self._load_all(own)), ())
-        return Contents(lambda *_: self._load_part(own, listed, error), ())
+        return Contents(lambda *_: self._load_part(own, files, error), ())
 
     def _listed(self, options: LoadOptions) -> tuple[set[str], KeyError]:
         """The shards that the index gives for `select`, and the error if none holds the part. Only
@@ -89,29 +97,25 @@ class ShardedReader(Reader):
         is_whole = depth < len(options.select)
         return {files[options.select[depth]]} if is_whole else set(files.values()), KeyError()
 
-    def _load_part(self, options: LoadOptions, listed: set[str], error: KeyError) -> Any:
+    def _load_part(self, options: LoadOptions, wanted: set[str], error: KeyError) -> Any:
         """Each shard follows `select` by itself. Only a key that the index lacks opens them all."""
         path, parts = ".".join(map(str, options.select)), {}
-        for file in sorted(listed or set(self._files.values())):
+        for file in sorted(wanted or set(self._files.values())):
             try:
                 reader = self._shard(file)
                 mmap = options.mmap and reader.can_map
                 parts[file] = reader.load(dataclasses.replace(options, mmap=mmap))
             except FileNotFoundError:
-                if listed:
+                if wanted:
                     raise
             except KeyError as own:
-                error = own if listed else error
+                error = own if wanted else error
         if not parts:
             raise error
-        if len(parts) == 1 or not all(isinstance(part, dict) for part in parts.values()):
-            return parts[max(parts)]
-        return {
-            name: value
-            for file, part in parts.items()
-            for name, value in part.items()
-            if self._files.get(f"{path}.{name}", file) == file  # not a stale copy
-        }
+        is_prefix = wanted and path not in self._files
+        if (is_prefix or len(parts) > 1) and all(isinstance(p, dict) for p in parts.values()):
+            return self.joined({file: {} for file in wanted} | parts, f"{path}.")
+        return parts[max(parts)]
 
     def _load_all(self, options: LoadOptions) -> dict[str, Any]:
         shards = self.shards()
@@ -120,19 +124,21 @@ class ShardedReader(Reader):
         loads = [steps.Load(reader.contents(its), its, reader.name) for reader, its in own]
         return dict(zip(shards, steps.load_all(loads, options)))
 
-    def joined(self, parts: dict[str, Any]) -> dict[str, Any]:
-        """In the index's order. What a shard has beyond the index comes last.
+    def joined(self, parts: dict[str, Any], start: str = "") -> dict[str, Any]:
+        """In the index's order. What a shard has beyond the index comes last. `start` is the
+        prefix that `select` has cut off the names in the parts.
 
         An index may list a tied weight that was left out. But a weight in another shard than the
         listed one, or a shard with only others than its own, means that files were mixed up.
         """
+        files = {k[len(start) :]: file for k, file in self._files.items() if k.startswith(start)}
         dicts = {file: part for file, part in parts.items() if isinstance(part, dict)}
         held = {key: value for part in dicts.values() for key, value in part.items()}
-        found = {key: file for key, file in self._files.items() if key in dicts.get(file, ())}
+        found = {key: file for key, file in files.items() if key in dicts.get(file, ())}
         fitting = {*found.values(), *(file for file, part in dicts.items() if not part)}
-        self.absent = [key for key in self._files if key not in found]
-        for key in self.absent:
-            if (file := self._files[key]) not in fitting or key in held:
-                raise damaged(self.name, f"it says that {key!r} is in {file}, where it is not")
+        self.absent = [start + key for key in files if key not in found]
+        for name in self.absent:
+            if (file := self._files[name]) not in fitting or name[len(start) :] in held:
+                raise damaged(self.name, f"it says that {name!r} is in {file}, where it is not")
         others = {key: value for key, value in held.items() if key not in found}
         return {key: dicts[file][key] for key, file in found.items()} | others

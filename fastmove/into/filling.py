@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..errors import listed, warn
+from ..errors import listed, remarking, warn
 from ..formats.reader import Reader
 from ..reading import steps
 from ..reading.contents import LoadOptions
@@ -64,7 +64,11 @@ def fill(
         filling.saved, filling.is_renamed = change(filling.saved, Renaming(rename)), True
     if is_run and not (isinstance(target, dict) and RUN_KEY in target):
         filling.take_extras()
-    with filling.checked(target, strict) as write:
+    warning = reader.warning()
+    with (
+        remarking(f"Note that {warning}", RuntimeError if warning else ()),
+        filling.checked(target, strict) as write,
+    ):
         return write()
 
 

@@ -223,11 +223,26 @@ def test_an_index_may_list_a_weight_that_no_shard_holds(sharded, capsys):
     state, index, files = sharded
     index.write_text(json.dumps({"weight_map": files | {"2.weight": files["0.bias"]}}))
     assert_same(fastmove.load(index), state)
-    with pytest.raises(RuntimeError, match=r"2\.weight"):
-        fastmove.load_into(model().append(nn.Linear(1, 1, bias=False)), index)
+    for device in ("meta", "cpu"):
+        target = model().append(nn.Linear(1, 1, bias=False)).to(device)
+        with pytest.raises(RuntimeError, match=r"index lists '2\.weight', which no shard holds"):
+            fastmove.load_into(target, index)
+    assert fastmove.load_into(target, index, strict=False) == (["2.weight"], [])
     for command in ("verify", "inspect"):
         assert main([command, str(index.parent)]) == 0
         assert "'2.weight', which no shard holds" in capsys.readouterr().out
+
+
+def test_the_index_is_checked_under_a_prefix_too(sharded):
+    _, index, files = sharded
+    index.write_text(json.dumps({"weight_map": files | {"0.scale": files["0.bias"]}}))
+    (layer := model()[0]).register_buffer("scale", torch.ones(1))
+    with pytest.raises(RuntimeError, match=r"index lists '0\.scale', which no shard holds"):
+        fastmove.load_into(layer, index, select="0")
+    swapped = {"0.weight": files["0.bias"], "0.bias": files["0.weight"]}
+    index.write_text(json.dumps({"weight_map": files | swapped}))
+    with pytest.raises(fastmove.CorruptDataError, match="where it is not"):
+        fastmove.load(index, select="0")
 
 
 def test_a_shard_that_is_a_copy_of_another_is_damage(sharded):

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ...errors import CorruptDataError, damaged, listed
+from ...errors import CorruptDataError, damaged
 from ...files.names import is_url, path_of
 from ...files.reading import is_distributed_folder, opened
 from ...formats.dcp.reader import MARK, METADATA
@@ -61,11 +61,8 @@ class Survey:
     def warnings(self) -> list[str]:
         """What is amiss, though the file opens."""
         reader = self.readers[0]
-        if isinstance(reader, ShardedReader) and reader.absent:
-            return [
-                f"the index lists {listed(reader.absent)}, which no shard holds. Unless that is a "
-                "tied weight, download or copy the folder again."
-            ]
+        if warning := reader.warning():
+            return [warning]
         if isinstance(reader, LegacyReader) and (rest := self.size - (reader.end or self.size)):
             return [f"{rest:,} bytes follow its first object, and were not looked at."]
         return []
