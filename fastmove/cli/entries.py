@@ -10,7 +10,7 @@ from ..pickling.rules.context import Call
 from ..unpickling.limits import MEMORY
 from ..unpickling.opcodes.symbols import Blob
 from .conversion.tree import GONE, MAX_DEPTH, ConversionError, Leaf, Omissions, TreeBuilder
-from .listing.key_paths import MissingKeyError, select
+from .listing.key_paths import MissingKeyError, label, select
 from .listing.survey import Survey, blaming
 
 _MAX_VALUE_BYTES = 1 << 20
@@ -35,6 +35,16 @@ class _Builder(TreeBuilder):
             del self._omissions.left_out[before:]
             return Opaque(value)
         return b"" if isinstance(result, Call) else result
+
+    def _dict(self, pairs: Any, name: str) -> dict[Any, Any]:
+        """A key that is an object, such as an Enum, is compared as an entry beside its value."""
+        named = []
+        for position, (key, value) in enumerate(pairs):
+            if self._key(key, name) is GONE:
+                named.append((f"{label(key, position)} (key)", key))
+                key = label(key, position)
+            named.append((key, value))
+        return super()._dict(named, name)
 
 
 class Entries:

@@ -165,6 +165,13 @@ def test_an_array_is_the_same_under_any_protocol(diff):
     assert diff(state, state, write=lambda x, path: path.write_bytes(pickle.dumps(x, 5)))[0] == 0
 
 
+def test_entries_whose_keys_are_objects_are_compared(diff):
+    state = {range(1): torch.ones(1)}
+    assert diff(state, state)[0] == 0
+    assert list(gaps(diff(state, {range(1): torch.zeros(1)})[1])) == ["#0"]
+    assert list(gaps(diff(state, {range(2): torch.ones(1)})[1])) == ["#0 (key)"]
+
+
 def test_a_module_counts_as_its_state_dict(diff):
     (model := nn.Linear(2, 2)).register_buffer("cache", torch.ones(1), persistent=False)
     code, report = diff(model, model.state_dict())
