@@ -89,4 +89,6 @@ def _missing(name: str, path: Path, depth: int, there: str) -> KeyError:
     where = name + "".join(f"[{key!r}]" for key in path[:depth])
     dotted = isinstance(path[depth], str) and "." in path[depth] and len(path) == 1
     cure = " To go through several keys, pass them as a tuple." if dotted else ""
+    if str(path[depth]).endswith("."):
+        cure = " Pass a prefix without its last dot."
     return KeyError(f"{path[depth]!r} is not in {where}, which {there}.{cure}")

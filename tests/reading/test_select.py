@@ -137,6 +137,7 @@ def test_a_state_dict_beside_anything_takes_the_fast_path(monkeypatch):
         ("modle", "has the keys 'model', 'steps', 'a\\\\x1b'"),
         (("model", "bias"), r"\['model'\], which has the keys 'weight'"),
         ("model.weight", "as a tuple"),
+        ("model.", "without its last dot"),
         (("steps", 2), "indices 0 to 1"),
         (("steps", "0"), "indices 0 to 1"),
         (("steps", 0, "x"), "is a int"),
