@@ -31,7 +31,8 @@ class Relocatable(Root):
         caller, anchor = (
             identify_beyond_wrappers(self, frame) if is_wrapped else (None, anchor_of(frame))
         )
-        # If the scope's own root comes again, the scope may be that of a dump that has failed.
+        # A root inside another joins its scope. But a failed dump can leave its scope open, so
+        # if that scope's own root comes again, this is taken for a new dump.
         if (scope := scope_at(anchor)) and scope.root_id != id(self):
             return scope.reduce_entered(self)
         caller = caller or identify(frame)

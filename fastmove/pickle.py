@@ -38,7 +38,8 @@ else:
 
 __all__ = list(_stock.__all__)  # type: ignore[attr-defined]
 
-# They only frame what the Pickler class writes, so a `find_class` is not asked about them.
+# The Pickler class wraps its output in calls of these. They are none of the user's data, so a
+# subclass's `find_class`, which may be a list of allowed names, is not asked about them.
 _FRAMING: dict[tuple[str, str], Any] = {
     (f.__module__, f.__name__): f for f in (session.Session, session.finish, objects.same)
 }
@@ -217,6 +218,8 @@ class Unpickler(_stock.Unpickler):
         super().__init__(file, buffers=buffers, **self.__keywords)
 
     def load(self) -> Any:
+        """Runs the standard `load` with a temporary `find_class`, which gives this load's options
+        to the functions that open records, and places the storages of ordinary pickles."""
         if "_Unpickler__keywords" not in vars(self):
             return super().load()  # which says that __init__ has not run
         options = LoadOptions(placement_for(self.__map_location), keywords=self.__keywords)

@@ -6,8 +6,9 @@ to be one. These are guesses: they decide how an object is written, never what i
 
 - Who is calling shows in the module names of the frames above. If that is wrong, the object is
   written as without the mixin, or the caller gets a reduce value with inert steps in it.
-- A dump is known by its thread and by the id and instruction of the calling frame. If that is
-  wrong, the rules are applied to a later dump from the same line, with that dump's own values.
+- pickle gives a reducer no way to tell one dump from the next, so a dump is known by its *anchor*:
+  its thread, and the id and instruction of the calling frame. A later dump from the same line can
+  be mistaken for it. That dump is then written with the rules too, but with its own values.
 """
 
 from __future__ import annotations
@@ -65,7 +66,8 @@ Anchor = tuple[int, int, int]
 
 
 def anchor_of(frame: FrameType | None) -> Anchor:
-    """From the frame that called a reduce method. A thread that C code started has none."""
+    """The running dump's anchor. `frame` called a reduce method, or is None in a thread that C code
+    started."""
     if frame is not None and frame.f_code is _PYTHON_SAVE:
         frame = _dump_frame(frame)
     thread = threading.get_ident()
@@ -79,7 +81,7 @@ def is_running(anchor: Anchor) -> bool:
 
 
 def _dump_frame(frame: FrameType) -> FrameType:
-    """From inside the pickler that is written in Python."""
+    """The frame of the Python pickler's `dump`, given that of one of its nested `save` calls."""
     while frame.f_back is not None and frame.f_code is not _PYTHON_DUMP:
         frame = frame.f_back
     return frame

@@ -54,7 +54,7 @@ class Carrier:
         state, scope = self.facts
         frame = sys._getframe().f_back
         if type(state) in LOOKALIKES and not _have_same_items(self, state):
-            state = type(state)(self)  # if unedited, the very state: others may share it
+            state = type(state)(self)  # only if edited, since others may share the original
         # With no wrappers in between, this guess at the caller is surer than the root's was.
         if identify(frame).kind is not Kind.PICKLER or protocol < scope.protocol:
             scope.was_reached = True

@@ -49,7 +49,8 @@ class _Chunk:
         self._first_holders = 1
 
     def arguments(self, size: int) -> tuple[Any, ...]:
-        """For one call. The last unpickles as whether the buffer is a part of the pickle itself."""
+        """The arguments of one call that passes the buffer: the buffer twice, and steps that count
+        its holders. The last unpickles as whether the buffer is a part of the pickle itself."""
         between = () if size < _FRAMED_BYTES else Later(self._count_holders)
         return *self._box, between, *self._box, Later(self._settle)
 
@@ -74,7 +75,8 @@ class _Chunk:
 
 
 class _Beginning:
-    """Apart from `Chunked`, which holds it: a cycle would keep the storage after a failed write."""
+    """Makes the reduce value of the `Filling` that a storage's chunks load into, only once. As a
+    method of `Chunked` it would form a cycle, which would keep the storage after a failed write."""
 
     _has_begun = False
 
@@ -129,7 +131,7 @@ class Choice:
         self.takes_chunks = False
 
     def find_out(self) -> _MemoProbe | None:
-        """Returns a probe if the pickler has to save one first. It unpickles as `same`."""
+        """Decides `takes_chunks`, or returns a probe that will when the C pickler saves it."""
         if self.takes_chunks is not None:
             return None
         if (pickler := python_pickler()) is not None:
@@ -139,7 +141,8 @@ class Choice:
 
 
 class _MemoProbe:
-    """A tiny chunk, which shows whether the C pickler has a memo and no `buffer_callback`."""
+    """A tiny chunk, which shows whether the C pickler has a memo and no `buffer_callback`. It
+    unpickles as the identity function."""
 
     def __init__(self, choice: Choice) -> None:
         self._choice = choice

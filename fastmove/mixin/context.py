@@ -70,7 +70,7 @@ class Ledger:
         self.walked: dict[int, object] = {}
         self.prefetcher = Prefetcher()
         self.classes = _Classes()
-        self.views: dict[Description, tuple[tuple[Any, ...], int]] = {}  # encoded, and its reach
+        self.views: dict[Description, tuple[tuple[Any, ...], int]] = {}  # encoded view, and reach
 
     def forget(self) -> None:
         self._start()
@@ -86,8 +86,9 @@ class Ledger:
 
 
 class Viewer:
-    """Unpickles as `wire.view`. A pickler saves a call's function first, so this shows it the
-    ledger before a tensor's handle, at no cost for each tensor."""
+    """Unpickles as `wire.view`, by way of the ledger. The ledger must be saved before any handle,
+    and a pickler saves a call's function before its arguments. The memo makes that a one-time
+    cost."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, ledger.viewer = ledger, weakref.ref(self)
@@ -115,6 +116,8 @@ class Handle:
         self._written: tuple[int, bytes] | None = None  # no copy: the memo has these bytes
 
     def __reduce_ex__(self, protocol: Any = None) -> Reduced:
+        """Reads the storage now. A large one goes in chunks if the pickler takes them and has not
+        written it before. Any other goes whole."""
         storage, ledger = self._storage, self._context.ledger
         location, size = _name_of(storage.device), storage.nbytes()
         suits_chunks = size >= chunks.LEAST_BYTES and self._context.protocol >= 5
@@ -159,7 +162,7 @@ class Handle:
 
 @functools.cache
 def _name_of(device: torch.device) -> str:
-    """One string for each, so that a memo writes it once."""
+    """One string object for each device, so that a pickler's memo writes the name only once."""
     return sys.intern(str(device))
 
 
@@ -169,8 +172,8 @@ def _alive(handles: Handles, key: int) -> Handle | None:
 
 
 class InlineContext(RuleContext):
-    """Tensors and storages pass through the pickler's own memo, so identity holds across the
-    whole pickle and not only within one Relocatable."""
+    """The context of a dump whose storages are inline. Tensors and storages pass through the
+    pickler's own memo, so identity holds across the whole pickle, not only within one root."""
 
     # Whether the pickle waits for all its uploads at the end. If not, it waits for each.
     awaits_uploads = True

@@ -25,7 +25,12 @@ def dump_inline(
     override: Override | None = None,
     table: Any = None,
 ) -> None:
-    """Runs one dump. The pickler's own hooks come before the rules, and these two before those."""
+    """Calls `dump` with the rules installed on the pickler, behind the user's hooks.
+
+    An object goes to the first that takes it: `override`, the pickler's own `reducer_override`,
+    `table`, the rules. `override` and `table` come from a `fastmove.pickle.Pickler` that delegates
+    to another module's pickler.
+    """
     rules = override_for(context, None, getattr(pickler, "dispatch_table", None))
     persistent_id = persistent_id_of(pickler)
     curtain = _Curtain()

@@ -20,9 +20,12 @@ _LEAST_COST_BYTES = 4 << 10  # what handling a storage costs, however small it i
 
 
 class Prefetcher:
-    """The storages that it expects may never be asked for, so it copies a bounded window of them.
-    The window grows while all of it is used, and shrinks to what was used when some is not. At its
-    full size, the next window is started as soon as the pickler gets to this one."""
+    """Downloads, in one batch, the device storages that the pickler is expected to ask for next.
+
+    Some may never be asked for, so only a bounded window of them is copied. The window grows while
+    all of it is used, and shrinks to what was used when some is not. At its full size, the next
+    window is started as soon as the pickler gets to this one.
+    """
 
     def __init__(self) -> None:
         self._expected: list[torch.UntypedStorage | None] = []  # None is a barrier
@@ -63,7 +66,8 @@ class Prefetcher:
         return slices_of(storage, size, _SLICE_BYTES // step * step, step)
 
     def _download_of(self, storage: torch.UntypedStorage, size: int) -> Download | None:
-        """None if it is too large for a window, small and alone, or only torch can copy it."""
+        """The download that holds this storage, started now with its neighbours if need be. None if
+        the storage is too large for a window, small and alone, or only torch can copy it."""
         position = self._positions.pop(storage, None)
         self._used += _cost(size)
         if storage not in self._ready:
@@ -92,7 +96,8 @@ class Prefetcher:
         self._ready.update(dict.fromkeys(batch, self._pinned[-1]))
 
     def _around(self, start: int, room: int) -> list[torch.UntypedStorage]:
-        """Those expected after a position, and then before it: a state may have been reordered."""
+        """The expected storages next to position `start` that fit in `room` bytes, up to a barrier.
+        Later ones come first, then earlier ones, because a `__getstate__` may reorder a state."""
         found: list[torch.UntypedStorage] = []
         most = min(self._window // 2, _SLICE_BYTES)  # a larger one needs no company
         for positions in (range(start + 1, len(self._expected)), range(start - 1, -1, -1)):

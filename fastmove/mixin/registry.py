@@ -34,7 +34,7 @@ _SAME_AT_EVERY_PROTOCOL = tuple(
     for cls in (object, torch.Tensor, torch.nn.Parameter, UninitializedTensorMixin)
 )
 
-# What reduces the objects that have an entry, for each dump that is inside a root.
+# The open Scope of each dump that is inside a root. `forwarding_reducer` passes objects to it.
 open_scopes: dict[Anchor, Any] = {}
 
 
@@ -48,7 +48,9 @@ INERT_REDUCERS.append(forwarding_reducer)
 
 
 def ignores_protocol(cls: type) -> bool:
-    """Whether an entry for the class goes unnoticed. Its own `__reduce_ex__` could tell."""
+    """Whether the class reduces alike at every protocol. A reducer in copyreg's table is not told
+    the protocol, so only for such a class does an entry leave other people's pickles as they
+    were."""
     return cls.__reduce_ex__ in _SAME_AT_EVERY_PROTOCOL
 
 

@@ -48,9 +48,11 @@ def _last_ledger(anchor: Anchor) -> Ledger | None:
 
 
 class Scope(InlineContext):
+    """The context for one root, from its `__reduce_ex__` until the pickler has saved its state."""
+
     inside_root = True
     root_id = 0
-    _hook_id = -1  # the highest, to be reserved on closing
+    _hook_id = -1  # the highest id among the roots' hooks, which the closing reserves
     _entered: object = None
     _contents: object = None  # to be walked on opening
     _token: Callable[[], object] | None = None
@@ -72,7 +74,9 @@ class Scope(InlineContext):
         return rule(obj, self) if rule else self.stock_reduce(obj)
 
     def reduce_entered(self, root: Root) -> Any:
-        """For the mixin's `__reduce_ex__`. A subclass's own is running already, if it has one."""
+        """Applies a root's rule from inside the mixin's `__reduce_ex__`. Asking the root for its
+        stock reduce value would recurse, so meanwhile `_ask` goes to the classes after the
+        mixin."""
         self._entered = root
         try:
             reduced = self.reduce(root)
@@ -96,6 +100,8 @@ class Scope(InlineContext):
         return super()._ask(obj)
 
     def discover(self, root: object) -> list[Any]:
+        """Finds the new objects, once the scope is open. Classes that need a rule get an entry in
+        copyreg's table, since someone else's pickler has no other way to reach one."""
         found = [] if self._anchor is None else super().discover(root)
         settled = self._classes.settled
         for obj in found:
@@ -177,8 +183,12 @@ class Scope(InlineContext):
         return session.finish, (Call(opening[0], *opening[1]), value, closing, token)
 
     def opening(self, frame: FrameType | None, then: object) -> Reduced:
-        """Opens the scope, and unpickles as `then`. With no earlier ledger it shows a throwaway
-        one, so that the bytes do not depend on what other picklers have done."""
+        """A reduce value that opens the scope when it is saved, and unpickles as `then`.
+
+        The pickler is first shown the anchor's last ledger, to see whether its memo has it. If
+        there is none it gets a throwaway one, so the bytes do not depend on what other picklers
+        have done.
+        """
         if self.was_reached or not (self._token and self._token() is not None):
             return objects.same, (then,)
         self.was_reached = True
@@ -233,7 +243,9 @@ class Scope(InlineContext):
         return tuple, ()
 
     def _warn_of_no_scope(self, cls: type, cause: str) -> None:
-        """A state that outlives the call that asked for it was passed on, if not to a pickler."""
+        """Warns if a class's own `__reduce_ex__` has kept the scope from opening. A state that
+        outlives the call that asked for it was not dropped, only kept by something other than a
+        pickler."""
         is_lost = not self.was_reached and is_running(self._asked_at)
         if is_lost and _may_hold_tensors(self._contents):
             warn(
@@ -243,7 +255,8 @@ class Scope(InlineContext):
 
 
 def _may_hold_tensors(value: Any, depth: int = 3) -> bool:
-    """It does not look far, because every root would look through all that it shares."""
+    """False only if a shallow look rules tensors out. A full search would be repeated by every root
+    over all the data that the roots share."""
     if type(value) not in LOOKALIKES:
         return not (type(value) in ATOMS or isinstance(value, type))
     items = value.values() if isinstance(value, dict) else value
