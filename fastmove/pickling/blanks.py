@@ -16,7 +16,8 @@ _FRAME = re.compile(rb"\A(\x80.)?\x95.{8}", re.DOTALL)  # PROTO may come first
 
 
 class Blanks:
-    """The pickler gets a string for each, which no data has, and whose opcode is then replaced."""
+    """Placeholders in a pickle. The pickler saves a unique string for each, and `fill` then
+    replaces that string's opcode with the opcodes of the real value."""
 
     def __init__(self) -> None:
         self._token = os.urandom(16).hex()

@@ -33,7 +33,8 @@ class Graph(list[Any]):
     write = list.append
 
     def coalesced(self) -> Graph:
-        """With each run of short writes joined. A pickler in Python makes one for each opcode."""
+        """This graph with runs of short writes joined. A Python pickler makes one for each
+        opcode."""
         graph = Graph()
         for is_short, run in groupby(self, lambda part: _size(part) < FRAME_BYTES):
             parts = list(run)
@@ -41,7 +42,7 @@ class Graph(list[Any]):
         return graph
 
     def pieces(self) -> engine.Pieces | None:
-        """For the engine, unless there is just one part or some have to be converted."""
+        """The parts as the engine's pieces. None if there is just one, or some need converting."""
         if len(self) == 1 or Stepped in map(type, self):
             return None
         pieces = engine.Pieces()
@@ -87,7 +88,7 @@ class Graph(list[Any]):
         return b"".join(opening(0, 2) if type(part) is Stepped else part for part in self)
 
     def frozen(self) -> Graph:
-        """The same with a flat copy, in pooled memory, of each part that could change."""
+        """This graph with a flat copy, in pooled memory, of each part that could change."""
         parts = [part if type(part) is Stepped else Stepped(part) for part in self]
         live = [i for i, part in enumerate(parts) if type(part.data) is not bytes]
         if live:
@@ -126,7 +127,7 @@ def _size(data: Any) -> int:
 
 
 def _steps(data: Any) -> Iterator[bytes]:
-    """Copies, so that what is checksummed is what is written."""
+    """The data in short copies, so that what is checksummed is what is written."""
     if _is_array(data):
         how = {"order": "C", "buffersize": max(_STEP_BYTES // data.itemsize, 1)}
         runs = sys.modules["numpy"].nditer(data, ["external_loop", "buffered"], **how)

@@ -1,6 +1,6 @@
 """Keeping large arrays and bytes away from a pickler, which would copy them up to five times.
 
-It gets a stand-in for each: a `bytes` just long enough that it ends its frame and passes it to
+The pickler gets a stand-in for each: a `bytes` just long enough to end the frame and be passed to
 `write` alone. Afterwards the real data takes that part's place in the graph.
 """
 
@@ -22,7 +22,7 @@ _KNOWN_MODULES = ("pickle", "cloudpickle", "dill")
 
 
 class LargeValues:
-    """Those of one dump."""
+    """The large arrays and bytes of one dump, and their stand-ins."""
 
     def __init__(self, protocol: int, pickle_module: Any) -> None:
         self._protocol, self._module = protocol, pickle_module
@@ -68,10 +68,11 @@ class LargeValues:
         return function, (type(value), *arguments), state
 
     def persistent_id(self, value: bytes | bytearray) -> tuple[object, int] | None:
-        """No other hook sees these types. The id is a pair: the stand-in, which keeps its identity
-        through the memo, and a number by which `splice` finds and removes the rest of the id.
+        """Swaps a `bytes` or bytearray for its stand-in, since no other hook sees these types.
 
-        Later protocols pass them to `write` uncopied, but for a bytearray in protocol 4.
+        The id is a pair: the stand-in, which keeps its identity through the memo, and a number by
+        which `splice` finds and removes the rest of the id. Later protocols need none: they pass
+        these types to `write` uncopied, but for a bytearray in protocol 4.
         """
         is_bytes = type(value) is bytes
         if not self._applies or self._protocol > (2 if is_bytes else 3):
@@ -82,6 +83,7 @@ class LargeValues:
         return self._met[id(value)][1], int(self._token, 16)
 
     def splice(self, graph: Graph) -> Graph:
+        """The graph with the real data, and an opcode with its length, in each stand-in's place."""
         if not self._data:
             return graph
         spliced = Graph()

@@ -69,7 +69,7 @@ def unpickling_module(pickle_module: Any) -> Any:
 
 @functools.lru_cache(maxsize=16)
 def subclass(base: Any) -> Any:
-    """One whose instances take attributes, which the C pickler's do not."""
+    """A subclass of a pickler class whose instances take attributes, as the C pickler's do not."""
     return type("Pickler", (base,), {"__module__": __name__})
 
 

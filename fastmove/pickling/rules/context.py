@@ -97,7 +97,7 @@ class Extent:
 
 
 class Context(abc.ABC):
-    """One dump."""
+    """The state of one dump, and the services that it offers to the rules."""
 
     # Whether stock torch.load should open the result without fastmove wherever it can.
     for_torch = False
@@ -117,7 +117,7 @@ class Context(abc.ABC):
 
     @functools.cached_property
     def without_optimizer(self) -> set[int]:
-        """The ids of nested schedulers."""
+        """The ids of schedulers whose optimizer is transient, and of those nested in them."""
         return set()
 
     @property

@@ -22,6 +22,8 @@ _AVERAGERS = tuple(f"get_{kind}_{many}avg_fn" for kind in ("ema", "swa") for man
 
 
 def reduce_module(module: Module, context: Context) -> Any:
+    """The rule for modules: the stock reduce value without the transient attributes, and with steps
+    for what torch loses or refuses, such as hook ids, parametrizations and fx graphs."""
     attributes = module.__dict__
     after = reserving_ids(map(attributes.get, _HOOK_TABLES))
     before: list[Step] = []
@@ -117,7 +119,7 @@ def reduce_wrapped_hook(wrapped: Any, context: Context) -> Reduced:
 
 
 def is_compile_context(cls: type) -> bool:
-    """By name, because importing torch._dynamo takes seconds."""
+    """Recognises the class by its name, because importing torch._dynamo takes seconds."""
     return cls.__name__ == _torch.COMPILE_CONTEXT and cls.__module__ == _torch.DYNAMO
 
 

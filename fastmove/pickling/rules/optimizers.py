@@ -15,6 +15,8 @@ from .transients import blank_out, slots_of, without_marked
 
 
 def reduce_optimizer(optimizer: Optimizer, context: Context) -> Any:
+    """The rule for optimizers: adds the attributes and hooks that torch drops. A scheduler's
+    wrapper around `step` cannot be pickled, so it is left out and made again on loading."""
     reduced = context.stock_reduce(optimizer)
     if isinstance(reduced, str):
         return reduced
@@ -54,7 +56,7 @@ def _is_hooks(name: str) -> bool:
 
 
 def _is_scheduler_wrapper(step: Any, optimizer: Optimizer) -> bool:
-    """As opposed to someone's own replacement, which functools.wraps may have made look alike."""
+    """Whether `step` is a scheduler's wrapper, and not a user's that functools.wraps made alike."""
     return (
         hasattr(step, "_wrapped_by_lr_sched")
         and getattr(step, "__wrapped__", None) is type(optimizer).step

@@ -22,6 +22,9 @@ from .transients import blank_out, without_marked
 
 
 def reduce_scheduler(scheduler: LRScheduler, context: Context) -> Any:
+    """The rule for schedulers: a function that cannot be pickled becomes a placeholder, with a
+    warning. A scheduler that lacks a function or its optimizer loads with a guard, until
+    `rebind`."""
     reduced = context.stock_reduce(scheduler)
     if isinstance(reduced, str):
         return reduced

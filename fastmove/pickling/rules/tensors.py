@@ -92,7 +92,7 @@ def reduce_bare(tensor: Tensor, context: Context) -> Any:
 
 
 def reduce_only_bare(tensor: Tensor, context: Context) -> Any:
-    """The same, but it leaves the others to torch."""
+    """Like `reduce_bare`, but leaves a tensor that is not bare to torch."""
     described = describe(tensor)
     return context.tensor(*described) if described else NotImplemented
 
@@ -101,6 +101,8 @@ BARE_RULES = reduce_bare, reduce_only_bare
 
 
 def reduce_any(tensor: Tensor, context: Context) -> Any:
+    """The rule for a tensor that is not bare: its data, then its class, then its attributes. For a
+    file that stock torch should open, it uses torch's rebuild functions wherever they are exact."""
     cls = type(tensor)
     if _has_own_reduce(cls) or overrides(cls, Tensor, "__torch_dispatch__"):
         return _reduce_own_way(tensor, context)
@@ -213,7 +215,8 @@ def _has_no_memory(tensor: Tensor) -> bool:
 
 
 def _with_setter(reduced: Reduced, state: Any) -> Reduced:
-    """In a cycle, the pickler is still filling the state's own dicts. So it gets copies."""
+    """Adds the state, to be set once the tensor exists. Its dicts are copied, because in a cycle
+    the originals are in the memo already, and are still being filled when the state is set."""
     if state is None:
         return reduced
     parts = state if type(state) is tuple else [state]
@@ -240,7 +243,7 @@ def _flag(requires_grad: bool) -> dict[str, bool]:
 
 
 def _followed_by(state: Any, more: dict[str, Any]) -> Any:
-    """Last, because a subclass's `__torch_function__` may need its attributes by then."""
+    """The state with `more` set last: a subclass's `__torch_function__` may need the rest first."""
     if not more:
         return state
     if type(state) is tuple:
@@ -269,7 +272,7 @@ def _torch_can_rebuild(cls: type[Tensor], state: Any, requires_grad: bool) -> bo
 
 
 def _state(tensor: Tensor) -> Any:
-    """None if there is nothing to restore."""
+    """The tensor's attributes, or what its `__getstate__` gives. None if there are none."""
     cls = type(tensor)
     if not overrides(cls, Tensor, "__getstate__"):
         slots = slots_of(tensor)
