@@ -100,8 +100,9 @@ def _steps(box: Box) -> Iterator[Box]:
 
 
 def _gather(whole: Pieces, tiles: list[_Tile]) -> None:
-    """It runs no kernel. Short runs on a device come to the host with their gaps, a window of the
-    storage at a time, and each window serves all the boxes that pass through it."""
+    """Packs each box at its address, without running a kernel. Short runs on a device come to the
+    host with their gaps, a window of the storage at a time, and each window serves all its
+    boxes."""
     by_run: list[_Tile] = []
     windows: dict[tuple[int, int], list[_Tile]] = collections.defaultdict(list)
     for box, to in tiles:
@@ -151,7 +152,7 @@ def _download(whole: Pieces, tiles: list[_Tile]) -> None:
 
 
 def _pack(box: Box, base: int, to: int) -> None:
-    """From a storage that starts at `base` in host memory."""
+    """Copies a box's runs, end to end, to `to`. Its storage starts at `base` in host memory."""
     counts, steps = [count for count, _ in box.axes], [step for _, step in box.axes]
     word = math.gcd(8, base + box.start, to, box.run, *steps)
     source, target = (
@@ -163,7 +164,7 @@ def _pack(box: Box, base: int, to: int) -> None:
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
-    """In steps too short for torch to use its threads, for which a forked child waits for ever."""
+    """Copies in steps too short for torch to use its thread pool, which hangs in a forked child."""
     if source.numel() <= _SERIAL_ELEMENTS:
         target.copy_(source)
     elif len(source) == 1:

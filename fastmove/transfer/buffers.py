@@ -73,7 +73,7 @@ def copy_of(storage: torch.UntypedStorage) -> tuple[bytes, int]:
 
 
 def copies_of(storages: Sequence[torch.UntypedStorage]) -> list[tuple[bytes, int]]:
-    """The same for any storages, in one batch."""
+    """The contents and CRC of each storage, on any device, copied in one batch."""
     return hold_storages.holding(storages, lambda: bytes_of(engine.outgoing(storages)))
 
 
@@ -131,7 +131,7 @@ def free(chunk: bytearray | pickle.PickleBuffer) -> None:
 
 
 def crc_of(buffer: bytes | memoryview) -> int:
-    """On several threads, if it is large."""
+    """The buffer's CRC, computed on several threads if the buffer is large."""
     if len(buffer) < _THREADED_CRC_BYTES:
         return crc32(buffer)
     pieces = Pieces()
@@ -154,7 +154,7 @@ def expose(pieces: Pieces, checksum: bool) -> tuple[list[memoryview], list[int]]
 
 
 def check_not_moved(views: Sequence[memoryview]) -> None:
-    """For buffers that may alias tensors, whose memory may have been freed since."""
+    """Raises if a buffer aliases a tensor whose memory has moved since it was pickled."""
     owners = {id(owner): owner for owner in map(_owner_of, views) if isinstance(owner, Pieces)}
     if not all(origins.still_hold() for pieces in owners.values() for origins in pieces.origins):
         raise pickle.UnpicklingError(
@@ -208,7 +208,7 @@ class Uploads:
         return crc32(data) if checksum else 0
 
     def finish(self) -> None:
-        """After this the storages are safe on any stream."""
+        """Completes the queued uploads, after which the storages are safe on any stream."""
         uploader, self._uploader = self._uploader, None
         if uploader is not None:
             uploader.finish()

@@ -11,7 +11,8 @@ __all__ = ["core"]
 
 
 def _wants_pure() -> bool:
-    """Never merely because the extension is missing. setup.py leaves the mark in a pure build."""
+    """Whether to use the Python engine: on request, off Linux, or in a pure build, where setup.py
+    leaves a file called PURE. A missing extension is an error, and never a reason to fall back."""
     text = os.environ.get("FASTMOVE_PURE", "").strip() or "0"
     if text not in ("0", "1"):
         raise ValueError(f"FASTMOVE_PURE is {text!r}. Set it to 0 or 1.")

@@ -69,6 +69,9 @@ class HostCopy:
         boxes: Sequence[Box] | None,
         is_shared: bool,
     ) -> None:
+        """Queues the device storages' copies, the deferred ones last, and then copies the host's.
+        If no memory can be pinned, the device storages are copied along with the host's, and it
+        blocks."""
         live = outgoing(storages, boxes)
         if boxes is not None:
             storages = [storages[box.storage] for box in boxes]

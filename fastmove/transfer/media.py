@@ -215,7 +215,7 @@ class Source:
 
 
 class RangedSource(Source):
-    """For a file that fetches ahead what it is told to expect."""
+    """A source over a file that fetches ahead the ranges that it is told to expect."""
 
     def __init__(self, file: Any, name: str, head: bytes) -> None:
         self.origin: int = file.seek(-len(head), os.SEEK_CUR)

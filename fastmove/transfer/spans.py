@@ -293,13 +293,13 @@ def _read_together(
 
 
 def _in_order(numbers: Sequence[int], pieces: Pieces) -> tuple[list[int], Pieces]:
-    """Those that are not empty, as they lie in the file."""
+    """The numbers and the pieces of the spans that are not empty, in the file's order."""
     wanted = sorted(itertools.compress(itertools.count(), pieces.sizes), key=numbers.__getitem__)
     return [numbers[i] for i in wanted], pieces.select(wanted)
 
 
 def regrouped(chunks: Iterable[bytes | memoryview], size: int) -> Iterator[memoryview]:
-    """The same bytes through one buffer, `size` at a time but for the last."""
+    """The chunks' bytes in parts of `size`, the last maybe shorter. All parts reuse one buffer."""
     buffer, used = memoryview(bytearray(size)), 0
     for chunk in chunks:
         rest = memoryview(chunk)
@@ -327,5 +327,5 @@ def move(source: Source, pieces: Pieces, checksum: bool, progress: Progress = No
 
 
 def counting_from(progress: Progress, done: int) -> Progress:
-    """For the next step of a load, which counts from zero again."""
+    """Adds `done` to what is reported, for a load's next step, which counts from zero again."""
     return progress and (lambda more: progress(done + more))

@@ -19,7 +19,7 @@ NAME, MAX_THREADS = "pure", 1
 FILE_BITS = None  # it reads one file at a time
 PRECISIONS = ()  # and torch makes all conversions
 bare = None  # the Python path for bare tensors does all the work
-scan = None  # formats/pure_scan.py takes its place
+scan = None  # unpickling/opcodes/pure_scan.py takes its place
 
 
 class Options(NamedTuple):

@@ -14,7 +14,7 @@ _Buffer = ctypes.c_size_t * 16  # room for a Py_buffer, whose first field is the
 
 
 def _python_api(name: str, result: Any, *arguments: Any) -> Any:
-    """With types of its own, since the attributes of `ctypes.pythonapi` are shared."""
+    """A C API function with its own prototype, since those of `ctypes.pythonapi` are shared."""
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
@@ -35,7 +35,7 @@ def address_of(buffer: Any) -> int:
 
 
 def view(address: int, size: int) -> memoryview:
-    """It keeps nothing alive."""
+    """A writable view of raw memory. The caller must keep the memory's owner alive."""
     return _view(address, size, _WRITABLE)
 
 

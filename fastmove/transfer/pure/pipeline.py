@@ -42,6 +42,7 @@ def move(
     is_private: bool,
     conversions: Sequence[int],
 ) -> list[int]:
+    """Writes or reads the pieces in order, and returns their CRCs, or zeros without `crc`."""
     columns = zip(addresses, sizes, devices, strict=True)
     if any(size and not address and device != _NOWHERE for address, size, device in columns):
         raise ValueError("a storage has a size but no memory")
