@@ -190,7 +190,7 @@ def _simplified(box: Box, axes: list[tuple[int, int]]) -> Box | None:
 
 
 def _within(box: Box, view: View) -> View:
-    """The same elements in the packed box."""
+    """The view that reaches the same elements once the box has been packed."""
     width = view.dtype.itemsize
     if not box.axes:
         offset = view.offset - box.start // width if box.run else 0

@@ -56,12 +56,12 @@ def _checked(where: Any) -> MapLocation:
 
 
 def active_placement() -> Placement | None:
-    """That of the load that fastmove is running on this thread."""
+    """The placement of the load that fastmove is running on this thread, if any."""
     return _active.get()
 
 
 def placement_for(where: MapLocation = None) -> Placement:
-    """For a new load. One that runs inside another shares its placement, and its one warning."""
+    """A new load's placement. By default a nested load shares the outer's, and its one warning."""
     if where is None and (outer := _active.get()) is not None:
         return outer
     return Placement(_requested.get() if where is None else _checked(where))
@@ -177,7 +177,7 @@ class Placement:
 
 
 def current_index(device: torch.device) -> int:
-    """That of the current device of the same type."""
+    """The index of the current device of this device's type."""
     return getattr(torch.get_device_module(device), "current_device", int)()
 
 

@@ -14,7 +14,8 @@ from .views import PARAMETER, View
 
 _MANY = 256
 _FEW = 16  # storages, for which a path for many would cost more than it saves
-# Beyond it the copy hides the cost of Python, which unlike the extension lets other threads run.
+# Larger storages are allocated in Python, which unlike the extension lets other threads run. Its
+# cost is small beside that of their copy.
 _NATIVE_BYTES = 1 << 20
 
 _Allocated = tuple[list[torch.Tensor], list[int]]  # the owner and the address of each storage
@@ -59,7 +60,7 @@ class Table:
         return found
 
     def with_only(self, storages: Container[int]) -> Table:
-        """The same with all other storages on the meta device, where they take no memory."""
+        """A copy of the table with all other storages on the meta device, which takes no memory."""
         locations = [at if i in storages else "meta" for i, at in enumerate(self.locations)]
         return replace(self, locations=locations)
 
@@ -130,8 +131,8 @@ class Allocation:
         return owners, [owner.data_ptr() for owner in owners]
 
     def _allocate_natively(self, sizes: list[int], devices: dict[str, torch.device]) -> _Allocated:
-        """The same, but only the first tensor of each kind is made in Python. The extension makes
-        the others, and gives a Parameter its class at once."""
+        """Like `_allocate`, but only the first tensor of each kind is made in Python. The extension
+        makes the others, and gives a Parameter its class at once."""
         # Its calls would pass by a torch function mode, such as the one behind a default device.
         if not engine.allocate_tensors or torch.overrides.has_torch_function((_GONE,)):
             return self._allocate(sizes, devices)

@@ -36,7 +36,7 @@ class View(NamedTuple):
         return (last + 1) * self.dtype.itemsize
 
     def encode(self) -> tuple[Any, ...]:
-        """With tuples of its own, so that a pickler's memo cannot tell where the view is from."""
+        """The view as plain values, in new tuples so that no pickler's memo has met them."""
         name = str(self.dtype).removeprefix("torch.")
         return name, (*self.size,), (*self.stride,), self.offset, self.flags
 
@@ -59,7 +59,8 @@ class View(NamedTuple):
         return View(dtype, size, tuple(steps)[::-1] if size else (), 0, 0)
 
     def has_usual_strides(self) -> bool:
-        """Those that `torch.empty` gives. A contiguous tensor may have others, on axes of one."""
+        """Whether the strides are `torch.empty`'s. Contiguity allows others on axes of length
+        one."""
         step = 1
         for n, own in zip(self.size[::-1], self.stride[::-1]):
             if own != step:
@@ -86,7 +87,7 @@ class View(NamedTuple):
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
-    """In numbers. Inside `torch.jit.trace`, `tensor.shape` would hold tensors of the trace."""
+    """The shape as ints. Inside `torch.jit.trace`, `tensor.shape` holds tensors of the trace."""
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
         return tuple(torch.ops.aten.size.default(tensor))
     return tensor.shape
@@ -102,7 +103,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def checked_shape(shape: Any) -> tuple[int, ...]:
-    """For one that comes from a file."""
+    """A shape from a file as a tuple. Raises ValueError if no tensor could have it."""
     if not (
         isinstance(shape, (tuple, list))
         and len(shape) <= MAX_DIMENSIONS
