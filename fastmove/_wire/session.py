@@ -18,8 +18,8 @@ from ..transfer.engine import CPU
 
 T = TypeVar("T")
 
-# To a chunk that `fill` may empty: one in its list, one in the memo, and two each in its own
-# arguments and in the unpickler's.
+# The references to a chunk that nobody else holds, so that `fill` may empty it: one in `box`, one
+# in the memo, and two each in the arguments of `fill` and in the unpickler's tuple of them.
 _CHUNK_REFERENCES = 6
 
 
@@ -36,7 +36,8 @@ class Session:
 
 
 def _torchs_map_location() -> Any:
-    """That of a stock torch.load that is running. One that has failed leaves its own behind."""
+    """The `map_location` of a stock torch.load that is running. torch keeps it in a thread's state
+    and leaves it there if the load fails, so it counts only while torch.load is on the stack."""
     where = _torch.serialization_state.map_location
     frames = () if where is None else traceback.walk_stack(sys._getframe())
     is_running = any(frame.f_globals.get("__name__") == _torch.SERIALIZATION for frame, _ in frames)
