@@ -37,7 +37,7 @@ def is_plainly_native(data: bytes | memoryview) -> bool:
 
 
 class Foreign:
-    """For one load, whose result has to pass through `finished`."""
+    """Adapts one load to a pickle from elsewhere. Its result has to pass through `finished`."""
 
     def __init__(self) -> None:
         self._unwrapper = Unwrapper()

@@ -127,7 +127,7 @@ class Selection:
         return {key: places[self._meanings[hole]] for key, hole in dict.items(part)}
 
     def optimizer_storages(self) -> set[int]:
-        """Those in `table` on which an optimizer's state lies."""
+        """The numbers of the storages in `table` on which an optimizer's state lies."""
         dicts = (each for each in self._containers if isinstance(each, dict))
         state = [each[key] for each in dicts for key in optimizer_keys(each)]
         _, holes = _contents_of(state, self._meanings)

@@ -61,7 +61,9 @@ class Substitutes:
         return found
 
     def _follow_devices(self) -> None:
-        """It slows every call of torch, so it starts late, and only if there may be a need."""
+        """Starts placing the `torch.device` objects that the pickle builds. That takes a mode which
+        slows every call of torch, so it starts late, and only if the pickle may name another device
+        than the CPU."""
         if not self._follows_devices:
             self._follows_devices = True
             data = self._data

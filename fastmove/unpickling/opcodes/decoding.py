@@ -138,7 +138,7 @@ def read_one_pickle(file: IO[bytes]) -> bytes:
 
 
 class TooDeepError(CorruptDataError):
-    """Its message does not name the file, which a machine does not know."""
+    """A pickle is nested too deeply. The message names no file, since a StackMachine knows none."""
 
 
 def check_depth(graph: bytes) -> None:
@@ -189,6 +189,7 @@ class StackMachine:
             raise ValueError("an opcode or a call does not get what it needs") from None
 
     def _run(self) -> Any:
+        """Keeps the stack as an unpickler does, and calls the method for each opcode's role."""
         stack: list[Any] = []  # above the last mark
         starts: list[int] = []  # of the run behind each entry of the stack
         depths: list[int] = []  # of each entry of the stack

@@ -60,7 +60,7 @@ class Outline(StackMachine):
 
     @staticmethod
     def of(data: bytes) -> Outline | None:
-        """None if it is not laid out as picklers do it. An unpickler can then say what is wrong."""
+        """A pickle's outline, or None if no pickler would write it. An unpickler can say why."""
         with contextlib.suppress(EOFError, ValueError):
             return Outline(data)
         return None

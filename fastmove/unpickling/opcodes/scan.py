@@ -49,7 +49,7 @@ class StorageId(NamedTuple):
 
     @staticmethod
     def parse(identifier: Any) -> StorageId:
-        """Its class may be the real one, torch's stand-in for it, or its name."""
+        """Checks and reads an id, whose storage class may be real, torch's stand-in, or a name."""
         is_shaped = type(identifier) is tuple and len(identifier) == 5
         if not is_shaped or type(tag := _text(identifier[0])) is not str or tag != "storage":
             raise ValueError("its pickle refers to something other than a storage")
