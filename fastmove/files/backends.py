@@ -29,7 +29,7 @@ _THREAD_SAFE = {"dbfs", "hf", "memory", "webhdfs"}
 
 
 def protocols(fs: Any) -> set[str]:
-    """None for Arrow's wrapper, which calls itself "s3" or "gcs" but works in its own way."""
+    """A file system's protocols. Empty for Arrow's, which only calls itself "s3" or "gcs"."""
     if is_arrow(fs):
         return set()
     return {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)

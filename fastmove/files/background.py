@@ -127,7 +127,7 @@ class _Queue:
         self._await(self._pending(), 0)
 
     def wait_until_done(self, future: Future[None], timeout: float | None = None) -> None:
-        """For a future that the background thread will end. An error in it stays unseen."""
+        """Waits for a future that the background thread will end. Its error stays unseen."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while not future.done() and (left := deadline - time.monotonic()) > 0:
             if self._writer != threading.get_ident():

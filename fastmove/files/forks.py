@@ -33,14 +33,15 @@ def open_own(path: str, mode: str, flags: int | None = None) -> Any:
 
 
 def _before_fork() -> None:
-    """Not for long: opening a pipe waits for its other end, which may be this very child."""
+    """Waits for other threads to finish opening their files, so that the child knows of them all.
+    The wait is bounded: opening a pipe waits for its other end, which may be this very child."""
     for thread, lock in _opening[:]:
         if thread != threading.get_ident() and lock.acquire(timeout=1):
             lock.release()
 
 
 def disconnect(file: Any, mode: str) -> None:
-    """Its descriptor stays taken, but leads to the null device."""
+    """Points a file's descriptor at the null device, so that its number stays taken."""
     with open(os.devnull, mode) as nothing:
         os.dup2(nothing.fileno(), file.fileno(), inheritable=False)
 

@@ -24,7 +24,7 @@ _next_sweep: dict[tuple[str, str], float] = {}
 
 @functools.lru_cache(maxsize=1)
 def _host(pid: int) -> str:
-    """The same for all processes that can see each other's ids, until the machine restarts.
+    """A name shared by all processes that can see each other's ids, until the machine restarts.
     Without /proc, each process counts as a host of its own."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:

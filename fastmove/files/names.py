@@ -25,15 +25,15 @@ def path_of(target: object) -> str | None:
 
 
 def is_url(name: str) -> bool:
-    """Not if it leads into a local folder, such as one that is called "s3:"."""
+    """Whether a name is a URL. One that leads into a local folder, such as "s3:", is not."""
     return "://" in name and bool(_URL.match(name)) and not os.path.isdir(os.path.dirname(name))
 
 
 def identity_of(name: str) -> str:
-    """The same for all names of one file, as far as that can be told."""
+    """A key that is equal for all names of one file, as far as that can be told."""
     return name if is_url(name) else os.path.realpath(name)
 
 
 def shown(text: str) -> str:
-    """With no user or password in a URL, and cut off at its query, which may hold a token."""
+    """The text with any URL's user, password and query hidden. A query may hold a token."""
     return _QUERY.sub(r"\1***", _USER.sub("***@", text)) if "://" in text else text

@@ -57,7 +57,7 @@ class Place(NamedTuple):
             remote.remove() if remote else os.unlink(self.path)
 
     def remove_folder(self) -> None:
-        """Only if it is empty."""
+        """Removes the folder if it is empty."""
         remote = self._remote()
         with contextlib.suppress(OSError):
             remote.remove_folder() if remote else os.rmdir(self.path)

@@ -105,7 +105,7 @@ class RangedFile(io.RawIOBase):
         return done
 
     def peek(self, size: int = 1) -> bytes:
-        """With this the C unpickler takes many opcodes at a time."""
+        """Reads without advancing. The C unpickler uses it to take many opcodes at a time."""
         data = self.read(min(size, _GAP_BYTES)) or b""
         self._position -= len(data)
         return data

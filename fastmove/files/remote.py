@@ -40,7 +40,7 @@ class Remote:
 
     @functools.cached_property
     def _facts(self) -> dict[str, Any]:
-        """As they were at the first look."""
+        """What the file system said of the object when it was first asked."""
         return self._entry.facts()
 
     def is_folder(self) -> bool:
@@ -51,7 +51,7 @@ class Remote:
         return RemotePath.version(self._facts)
 
     def names(self) -> list[str]:
-        """Those in a folder."""
+        """The names of the entries in this folder."""
         return list(self._entry.listing())
 
     def versions(self) -> dict[str, object]:
@@ -67,7 +67,7 @@ class Remote:
         self._call(self._fs.rm_file, self._path)
 
     def remove_folder(self) -> None:
-        """Only if it is empty. Arrow's `rmdir` takes all that is in it, so there it stays."""
+        """Removes the folder if it is empty. Not on Arrow, whose `rmdir` deletes contents too."""
         fs = self._entry.without_cache().fs
         if not (backends.store_of(fs) or backends.is_arrow(fs) or self.names()):
             self._call(fs.rmdir, self._path)

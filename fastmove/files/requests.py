@@ -40,7 +40,7 @@ class Requests:
             del error  # a cycle would keep the file system, and a zip is finished when that goes
 
     def patiently(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """For a call that changes nothing, and so can be repeated while the server is busy."""
+        """Calls a function, and retries while the server is busy. It must change nothing."""
 
         def attempts() -> T:
             for pause in _PAUSES_S:

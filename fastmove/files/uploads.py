@@ -136,7 +136,7 @@ def _through_sibling(
 
 @contextlib.contextmanager
 def _through_local_file(target: RemotePath, turn: Turn) -> Iterator[Any]:
-    """For a back end that cannot rename, or a folder that takes no new file."""
+    """Stages a save locally, if the back end cannot rename or the folder takes no new file."""
     descriptor, path = tempfile.mkstemp(prefix="fastmove-")
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(os.unlink, path)
@@ -152,7 +152,7 @@ def _through_local_file(target: RemotePath, turn: Turn) -> Iterator[Any]:
 
 
 def _put_in_place(staged: RemotePath, target: RemotePath, exists: bool) -> None:
-    """By the safest way that works: one rename, two, or a copy over the old file."""
+    """Replaces the target in the safest way that works: one rename, two, or a copy over it."""
     if _moved(staged, target):
         return
     # WebHDFS, SMB and others rename only to a free name. Some `mv`s take a source for a pattern.
