@@ -105,6 +105,8 @@ def _save(
     _use_new_zipfile_serialization: bool = True,
     _disable_byteorder_record: bool = False,
 ) -> None:
+    """Stands in for `torch.save`, or raises LeftToTorch. If only torch can pickle the object, torch
+    still writes through fastmove's target, so that a file is replaced atomically."""
     background.queue.wait_for(path := path_of(f))
     is_ours = (
         _use_new_zipfile_serialization
