@@ -47,7 +47,7 @@ def memory_bytes() -> float:
 
 
 def advise_huge_pages(address: int, size: int) -> None:
-    """For memory that is about to be filled, where page faults cost more than the copy."""
+    """Asks for huge pages in memory about to be filled: page faults cost more than the copy."""
     if size >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         lead = address % mmap.PAGESIZE
         pages = ctypes.c_void_p(address - lead), ctypes.c_size_t(size + lead)
@@ -62,7 +62,7 @@ def is_positioned(file: io.FileIO) -> bool:
 
 
 def read_at(descriptor: int, size: int, offset: int) -> bytes:
-    """It may give fewer bytes, and gives none where that would move the file's position."""
+    """Reads up to `size` bytes without moving the file's position, or none if there is no pread."""
     return os.pread(descriptor, size, offset) if hasattr(os, "pread") else b""
 
 
@@ -109,7 +109,7 @@ def sync(descriptor: int) -> None:
 
 
 def unnamed_file_flags() -> int | None:
-    """For a file that has no name until it is linked through `OWN_DESCRIPTORS`."""
+    """The flags, if any, for a file that has no name until it is linked via `OWN_DESCRIPTORS`."""
     is_offered = hasattr(os, "O_TMPFILE") and os.path.isdir(OWN_DESCRIPTORS)
     return os.O_TMPFILE | os.O_RDWR if is_offered else None
 
