@@ -77,7 +77,7 @@ FULL = (
         ("mixed", "hand-over"),
         ("gpt2 small", "broadcast"),
         ("gpt2 mixed", "dcp"),
-        # ("gpt2", "diff"),
+        ("gpt2", "diff"),
     ),
     *_parts("pure", ("gpt2", "files")),
 )

@@ -83,8 +83,7 @@ def test_a_cpu_run_measures_every_case(tmp_path):
     for part in (part for part in SMOKE.parts if part.device == "cpu"):
         (folder := tmp_path / str(part)).mkdir()
         parts[str(part)] = runner.run_here(part, SMOKE, folder) | machine.circumstances(None)
-    unplanned = {"`diff` of equal files"}
-    assert open_targets({"parts": parts}, "cpu") == unplanned
+    assert open_targets({"parts": parts}, "cpu") == set()
 
 
 @pytest.mark.slow

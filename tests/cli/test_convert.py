@@ -389,7 +389,7 @@ ONE = torch.ones(1)
 )
 def test_refusals(obj, line, code, words, run, put, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fastmove.cli.conversion.MEMORY", MEMORY._replace(free=1 << 20))
+    monkeypatch.setattr("fastmove.cli.conversion.convert.MEMORY", MEMORY._replace(free=1 << 20))
     found, report = run("convert", put(pickle.dumps(obj)), *line.split())
     assert found == code and words in report["error"]
     assert os.listdir() == ["file"]

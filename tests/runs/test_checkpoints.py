@@ -165,7 +165,9 @@ def test_best_is_the_kept_step_with_the_lowest_loss(folder):
 
 def test_due_counts_from_the_start_and_then_from_the_last_save(tmp_path, monkeypatch):
     now = [100.0]
-    monkeypatch.setattr(fastmove.runs, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(
+        "fastmove.runs.checkpoints.time", types.SimpleNamespace(monotonic=lambda: now[0])
+    )
     with Checkpoints(tmp_path) as checkpoints:
         now[0] += 60
         assert checkpoints.due(60) and not checkpoints.due(61)
