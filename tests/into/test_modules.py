@@ -57,13 +57,13 @@ def staged(monkeypatch):
     """The bytes of placeholders that became tensors of their own."""
     sizes, fill = [], Deferred.materialize
 
-    def counting(self, wishes, options):
+    def counting(*arguments):
         swap = torch.utils.swap_tensors
         with monkeypatch.context() as patch:
             patch.setattr(
                 torch.utils, "swap_tensors", lambda a, b: sizes.append(b.nbytes) or swap(a, b)
             )
-            fill(self, wishes, options)
+            fill(*arguments)
 
     monkeypatch.setattr(Deferred, "materialize", counting)
     return sizes
