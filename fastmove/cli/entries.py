@@ -72,6 +72,8 @@ class Entries:
             value = list(value)
         elif isinstance(value, (dict, list, tuple)):
             for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+                is_alike = isinstance(value, dict) and type(key) is not str and str(key) in value
+                key = f"{key} ({type(key).__name__})" if is_alike else key  # as are 1 and "1"
                 self._add(child, f"{name}.{key}" if depth else str(key), depth + 1)
             return
         while name in self.values:  # two paths are spelt alike

@@ -36,6 +36,10 @@ __all__ = ["RUN_KEY", "IncomingState", "Keys", "fill"]
 
 _TOO_LARGE = "The checkpoint's values for {} are too large for the dtype that the target has there."
 _WIDER = "Build the target in a dtype with a wider range"
+_REORDERED = (
+    "rename puts the parameters in another order, and an optimizer's state goes by position, so it "
+    "would reach the wrong ones. Leave the optimizer out, or use Checkpoints.restore(rename=)."
+)
 
 
 def fill(
@@ -119,6 +123,9 @@ class IncomingState:
             stack.callback(plan.steps.clear)
             stack.callback(plan.trials.clear)
             plan_any(plan, target, self.saved)
+            is_by_position = arrangers is None  # a run matches its optimizers' state by name
+            if is_by_position and any(each.tensor in plan.displaced for each in plan.moments):
+                plan.errors.append(_REORDERED)
             return plan
 
         def refuse(errors: Sequence[str]) -> None:

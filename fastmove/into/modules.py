@@ -90,6 +90,10 @@ def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str)
     wanted = members.tensors | members.others
     state = _renamed(given, wanted, members)
     state.update(tied_entries(wanted, state))
+    if plan.is_renamed:
+        ours = [k for k, v in wanted.items() if k in state and isinstance(v, torch.nn.Parameter)]
+        theirs = filter(set(ours).__contains__, state)
+        plan.displaced.update(wanted[key] for key, other in zip(ours, theirs) if key != other)
     custom = {key: value for key, value in state.items() if members.is_custom(key)}
     missing = [k for k in members.tensors if k not in state and not _is_optional(k, state, members)]
     extra = (key for key in state if key not in members.tensors and key not in custom)

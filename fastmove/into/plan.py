@@ -88,6 +88,8 @@ class Plan:
     keywords: tuple[str, ...] = ()  # which of `select` and `rename` an error may suggest
     select: tuple[Any, ...] = ()  # the caller's, which advice has to add to
     is_renamed: bool = False  # by the caller, likewise
+    # The parameters that, after `rename`, have another position than their entries.
+    displaced: set[torch.Tensor] = field(default_factory=set)
     errors: list[str] = field(default_factory=list)
     rounded: list[str] = field(default_factory=list)  # tensors too narrow for their entries
     suspects: set[Stored] = field(default_factory=set)  # whose writes may have overflowed

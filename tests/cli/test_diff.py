@@ -227,3 +227,9 @@ def test_progress_shows_on_a_terminal(is_terminal, tmp_path, capsys, monkeypatch
         main([*command, "--json"])
         out, err = capsys.readouterr()
         assert json.loads(out)["ok"] and ("100%" in err) == is_terminal
+
+
+def test_keys_that_are_spelt_alike_are_not_paired_by_order(diff):
+    x, y = torch.zeros(2), torch.ones(2)
+    assert diff({1: x, "1": y}, {"1": y, 1: x})[0] == 0
+    assert diff({1: x, "1": y}, {"1": x, 1: y})[0] == 1

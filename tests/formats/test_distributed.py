@@ -259,3 +259,11 @@ def test_verify_passes_over_no_part_of_a_run(tmp_path, name):
     assert main(["verify", str(run)]) == 1
     path.unlink()
     assert main(["verify", str(run)]) == 1
+
+
+def test_verify_looks_at_an_empty_tensor_too(tmp_path):
+    save_sharded({"empty": torch.ones(0)}, tmp_path, [(None, 1)])
+    assert main(["verify", str(tmp_path)]) == 0
+    shard = tmp_path / "__0_0.distcp"
+    shard.write_bytes(shard.read_bytes()[:-9])
+    assert main(["verify", str(tmp_path)]) == 1

@@ -172,3 +172,19 @@ def test_a_target_that_is_too_deep_says_so():
     file = io.BytesIO(b"\x80\x02" + b"}U\x02in" * 600 + b"}" + b"s" * 600 + b".")
     with pytest.raises(RecursionError, match="nested too deeply"):
         fastmove.load_into(target, file, weights_only=False)
+
+
+def test_an_optimizers_state_never_reaches_other_parameters(tmp_path):
+    def trained(*names):
+        optimizer = torch.optim.Adam((model := layers(*names)).parameters())
+        sum(layer(torch.randn(4, 8)).square().sum() for layer in model.values()).backward()
+        optimizer.step()
+        return {"model": model, "optimizer": optimizer}
+
+    saved = {key: value.state_dict() for key, value in trained("a", "b").items()}
+    fastmove.save(saved, path := tmp_path / "a.pt")
+    rename = {"model.a.": "model.c."}
+    fastmove.load_into(target := trained("c", "b"), path, rename=rename)
+    assert_same(target["optimizer"].state_dict()["state"], saved["optimizer"]["state"])
+    with pytest.raises(RuntimeError, match=r"goes by position.*Checkpoints\.restore"):
+        fastmove.load_into(trained("b", "c"), path, rename=rename)

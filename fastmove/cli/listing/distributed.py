@@ -23,6 +23,8 @@ def root_of(reader: DcpReader, list_zip: Callable[[ZipReader], Any]) -> Any:
             number = reader.spans.add(key, saved)
             storages[key] = Storage(reader.spans.sizes[number], "cpu", (reader.spans, number))
     reader.spans.locate(range(len(reader.spans.sizes)))
+    for item in sorted(reader.unused):
+        reader.items.check(item)
 
     def fill(tensor: Tensor, key: str) -> Tensor:
         saved = reader.tensor(key)

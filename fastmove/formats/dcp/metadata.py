@@ -51,6 +51,7 @@ class SavedTensor(NamedTuple):
 class Metadata(NamedTuple):
     entries: dict[str, SavedTensor | Item]  # an item is any other value
     paths: dict[str, tuple[str | int, ...]]  # of each key, in the nesting that was saved
+    unused: set[Item]  # such as a tensor's empty parts, which only `verify` looks at
 
 
 class _Inert:
@@ -116,7 +117,10 @@ def _converted(fields: dict[str, Any], name: str) -> Metadata:
         entries[key] = _tensor(key, entry.state, items[key]) if entry.state else items[key][None]
     nesting = fields.get("planner_data")
     paths = {key: nesting.get(key) if type(nesting) is dict else None for key in entries}
-    return Metadata(entries, {key: _path(key, path) for key, path in paths.items()})
+    unused = {item for own in items.values() for item in own.values()}
+    for entry in entries.values():
+        unused.difference_update(entry.chunks.values() if type(entry) is SavedTensor else [entry])
+    return Metadata(entries, {key: _path(key, path) for key, path in paths.items()}, unused)
 
 
 def _path(key: str, path: Any) -> tuple[str | int, ...]:

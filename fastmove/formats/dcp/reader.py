@@ -51,7 +51,7 @@ class DcpReader(Reader):
         """The source is the folder's `.metadata`."""
         super().__init__(source)
         data = bytes(source.read(source.measure()))
-        self.entries, self._paths = parse(data, self.name)
+        self.entries, self._paths, self.unused = parse(data, self.name)
         self.items = Items(source)
         self.spans = GatheredSpans(source, self.items)
         self.ranks = sum(
