@@ -10,7 +10,7 @@ namespace fastmove {
 namespace {
 
 constexpr size_t kMaxDimensions = 64;
-constexpr int kMaxDepth = 10000;  // unpickling/opcodes/decoding.py explains it, and how levels count
+constexpr int kMaxDepth = 10000;  // opcodes/decoding.py explains it, and how levels count
 constexpr std::string_view kRebuild = "torch._utils\n_rebuild_tensor_v2";
 
 enum class Kind : uint8_t {
