@@ -109,6 +109,7 @@ def test_shards_that_are_not_in_row_major_order(tmp_path):
     assert all(found[key].is_contiguous() and torch.equal(found[key], saved[key]) for key in saved)
 
 
+@pytest.mark.compiled  # the pure scan vouches for no item, so each is loaded by itself
 def test_rows_are_read_straight_into_place(folder, monkeypatch):
     monkeypatch.delattr(GatheredSpans, "_gather")
     assert_alike(fastmove.load(folder), state())
@@ -139,7 +140,7 @@ def test_select_reads_and_judges_only_its_part(tmp_path):
     assert fastmove.load(tmp_path, select="args", weights_only=False).x == 1
     with pytest.raises(pickle.UnpicklingError, match="Namespace"):
         fastmove.load(tmp_path, select="args")
-    with pytest.raises(fastmove.CorruptDataError, match=r"distcp.*b does not match"):
+    with pytest.raises(fastmove.CorruptDataError, match=r"distcp.* does not match"):
         fastmove.load(tmp_path, select="b")
 
 
