@@ -87,14 +87,6 @@ def remarking(remark: str, kinds: Any = Exception) -> Iterator[None]:
         raise
 
 
-def sendable(error: Exception) -> Exception:
-    """The error, or a stand-in if it would not survive the way to another process."""
-    try:
-        return pickle.loads(pickle.dumps(error))
-    except Exception:
-        return RuntimeError(repr(error))
-
-
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warns at the nearest line outside this package."""
     frame: FrameType | None = sys._getframe()

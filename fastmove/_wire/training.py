@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..errors import warn
+from ..tensors.containers import Search, all_items
 from .session import Session
 
 
@@ -94,11 +95,17 @@ def _incomplete(attribute: str) -> RuntimeError:
 KEYWORDS = {"lr_lambdas": "lr_lambda", "_scale_fn_custom": "scale_fn"}
 
 
+def search_members(value: Any, is_wanted: Callable[[Any], bool]) -> Search:
+    """Among what a scheduler's attribute holds, directly or in plain dicts, lists and tuples."""
+    return Search(value, lambda _, each: _items(each) is None and is_wanted(each), _items)
+
+
+def _items(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    return all_items(value) if type(value) in (dict, list, tuple) else None
+
+
 def members(value: Any) -> list[Any]:
-    """What a scheduler's attribute holds, directly or in dicts, lists and tuples."""
-    if type(value) is dict:
-        value = list(value.values())
-    return [m for item in value for m in members(item)] if type(value) in (list, tuple) else [value]
+    return search_members(value, lambda _: True).values
 
 
 def family(scheduler: LRScheduler) -> Iterator[LRScheduler]:

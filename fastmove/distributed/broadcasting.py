@@ -11,6 +11,7 @@ ranks next compare notes, and then all of them raise.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import pickle
 from collections.abc import Iterator
@@ -20,13 +21,13 @@ import torch
 import torch.distributed as dist
 
 from .._wire.tensors import numbered
-from ..errors import sendable
 from ..pickling.split import Splitter
 from ..tensors.placement import MapLocation, Placement, placement_for
 from ..tensors.table import Allocation, Table
 from ..tensors.views import View
 from ..transfer import buffers, engine, hold_storages
 from ..transfer.engine import CPU, HOST, Pieces
+from .ranks import gathered, is_distributed, share_outcome
 
 _BUCKET_BYTES = 16 << 20
 _LARGE_BYTES = 512 << 10  # from here on, a message of its own costs less than two copies
@@ -41,7 +42,7 @@ def broadcast(
     on their own device unless `map_location` says otherwise. That is the group's `device_id`, or
     else the current one. If it fails on any rank, all raise, and the group stays usable.
     """
-    if not (dist.is_available() and dist.is_initialized()):
+    if not is_distributed():
         raise RuntimeError("broadcast needs a process group. Call init_process_group first.")
     group = group or dist.group.WORLD
     if dist.get_rank(group) < 0 or src not in dist.get_process_group_ranks(group):
@@ -145,19 +146,11 @@ class _Link:
         """Raises on every rank if any has kept an error."""
         failures = torch.tensor([self._error is not None], dtype=torch.int32, device=CPU)
         dist.all_reduce(failures := failures.to(self.device_for("cpu")), group=self._group)
-        if not failures.item():
-            return
-        errors: list[Any] = [None] * dist.get_world_size(self._group)
-        own = None if self._error is None else (dist.get_rank(), sendable(self._error))
-        dist.all_gather_object(errors, own, self._group)
         try:
-            if self._error is not None:
-                raise self._error
-            rank, self._error = next(filter(None, errors))
-            raise self._error from RuntimeError(f"this happened on rank {rank}")
-        finally:  # the traceback leads back here, and that cycle would keep all that was allocated
-            self._error = None
-            errors.clear()
+            if failures.item():
+                share_outcome(functools.partial(gathered, self._group), error=self._error)
+        finally:
+            self._error = None  # whose traceback leads back to this link
 
     def share(self, data: bytes) -> bytes | memoryview:
         """The source's bytes, on every rank."""

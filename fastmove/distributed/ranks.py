@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import datetime
 import os
+import pickle
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-
-from ..errors import sendable
 
 T = TypeVar("T")
 
@@ -26,6 +25,36 @@ _EVERY_RANK = (
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def gathered(group: Any, value: Any) -> list[Any]:
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def share_outcome(
+    gather: Callable[[Any], list[Any]], result: Any = None, error: Exception | None = None
+) -> list[Any]:
+    """Every rank's result. If any has an error, all raise: each its own, or else the first."""
+    outcomes = gather((dist.get_rank(), result, None if error is None else _sendable(error)))
+    try:
+        if error is not None:
+            raise error
+        for rank, _, error in outcomes:
+            if error is not None:
+                raise error from RuntimeError(f"this happened on rank {rank}")
+        return [result for _, result, _ in outcomes]
+    finally:  # the traceback leads back here, and that cycle would keep all that was allocated
+        del error, outcomes
+
+
+def _sendable(error: Exception) -> Exception:
+    """The error, or a stand-in if it would not survive the way to another process."""
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(repr(error))
 
 
 class Ranks:
@@ -87,24 +116,17 @@ class Ranks:
         try:
             result = work()
         except Exception as error:
-            self._gathered(None, sendable(error))
-            raise
-        outcomes = self._gathered(result, None)
-        for rank, (_, failure) in enumerate(outcomes):
-            if failure is not None:
-                raise failure from RuntimeError(f"this happened on rank {rank}")
-        return [result for result, _ in outcomes]
+            return share_outcome(self._gathered, error=error)
+        return share_outcome(self._gathered, result)
 
     def first(self, work: Callable[[], T]) -> T:
         """Only rank 0 does the work, and all get its result."""
         results: list[Any] = self.each(work if self.rank == 0 else lambda: None)
         return results[0]
 
-    def _gathered(self, *outcome: Any) -> list[Any]:
-        outcomes: list[Any] = [None] * self.count
+    def _gathered(self, value: Any) -> list[Any]:
         with self._closing_on_failure("has stalled for longer than the group's timeout, or ended."):
-            dist.all_gather_object(outcomes, outcome, self.connected_group())
-        return outcomes
+            return gathered(self.connected_group(), value)
 
     def connected_group(self) -> Any:
         if not self.group:  # to torch, None would mean the group that training uses

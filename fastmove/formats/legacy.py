@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
-import pickletools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -47,11 +47,7 @@ class LegacyReader(KeyedReader):
         super().__init__(source)
         self._pickles, self._found = _five_pickles(source)
         self.graph = self._pickles[3]
-        try:
-            texts = (text for _, text, _ in pickletools.genops(self._pickles[4]))
-            self._order = [text for text in texts if type(text) is str]
-        except ValueError:
-            self._order = []
+        self._order = _keys_in(self._pickles[4])
         self._numbers = {key: number for number, key in enumerate(self._order)}
         table = self._found.table
         if not self._numbers.keys() >= set(self._found.keys):  # torch would leave it unfilled
@@ -147,6 +143,13 @@ def _five_pickles(source: Source) -> tuple[list[bytes], Scan]:
             check_depth(rest)
             raise CorruptDataError(f"{source.name} is cut short or damaged before its data starts.")
         wanted *= 8
+
+
+def _keys_in(data: bytes) -> list[str]:
+    """The texts in a pickled list, or none if it is anything else."""
+    with contextlib.suppress(ValueError, EOFError, TypeError):
+        return [key for key in Machine(io.BytesIO(data), len(data)).run() if type(key) is str]
+    return []
 
 
 class _StorageIds(Machine):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 import re
+from collections.abc import Callable
 from typing import Any
 
 from ..transfer.buffers import as_bytes_view
@@ -21,32 +22,46 @@ from .sharded import ShardedReader, weight_map
 from .torchzip.layout import LOCAL_MAGIC
 from .torchzip.reader import ZipReader
 
+HEAD_BYTES = 512
 _JSON_START = re.compile(rb"[ \t\r\n]*\{|[ \t\r\n]{64}")
 _DCP = re.compile(rb"\x80.{1,13}torch\.distributed\.checkpoint\.metadata.{1,3}Metadata", re.DOTALL)
 
 
+def _is_safetensors(head: bytes) -> bool:
+    header_bytes = int.from_bytes(head[:8], "little")
+    return 2 <= header_bytes <= MAX_HEADER_BYTES and bool(_JSON_START.match(head, 8))
+
+
+# How each format begins. The first that matches wins: several are pickles too.
+_BEGINNINGS: dict[type[Reader], Callable[[bytes], object]] = {
+    ZipReader: lambda head: head and LOCAL_MAGIC.startswith(head[:4]),  # it may be cut short
+    RecordReader: lambda head: is_record(head) or head.startswith(ENVELOPE_OPENINGS),
+    SafetensorsReader: _is_safetensors,
+    LegacyReader: is_legacy,
+    PickleReader: re.compile(rb"\x80[\x02-\x05]").match,
+    TarReader: lambda head: head[257:262] == b"ustar",
+}
+
+
+def format_of(head: bytes) -> type[Reader] | None:
+    """The reader for a file that begins with these bytes, of which `HEAD_BYTES` are enough."""
+    return next((reader for reader, matches in _BEGINNINGS.items() if matches(head)), None)
+
+
 def reader_for(source: Source) -> Reader:
     """For a source that can seek. Raises for what is known to be no checkpoint."""
-    head = bytes(source.read(512))
+    head = bytes(source.read(HEAD_BYTES))
     source.seek(0)
     if source.beside and (re.split(r"[/\\]", source.name)[-1] == METADATA or _DCP.match(head)):
         return DcpReader(source)
     if not head:
         raise not_checkpoints.empty(source.name)
-    if LOCAL_MAGIC.startswith(head[:4]):
-        return ZipReader(source)
-    if is_record(head):
-        return RecordReader(source)
     if head.startswith(ENVELOPE_OPENINGS):
         return in_envelope(source, head[:OPENING_BYTES])
-    if _JSON_START.match(head, 8) and 2 <= int.from_bytes(head[:8], "little") <= MAX_HEADER_BYTES:
-        return SafetensorsReader(source)
-    if is_legacy(head):
-        return LegacyReader(source)
-    if head[:1] == pickle.PROTO:
+    if (reader := format_of(head)) and reader is not PickleReader:
+        return reader(source)
+    if head[:1] == pickle.PROTO:  # whose number may be damaged
         return PickleReader(source, head[:OPENING_BYTES])
-    if head[257:262] == b"ustar":
-        return TarReader(source)
     if not_checkpoints.as_text(head).startswith(b"{") and (files := weight_map(source)) is not None:
         return ShardedReader(source, files, reader_for)
     if what := not_checkpoints.described(source, head):

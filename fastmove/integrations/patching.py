@@ -18,7 +18,8 @@ from ..checkpoint import Writer
 from ..errors import CorruptDataError
 from ..files import background
 from ..files.names import identity_of, is_url, path_of
-from ..formats.torchzip.layout import LOCAL_MAGIC
+from ..formats.sniff import HEAD_BYTES, format_of
+from ..formats.torchzip.reader import ZipReader
 from ..formats.torchzip.splitters import LeftToTorch, StockSplitter
 from ..loading import load
 from ..tensors.placement import MapLocation, Placement
@@ -197,11 +198,11 @@ def _is_zip(f: Any) -> bool:
             if not os.path.isfile(path) or path.endswith(".safetensors"):
                 return False
             with open(path, "rb") as file:
-                return file.read(len(LOCAL_MAGIC)) == LOCAL_MAGIC
+                return format_of(file.read(HEAD_BYTES)) is ZipReader
         start = f.tell()
         f.seek(start)  # before anything is taken that could not be put back
-        head = f.read(len(LOCAL_MAGIC))
+        head = f.read(HEAD_BYTES)
         f.seek(start)
     except (OSError, AttributeError, ValueError):
         return False
-    return bool(head == LOCAL_MAGIC)
+    return isinstance(head, bytes) and format_of(head) is ZipReader

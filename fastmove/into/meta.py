@@ -16,8 +16,8 @@ from torch.nn import Module
 
 from .._compat import _torch
 from ..errors import listed
-from ..pickling.rules.context import ATOMS
 from ..reading.deferred import view_of
+from ..tensors.containers import ATOMS
 from ..tensors.placement import Placement
 from .plan import Plan
 from .ties import is_plain, memory_of

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import warn
+from ..tensors.containers import Search, dotted, object_items
 from . import numpy_values
-from .containers import Search, dotted, object_items
 from .plan import Plan, Slot, Stage
 from .renames import renames
 from .sharing import fill_arrays

@@ -16,10 +16,9 @@ from typing import Any
 
 import torch
 
-from ..pickling.rules.context import ATOMS
 from ..reading.optimizer_state import RUN_KEY
 from ..reading.renaming import Renaming
-from .containers import Path, Search, all_items, without_data
+from ..tensors.containers import ATOMS, Path, Search, all_items, without_data
 
 Origins = dict[Path, tuple[Any, ...]]  # a kind, and what else it takes to rebuild the value
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from .containers import Search, without_data
+from ..tensors.containers import Search, without_data
 from .modules import plan_module
 from .numpy_values import is_array, is_generator
 from .plan import Pair, Plan, Slot, Stage

@@ -25,8 +25,9 @@ from typing import Any
 from .._wire import marks, objects, session
 from ..errors import warn
 from ..pickling.rules import BASIC_TYPES, modules
-from ..pickling.rules.context import ATOMS, SESSION, Call, Later, Parts, Reduced, Root, with_token
+from ..pickling.rules.context import SESSION, Call, Later, Parts, Reduced, Root, with_token
 from ..pickling.rules.objects import amend, state_of
+from ..tensors.containers import ATOMS
 from . import registry
 from .callers import Anchor, anchor_of, is_running
 from .carriers import LOOKALIKES, Carrier, Opening, carrier_for

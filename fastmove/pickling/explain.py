@@ -17,8 +17,8 @@ from typing import Any, NoReturn
 import torch
 
 from .._wire.errors import explained
+from ..tensors.containers import ATOMS
 from .pickler import Discard, DryContext, RuleContext, dump
-from .rules.context import ATOMS
 from .rules.transients import MEMBER_TABLES
 
 _CURE = "Remove it, or mark it with fastmove.transient() to load it as None."

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
+from ..tensors.containers import ATOMS
 from ..transfer import engine
 from .rules import Rule, rule_for, tensors
-from .rules.context import ATOMS, Context, Described, Description, Reduced
+from .rules.context import Context, Described, Description, Reduced
 from .rules.tensors import BARE_RULES, check_reach
 
 Override = Callable[[Any], Any]

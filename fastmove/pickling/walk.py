@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._wire.marks import MARKS, marked
-from .rules.context import ATOMS
+from ..tensors.containers import ATOMS
 
 _BY_NAME = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _NOT_FOLLOWED = (*_BY_NAME, types.FrameType, types.GeneratorType, types.TracebackType)

@@ -10,9 +10,9 @@ from torch.nn import Module
 from torch.utils.data import DataLoader
 
 from ..into import numpy_values
-from ..into.containers import Path, Search, dotted
 from ..into.filling import RUN_KEY
 from ..into.targets import is_stateful, is_target, target_items
+from ..tensors.containers import Path, Search, dotted
 from . import gradients, loaders, optimizers, randomness
 from .state import State, StateParts
 

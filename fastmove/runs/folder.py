@@ -19,7 +19,8 @@ from ..files.names import is_url, shown
 from ..files.places import Place
 from ..files.reading import opened
 from ..formats.dcp.reader import MARK, METADATA, OUTLINE
-from ..formats.torchzip.layout import LOCAL_MAGIC
+from ..formats.sniff import format_of
+from ..formats.torchzip.reader import ZipReader
 from ..into.filling import RUN_KEY
 from .header import RunHeader, read_header
 
@@ -216,5 +217,6 @@ def _has_our_keys(folder: Place) -> bool:
 def _began_as_a_zip(file: Place) -> bool:
     """A crash can leave a file empty, or full of zeros."""
     with contextlib.suppress(FileNotFoundError), opened(file.path, file.options) as source:
-        return LOCAL_MAGIC.startswith(bytes(source.read(len(LOCAL_MAGIC))).strip(b"\0"))
+        head = source.read_at(0, 4).strip(b"\0")
+        return not head or format_of(head) is ZipReader
     return False

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ..into.containers import dotted
 from ..into.renames import renames
 from ..reading.casts import may_overflow
+from ..tensors.containers import dotted
 from .state import StateParts
 
 _LAYOUT = "_partial_reduce_output_layout"  # with which torch 2.16 describes half-reduced gradients

@@ -9,7 +9,6 @@ import pickletools
 import struct
 from typing import Any, NamedTuple
 
-from .._compat import _torch
 from ..errors import damaged
 from ..files.places import Place
 from ..files.reading import opened
@@ -17,6 +16,8 @@ from ..formats.torchzip.layout import LOCAL_MAGIC
 from ..into.filling import RUN_KEY
 from ..loading import load
 from ..transfer.checksum import crc32
+from ..unpickling.opcodes.decoding import decode
+from ..unpickling.opcodes.symbols import Machine
 
 _VERSION = 3
 _HEAD_BYTES = 4096
@@ -78,10 +79,10 @@ def _first_dict(file: Place) -> dict[str, Any] | None:
             raise damaged(source.name, "it ends as a zip does, but its first bytes are wrong")
     with contextlib.suppress(Exception):
         graph = head[30 + sum(struct.unpack_from("<HH", head, 26)) :]  # past the member's header
-        stops = ("SETITEMS", "GLOBAL")  # the latter, so that nothing is ever called
-        at = next(at for opcode, _, at in pickletools.genops(graph) if opcode.name in stops)
-        assert at is not None
-        fields = _torch.RestrictedUnpickler(io.BytesIO(graph[: at + 1] + pickle.STOP)).load()
+        opcodes = decode(io.BytesIO(graph), len(graph))
+        length = next(after for opcode, _, after in opcodes if opcode.name == "SETITEMS")
+        pairs = Machine(io.BytesIO(graph[:length] + pickle.STOP), length + 1).run().pairs
+        fields = dict(zip(pairs[::2], pairs[1::2]))
         if end == _ZIP_END and fields.pop("crc") == _crc_of(fields):
             keys = zip(fields, ("version", *RunHeader._fields))  # which that CRC does not cover
             return fields if all(found == known for found, known in keys) else None

@@ -15,8 +15,8 @@ import torch
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from ..errors import warn
-from ..into.containers import dotted
 from ..into.targets import is_stateful
+from ..tensors.containers import dotted
 from . import randomness
 from .state import StateParts
 

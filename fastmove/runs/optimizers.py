@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ..into.containers import Path, dotted
 from ..into.modules import may_move_entries
 from ..into.training import is_optimizers_state
 from ..reading.casts import may_overflow
+from ..tensors.containers import Path, dotted
 from .state import StateParts, stepped_by
 
 # Settings that each belong to some algorithms. In version 1 nothing else shows the kind.

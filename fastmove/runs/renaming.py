@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..into import numpy_values
-from ..into.containers import Search, dotted, object_items
 from ..into.filling import RUN_KEY
 from ..into.renames import bare, grouped
 from ..into.training import is_optimizers_state
 from ..reading.renaming import Rename, RenameError, Renaming
+from ..tensors.containers import Search, dotted, object_items
 
 _Follow = Callable[[str], str | None]  # from a saved name to the new one, or None if it is dropped
 

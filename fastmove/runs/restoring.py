@@ -14,12 +14,12 @@ from ..distributed.ranks import Ranks
 from ..errors import CorruptDataError, listed, remarking, warn
 from ..files.names import shown
 from ..files.places import Place
-from ..into.containers import Path, Search, dotted, object_items
 from ..into.filling import IncomingState, Keys
 from ..into.training import is_optimizers_state
 from ..loading import filling_from
 from ..reading.contents import LoadOptions
 from ..reading.renaming import Rename
+from ..tensors.containers import Path, Search, dotted, object_items
 from ..tensors.placement import placement_for
 from . import gradients, loaders, optimizers, randomness
 from .folder import Entry

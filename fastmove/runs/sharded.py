@@ -40,12 +40,12 @@ from ..files.places import Place
 from ..files.reading import opened
 from ..formats.dcp.metadata import Region, SavedTensor
 from ..formats.dcp.reader import COPIES, METADATA, OUTLINE, DcpReader
-from ..into.containers import Path, Search, dotted
 from ..into.filling import RUN_KEY
 from ..into.renames import bare
 from ..loading import load
 from ..reading.renaming import Rename
 from ..snapshots import Snapshot
+from ..tensors.containers import Path, Search, dotted
 from ..tensors.placement import Placement
 from ..transfer import engine
 from ..transfer.buffers import memory_at

@@ -10,12 +10,12 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from ..into.containers import Path, Search, dotted
 from ..into.filling import RUN_KEY
 from ..into.plan import Moves
 from ..into.renames import bare, grouped, renames
 from ..into.targets import is_stateful, target_items
 from ..into.ties import memory_of
+from ..tensors.containers import Path, Search, dotted
 
 State = MutableMapping[Any, Any]
 

@@ -1,1 +1,1 @@
-"""Describing, placing and allocating tensors. Nothing here reads or writes a file."""
+"""Finding, describing, placing and allocating tensors. Nothing here reads or writes a file."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Iterable
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .._compat import _torch
 from ..reading.contents import LoadOptions, Path
 from ..reading.optimizer_state import optimizer_keys
 from ..reading.selection import indexed
+from ..tensors.containers import ATOMS, Search
 from ..tensors.placement import Placement
 from ..tensors.table import Allocation, Table
 from ..tensors.views import PARAMETER, REQUIRES_GRAD
@@ -74,6 +76,7 @@ def builder(graph: bytes, placement: Placement) -> Callable[[Allocation, object]
 # In place of a row of the table, or of the name of a device, until that is needed. No simple graph
 # can make a plain object, and the garbage collector does not track one.
 _Hole = object
+_FIXED = object()
 
 
 class Selection:
@@ -109,7 +112,8 @@ class Selection:
             whole = indexed(whole, options, range(self._depth, self._depth + 1), name)
             self._depth += 1
         self._top, self.unfollowed = [whole], options.select[self._depth :]
-        self._containers, holes = _contents_of(self._top, meanings)
+        self._found = _holes_in(self._top)
+        holes = set(map(meanings.__getitem__, self._found.values))
         self._rows = sorted(hole for hole in holes if isinstance(hole, int))
         self._devices = [hole for hole in holes if isinstance(hole, str)]
         self.storages = list(dict.fromkeys(table.tensor_storages[row] for row in self._rows))
@@ -128,9 +132,9 @@ class Selection:
 
     def optimizer_storages(self) -> set[int]:
         """The numbers of the storages in `table` on which an optimizer's state lies."""
-        dicts = (each for each in self._containers if isinstance(each, dict))
+        dicts = (each for each in self._found.holders().values() if isinstance(each, dict))
         state = [each[key] for each in dicts for key in optimizer_keys(each)]
-        _, holes = _contents_of(state, self._meanings)
+        holes = set(map(self._meanings.__getitem__, _holes_in(state).values))
         return {at for row, at in zip(self._rows, self.table.tensor_storages) if row in holes}
 
     def build(self, allocation: Allocation, _: object) -> Any:
@@ -138,16 +142,14 @@ class Selection:
         placement = self._options.placement
         values: dict[Any, Any] = dict(zip(self._rows, allocation.tensors()))
         values |= {name: placement.follow(name, always=False) for name in self._devices}
-        if any(_Hole in map(type, each) for each in self._containers if type(each) is not list):
+        found = self._found
+        if any(key is _FIXED for key in found.keys):
             # A hole in a tuple, a set or a key cannot be filled, so the graph runs again.
             tensors = map(values.get, range(self._count))
             whole = _run(self._graph, tensors, lambda data, *_: data, values.get)
             return indexed(whole, self._options, range(self._start, self._depth), self._name)
-        for container in self._containers:
-            items = dict.items(container) if isinstance(container, dict) else enumerate(container)
-            for key, item in items:
-                if type(item) is _Hole:
-                    container[key] = values[self._meanings[item]]
+        for container, key, hole in zip(found.containers, found.keys, found.values):
+            container[key] = values[self._meanings[hole]]
         return self._top[0]
 
 
@@ -155,20 +157,19 @@ def _has_device(key: Any) -> bool:
     return any(map(_has_device, key)) if isinstance(key, tuple) else type(key) is torch.device
 
 
-def _contents_of(top: list[Any], meanings: dict[_Hole, Any]) -> tuple[list[Any], set[int | str]]:
-    """The containers below a list, and what its holes stand for."""
-    containers: list[Any] = [top]
-    seen, holes = {id(top)}, set()
-    for container in containers:  # which grows meanwhile
-        is_dict = isinstance(container, dict)
-        attributes = getattr(container, "__dict__", None)  # such as a state dict's versions
-        for item in (*container, *dict.values(container), attributes) if is_dict else container:
-            if type(item) is _Hole:
-                holes.add(meanings[item])
-            elif isinstance(item, (dict, list, tuple, set)) and id(item) not in seen:
-                seen.add(id(item))
-                containers.append(item)
-    return containers, holes
+def _holes_in(top: list[Any]) -> Search:
+    return Search(top, lambda _, value: type(value) is _Hole, _parts_of)
+
+
+def _parts_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """Opens a container. What cannot be assigned to, such as a dict's key, comes under `_FIXED`."""
+    if isinstance(value, dict):
+        keys = () if ATOMS.issuperset(map(type, value)) else value
+        attributes = getattr(value, "__dict__", None)  # such as a state dict's versions
+        return chain(dict.items(value), zip(repeat(_FIXED), (*keys, attributes)))
+    if isinstance(value, list):
+        return enumerate(value)
+    return zip(repeat(_FIXED), value) if isinstance(value, (tuple, set)) else None
 
 
 def _rows_of(table: Table, rows: list[int], storages: list[int], flags: dict[Any, int]) -> Table:

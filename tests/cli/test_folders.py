@@ -8,6 +8,8 @@ import pytest
 import safetensors.torch
 import torch
 
+import fastmove
+
 from .test_cli import MARK, Net, saved
 
 GOOD = saved(torch.save, Net().state_dict())
@@ -25,6 +27,14 @@ def others():
         "arrays.npz": arrays.getvalue(),
         "events.out.tfevents.1": b"\x18" + bytes(7) + b"{abc",
     }
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_a_record_is_found_by_its_bytes_at_every_protocol(run, put, tmp_path, protocol):
+    put(fastmove.pickle.dumps(torch.ones(4), protocol)[:-9], "cut")
+    put(GOOD, "whole.pt")
+    code, report = run("verify", tmp_path)
+    assert (code, len(report["files"]), report["skipped"]) == (1, 2, [])
 
 
 def test_checkpoints_are_found_in_order_and_the_rest_passed_over(run, put, tmp_path):

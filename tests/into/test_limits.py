@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fastmove
-from fastmove.into.containers import Search
+from fastmove.tensors.containers import Search
 
 
 def hooked(model):

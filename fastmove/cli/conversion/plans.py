@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import collections
 import pickle
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from ..._compat import _torch
 from ...formats import safetensors_writer
-from ...formats.torchzip.splitters import CLASSES, identifier
+from ...formats.torchzip.splitters import CLASSES, identifier, rebuilding
 from ...formats.torchzip.writer import Archive
 from ...pickling.graph import Graph
-from ...pickling.rules.context import Call
 from ...tensors.compact import box_of, compacted
+from ...tensors.containers import all_items, instances_in
 from ...tensors.table import Table
-from ...tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View
+from ...tensors.views import CONJUGATE, NEGATIVE, View
 from ...transfer.engine import Pieces
 from ...transfer.media import Sink
 from ..listing.key_paths import label
@@ -106,7 +106,7 @@ class ZipPlan:
     """torch's zip, which keeps ties and views, and names only what `weights_only=True` allows."""
 
     def __init__(self, tree: Any, compact: bool, omissions: Omissions) -> None:
-        self.leaves, self.warnings = _leaves(tree), list[str]()
+        self.leaves, self.warnings = instances_in(tree, Leaf, _contents), list[str]()
         # Plain values alone are worth writing, unless they are only what remains.
         is_bare = bool(omissions.left_out) or tree in (GONE, None, {}, [], ())
         self.is_empty = is_bare and not self.leaves
@@ -121,21 +121,14 @@ class ZipPlan:
             raise ConversionError("it is nested too deeply. Pick a part with --select.") from None
         storages, reader = Pieces(sizes=[block.size for block in self.blocks]), StorageReader()
         archive = Archive(graph, storages, _ALIGNMENT, byteorder=True, in_order=False)
-        archive.stream(sink, (block.chunks(reader) for block in self.blocks))
+        archive.write(sink, True, None, (block.chunks(reader) for block in self.blocks))
 
 
-def _leaves(tree: Any) -> list[Leaf]:
-    """One for each reference, in containers that are entered once."""
-    found, pending, seen = [], [tree], set()
-    while pending:
-        value = pending.pop()
-        if isinstance(value, Leaf):
-            found.append(value)
-        elif isinstance(value, (dict, list, tuple)) and id(value) not in seen:
-            seen.add(id(value))
-            pending.append(getattr(value, "_metadata", None))
-            pending += reversed(value.values() if isinstance(value, dict) else value)
-    return found
+def _contents(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """Opens a container of the tree, with a state dict's versions."""
+    if not hasattr(value, "_metadata"):
+        return all_items(value)
+    return [*value.items(), ("_metadata", value._metadata)]
 
 
 def _places(leaves: list[Leaf], compact: bool) -> dict[Leaf, tuple[Block, View]]:
@@ -189,17 +182,6 @@ class _TreePickler(pickle.Pickler):
         if type(value) is not Leaf:
             return NotImplemented
         block, view = self._places[value]
-        function, requires_grad = _torch.rebuild_tensor_v2, bool(view.flags & REQUIRES_GRAD)
-        arguments = [block, view.offset, view.size, view.stride, False, collections.OrderedDict()]
-        if view.dtype != block.target or view.dtype not in CLASSES:
-            function = _torch.rebuild_tensor_v3
-            arguments.append(view.dtype)
-        if view.flags & (CONJUGATE | NEGATIVE):
-            bits = ("conj", CONJUGATE), ("neg", NEGATIVE)
-            arguments.append({name: True for name, bit in bits if view.flags & bit})
-        if view.flags & PARAMETER:
-            return _torch.rebuild_parameter, (Call(function, *arguments), requires_grad, None)
-        if requires_grad:  # the newer function fails if it is told itself
-            state = {"requires_grad": True}
-            return _torch.rebuild_from_type_v2, (function, torch.Tensor, tuple(arguments), state)
-        return function, tuple(arguments)
+        is_typed = view.dtype == block.target and view.dtype in CLASSES
+        place = block, view.offset, view.size, view.stride
+        return rebuilding(place, None if is_typed else view.dtype, view.flags)

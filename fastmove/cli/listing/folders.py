@@ -9,16 +9,16 @@ import re
 import zipfile
 from collections.abc import Collection, Iterator
 
+from ...formats.legacy import TarReader
 from ...formats.not_checkpoints import is_promising
+from ...formats.safetensors import SafetensorsReader
+from ...formats.sniff import HEAD_BYTES, format_of
+from ...formats.torchzip.reader import ZipReader
 
 # These start like checkpoints, but have formats of their own.
 _LOOKALIKES = (".joblib", ".pt2")
-_CHECKPOINT_START = re.compile(
-    rb"\x80[\x02-\x05]"  # a pickle, a record, or torch's legacy format
-    rb"|L119547037146038801333356"  # the legacy format before protocol 2
-    rb'|.{4}\0{4}\s*\{\s*"'  # safetensors
-    rb"|PK\x03\x04.{26}[^/]+/(data\.pkl|data/\d|byteorder|\.format_version)",
-    re.DOTALL,
+_TORCHS_MEMBER = re.compile(
+    rb".{30}[^/]+/(data\.pkl|data/\d|byteorder|\.format_version)", re.DOTALL
 )
 _INDEX = re.compile(r"\.(safetensors|bin)(\.\w+)?\.index(\.\w+)?\.json($|\?)")
 _NUMBERED = re.compile(r"(.*)-\d{5}-of-(\d{5,6})(\..*)")
@@ -67,13 +67,21 @@ def is_checkpoint(path: str) -> bool:
         return False
     try:
         with open(path, "rb") as file:
-            head = file.read(512)
+            head = file.read(HEAD_BYTES)
     except OSError:
         return True
-    if _CHECKPOINT_START.match(head) or (name.endswith(".bin") and _FAILED_DOWNLOAD.match(head)):
+    if name.endswith(".bin") and _FAILED_DOWNLOAD.match(head):
         return True
-    if head.startswith(b"PK\x03\x04"):  # zipped again, with its members in any order
-        errors = zipfile.BadZipFile, OSError, ValueError, NotImplementedError
-        with contextlib.suppress(*errors), zipfile.ZipFile(path) as archive:
-            return any(re.fullmatch(r"[^/]+/data\.pkl", member) for member in archive.namelist())
+    if (reader := format_of(head)) is ZipReader:
+        return bool(_TORCHS_MEMBER.match(head)) or _has_graph(path)
+    if reader is SafetensorsReader:  # TensorBoard's logs also begin with a length
+        return head[8:].lstrip(b"{ \t\r\n").startswith(b'"')
+    return reader not in (None, TarReader)  # a tar is nearly always something else
+
+
+def _has_graph(path: str) -> bool:
+    """For a checkpoint that was zipped again, with its members in any order."""
+    errors = zipfile.BadZipFile, OSError, ValueError, NotImplementedError
+    with contextlib.suppress(*errors), zipfile.ZipFile(path) as archive:
+        return any(re.fullmatch(r"[^/]+/data\.pkl", member) for member in archive.namelist())
     return False

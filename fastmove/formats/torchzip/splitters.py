@@ -36,6 +36,34 @@ def identifier(key: str, dtype: torch.dtype | None, location: str, size: int) ->
     return "storage", CLASSES[dtype], key, location, size // dtype.itemsize
 
 
+def rebuilding(place: tuple[Any, ...], dtype: torch.dtype | None, flags: int) -> Reduced:
+    """A tensor's reduce value in torch's own functions. `place` is its storage, offset, size and
+    stride, and `dtype` is None if the storage's id gives the right one."""
+    wants_grad = _has_own_grad(flags)
+    bits = ("conj", CONJUGATE), ("neg", NEGATIVE)
+    set_bits = {name: True for name, bit in bits if flags & bit}
+    signs = [set_bits] if set_bits else []
+    if dtype is None:
+        return _as_parameter(_torch.rebuild_tensor_v2, (*place, wants_grad, None, *signs), flags)
+    function, arguments = _torch.rebuild_tensor_v3, (*place, False, None, dtype, *signs)
+    if wants_grad:  # this function fails if it is told itself
+        state = {"requires_grad": True}
+        return _torch.rebuild_from_type_v2, (function, torch.Tensor, arguments, state)
+    return _as_parameter(function, arguments, flags)
+
+
+def _has_own_grad(flags: int) -> bool:
+    """A Parameter's data does not require a gradient. Only the Parameter around it does."""
+    return flags & (REQUIRES_GRAD | PARAMETER) == REQUIRES_GRAD
+
+
+def _as_parameter(function: Any, arguments: tuple[Any, ...], flags: int) -> Reduced:
+    """Makes the result of the call a Parameter, if the flags say so."""
+    if not flags & PARAMETER:
+        return function, arguments
+    return _torch.rebuild_parameter, (Call(function, *arguments), bool(flags & REQUIRES_GRAD), None)
+
+
 class TorchSplitter(Splitter):
     """Tensors in dicts, lists and tuples name only torch's own functions."""
 
@@ -125,47 +153,23 @@ class TorchSplitter(Splitter):
         number = self._numbers[storage] = len(self._sizes)
         self._sizes.append(size)
         self._ids[storage] = tag, cls, str(number), location, count
-        if (flags := description[4]) & PARAMETER:
-            data = Call(_torch.rebuild_tensor_v2, storage, *rest)
-            return _torch.rebuild_parameter, (data, bool(flags & REQUIRES_GRAD), None)
-        return _torch.rebuild_tensor_v2, (storage, *rest)
+        return _as_parameter(_torch.rebuild_tensor_v2, (storage, *rest), description[4])
 
     def _any_tensor(self, storage: torch.UntypedStorage, description: Description) -> Reduced:
         dtype, size, stride, offset, flags = description
         number = self.view_number(storage, description)
         if number == len(self._shapes):  # shared, so that the memo writes each shape once
             self._shapes.append((offset, tuple(size), stride))
-        shape = self._shapes[number]
-        requires_grad = bool(flags & REQUIRES_GRAD)
-        own_grad = requires_grad and not flags & PARAMETER
-
-        function: Any
-        arguments: tuple[Any, ...]
-        declared = self._declare(storage, dtype)
-        if declared is None:
-            function, arguments = (
-                _torch.rebuild_meta_tensor_no_storage,
-                (dtype, *shape[1:], own_grad),
-            )
-        else:
-            place = self._place(storage, number)
-            if declared[1] is CLASSES.get(dtype):
-                function, arguments = _torch.rebuild_tensor_v2, (*place, own_grad, None)
-            else:
-                function, arguments = _torch.rebuild_tensor_v3, (*place, False, None, dtype)
-            if flags & (CONJUGATE | NEGATIVE):
-                bits = ("conj", CONJUGATE), ("neg", NEGATIVE)
-                arguments += ({name: True for name, bit in bits if flags & bit},)
-            elif function is _torch.rebuild_tensor_v2 and not self._compact:
-                stored = self._sizes[self._numbers[storage]]
-                if stored == storage.nbytes():  # which the view is known to fit in
-                    self._precedents[description] = stored, storage.device, declared, arguments[1:]
-        if flags & PARAMETER:
-            return _torch.rebuild_parameter, (Call(function, *arguments), requires_grad, None)
-        if own_grad and function is _torch.rebuild_tensor_v3:  # which fails if it is told itself
-            state = {"requires_grad": True}
-            return _torch.rebuild_from_type_v2, (function, torch.Tensor, arguments, state)
-        return function, arguments
+        if (declared := self._declare(storage, dtype)) is None:
+            arguments = dtype, *self._shapes[number][1:], _has_own_grad(flags)
+            return _as_parameter(_torch.rebuild_meta_tensor_no_storage, arguments, flags)
+        place, is_typed = self._place(storage, number), declared[1] is CLASSES.get(dtype)
+        if is_typed and not (flags & (CONJUGATE | NEGATIVE) or self._compact):
+            stored = self._sizes[self._numbers[storage]]
+            if stored == storage.nbytes():  # which the view is known to fit in
+                rest = *place[1:], _has_own_grad(flags), None
+                self._precedents[description] = stored, storage.device, declared, rest
+        return rebuilding(place, None if is_typed else dtype, flags)
 
 
 _DTYPES = {cls: dtype for dtype, cls in CLASSES.items()}

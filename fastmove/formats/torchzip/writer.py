@@ -15,6 +15,7 @@ from ...pickling.graph import Graph
 from ...transfer.checksum import combined, crc32
 from ...transfer.engine import Pieces, Progress
 from ...transfer.media import Sink
+from ...transfer.spans import counting_from
 from . import layout
 from .layout import CENTRAL, CENTRAL_MAGIC, END, END_64, LOCAL, LOCAL_MAGIC, LOCATOR, MAX_32
 
@@ -28,6 +29,7 @@ _MAX_ALIGNMENT = 1 << 16
 _VERSION = b"3\n"
 _REPORT_BYTES = 4 << 20
 
+Steps = Iterable[bytes | memoryview]
 # Around a member: its header, extra field and descriptor, the bytes before its data, and all.
 _Frame = tuple[bytes, bytes, bytes, int, int]
 
@@ -86,7 +88,7 @@ class Archive:
             ".storage_alignment": str(alignment).encode(),
             **({"byteorder": sys.byteorder.encode()} if byteorder else {}),
         }
-        self._settings, self._alignment = list(before.values()), alignment
+        self._settings = list(before.values())
         head, tail = Pieces(), Pieces()
         for contents in before.values():
             head.add_buffer(contents)
@@ -115,51 +117,51 @@ class Archive:
             offsets.append(position + before)
             position += length
         self._pieces.offsets = [offset - starts[1] for offset in offsets[1:]]
-        self._starts = starts
-        self._graph_header, self._graph_descriptor = b"".join(gaps[:3]), gaps[3]
-        self._gaps = b"".join(gaps[4:])
+        self._starts, self._frames = starts, gaps
         self.size = position  # without the directory
 
-    def write(self, sink: Sink, checksum: bool, progress: Progress) -> None:
-        sink.write(self._graph_header)
-        graph_crc, done = self._write_graph(sink, checksum, progress), self._starts[1]
-        sink.write(_sealed(self._graph_descriptor, graph_crc))
-        crcs = sink.move(
-            self._pieces,
-            self.size - done,
-            checksum=checksum,
-            gaps=self._gaps,
-            seal_distance=len(_DESCRIPTOR_MAGIC),
-            progress=progress and (lambda more: progress(done + more)),
-        )
-        sink.write(self._directory([graph_crc, *crcs]))
-
-    def stream(self, sink: Sink, storages: Iterable[Iterable[bytes | memoryview]]) -> None:
-        """In place of `write`, for storages that are not in memory: their pieces gave only sizes,
-        and here each one's bytes arrive in steps."""
-        members = chain([self._steps], ([text] for text in self._settings), storages, [[_VERSION]])
-        crcs = []
-        for name, size, start, steps in zip(self._names, self._sizes, self._starts, members):
-            header, extra, descriptor, _, _ = _frame(name, size, start, self._alignment)
-            sink.write(header + name + extra)
-            crc = 0
-            for step in steps:
-                sink.write(step)
-                crc = crc32(step, crc)
-            sink.write(_sealed(descriptor, crc))
-            crcs.append(crc)
+    def write(
+        self,
+        sink: Sink,
+        checksum: bool,
+        progress: Progress,
+        storages: Iterable[Steps] | None = None,
+    ) -> None:
+        """`storages` is for those that are not in memory, whose pieces gave only their sizes."""
+        crcs = [self._write_member(sink, 0, self._flat or self._steps, checksum, progress)]
+        if storages is None:
+            crcs += sink.move(
+                self._pieces,
+                self.size - self._starts[1],
+                checksum=checksum,
+                gaps=b"".join(self._frames[4:]),
+                seal_distance=len(_DESCRIPTOR_MAGIC),
+                progress=counting_from(progress, self._starts[1]),
+            )
+        else:
+            members = chain(([text] for text in self._settings), storages, [[_VERSION]])
+            for index, steps in enumerate(members, 1):
+                report = counting_from(progress, self._starts[index])
+                crcs.append(self._write_member(sink, index, steps, checksum, report))
         sink.write(self._directory(crcs))
 
-    def _write_graph(self, sink: Sink, checksum: bool, progress: Progress) -> int:
-        if self._flat:
-            crcs = sink.move(self._flat, self._sizes[0], checksum=checksum, progress=progress)
-            return combined(crcs, self._flat.sizes)
+    def _write_member(
+        self, sink: Sink, index: int, data: Pieces | Steps, checksum: bool, progress: Progress
+    ) -> int:
+        """Writes one by itself, and returns its CRC."""
+        header, name, extra, descriptor = self._frames[4 * index : 4 * index + 4]
+        sink.write(header + name + extra)
         crc = done = 0
-        for step in self._steps:
-            sink.write(step)
-            crc, done = crc32(step, crc) if checksum else 0, done + len(step)
-            if progress and done % _REPORT_BYTES < len(step):
-                progress(done)
+        if isinstance(data, Pieces):
+            crcs = sink.move(data, self._sizes[index], checksum=checksum, progress=progress)
+            crc = combined(crcs, data.sizes)
+        else:
+            for step in data:
+                sink.write(step)
+                crc, done = crc32(step, crc) if checksum else 0, done + len(step)
+                if progress and done % _REPORT_BYTES < len(step):
+                    progress(done)
+        sink.write(_sealed(descriptor, crc))
         return crc
 
     def _directory(self, crcs: list[int]) -> bytes:

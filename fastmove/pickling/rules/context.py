@@ -13,8 +13,6 @@ import torch
 from ..._wire.session import Session
 from ...errors import warn
 
-ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, bytearray))
-
 Reduced = tuple[Any, ...]
 # The fields of a View as an unnamed tuple, which is much cheaper to make.
 Description = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int, int]

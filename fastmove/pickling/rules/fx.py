@@ -16,7 +16,8 @@ from torch import fx
 from ..._compat import _torch
 from ..._wire import graphs as wire
 from ..._wire.objects import named
-from .context import ATOMS, Call, Context, Reduced
+from ...tensors.containers import ATOMS
+from .context import Call, Context, Reduced
 from .objects import Step
 
 _CHANGES_IN_PLACE = {

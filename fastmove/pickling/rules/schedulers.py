@@ -72,11 +72,7 @@ def _placeholder(attribute: str, function: object) -> MissingFunction:
 
 
 def _replace(value: Any, matches: Callable[[Any], bool], replacement: Callable[[Any], Any]) -> Any:
-    if type(value) is dict:
-        return {key: _replace(item, matches, replacement) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_replace(item, matches, replacement) for item in value)
-    return replacement(value) if matches(value) else value
+    return wire.search_members(value, matches).replaced(lambda _, member: replacement(member))
 
 
 def rebind(scheduler: LRScheduler, *, optimizer: Optimizer | None = None, **functions: Any) -> None:

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 
 from ..._wire import marks
-from .context import ATOMS, Context
+from ...tensors.containers import ATOMS
+from .context import Context
 
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
 _MAX_DEPTH = 4

@@ -70,6 +70,17 @@ def test_cloudpickle_and_dill_save_lambdas_by_value(module):
     assert module.loads(saved[0]).train(8) == pickle.loads(saved[1]).train(8) == expected
 
 
+@every_route
+def test_an_attribute_may_have_cycles_and_shared_parts(trip):
+    trainer, shared = Trainer(lambda optimizer: lr.StepLR(optimizer, 1)), [0.5]
+    for _ in range(50):
+        shared = [shared, shared]
+    trainer.scheduler.notes = notes = [shared]
+    notes.append(notes)
+    loaded = trip(trainer).scheduler.notes
+    assert loaded[1] is loaded and loaded[0][0] is loaded[0][1]
+
+
 def test_rebind_never_guesses_between_functions():
     groups = [{"params": [torch.ones(1)]} for _ in range(3)]
     functions = [lambda _: 0.5, decay, lambda _: 0.25]

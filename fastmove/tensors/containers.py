@@ -14,7 +14,7 @@ import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..pickling.rules.context import ATOMS
+ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, bytearray))
 
 Path = tuple[Any, ...]
 Opener = Callable[[Any], Iterable[tuple[Any, Any]] | None]
@@ -85,7 +85,8 @@ class Search:
         opener: Opener = _items_without_data,
     ) -> None:
         self._top = [root]  # so that the root, too, is an item of something
-        self._found: list[tuple[Any, Any, Any]] = []  # container, key, value
+        # Of the wanted values. A tuple for each would set off the garbage collector.
+        self.containers, self.keys, self.values = list[Any](), list[Any](), list[Any]()
         self._places: dict[int, list[tuple[Any, Any]]] = {}  # each container's, as container, key
         self._entered: list[Any] = []  # so that no other takes the id of one
         stack: list[tuple[Any, Iterator[Any]]] = [(self._top, iter([(0, root)]))]
@@ -96,7 +97,9 @@ class Search:
                 if keys:
                     keys[-1] = key
                 if is_wanted(keys, value):
-                    self._found.append((container, key, value))
+                    self.containers.append(container)
+                    self.keys.append(key)
+                    self.values.append(value)
                 elif id(value) in self._places:
                     self._places[id(value)].append((container, key))
                 elif (inner := opener(value)) is not None:
@@ -117,7 +120,7 @@ class Search:
         return tuple(reversed(keys))
 
     def __iter__(self) -> Iterator[tuple[Path, Any]]:
-        return ((self._path(container, key), value) for container, key, value in self._found)
+        return zip(map(self._path, self.containers, self.keys), self.values)
 
     def holders(
         self, is_meant: Callable[[Any], bool] = lambda _: True, through: type = object
@@ -125,7 +128,7 @@ class Search:
         """By their id, the containers that lead to a wanted value which is meant, through only
         containers of that class."""
         holders: dict[int, Any] = {}
-        waiting = [container for container, _, value in self._found if is_meant(value)]
+        waiting = list(itertools.compress(self.containers, map(is_meant, self.values)))
         while waiting:
             if id(container := waiting.pop()) not in holders and isinstance(container, through):
                 holders[id(container)] = container
@@ -138,7 +141,7 @@ class Search:
         holders = self.holders()
         changes: dict[int, dict[Any, Any]] = {number: {} for number in holders}
         inner: dict[int, dict[Any, int]] = {number: {} for number in holders}
-        for container, key, value in self._found:
+        for container, key, value in zip(self.containers, self.keys, self.values):
             changes[id(container)][key] = change(self._path(container, key), value)
         for number in holders:
             for outer, key in self._places.get(number, ()):
@@ -162,6 +165,10 @@ class Search:
             for key, item in new_items(number, new_items).items():
                 container[key] = item
         return copies.get(id(self._top), self._top)[0]
+
+
+def instances_in(root: Any, cls: type, opener: Opener = _items_without_data) -> list[Any]:
+    return Search(root, lambda _, value: isinstance(value, cls), opener).values
 
 
 def _shallow_copy(container: Any, as_builtin: bool) -> Any:
