@@ -21,7 +21,7 @@ from .loading import blank_like, wipe, written_once
 
 
 def folder(workload: Workload, directory: Path) -> list[Contender]:
-    """`dcp.load` fills tensors that exist. `fastmove.load` also has to allocate them."""
+    """`load` gives new tensors, so its rival allocates its own. `load_into` fills old ones."""
     import torch.distributed.checkpoint as dcp
 
     target = blank_like(workload.obj)
@@ -33,17 +33,25 @@ def folder(workload: Workload, directory: Path) -> list[Contender]:
             dcp.save(workload.obj, checkpoint_id=directory / "dcp", no_dist=True)
         return directory / "dcp"
 
-    def by_dcp(path: Path) -> dict[str, torch.Tensor]:
-        dcp.load(target, checkpoint_id=path, no_dist=True)
+    def by_dcp(path: Path, into: Any = None) -> dict[str, torch.Tensor]:
+        into = into or {key: torch.empty_like(tensor) for key, tensor in target.items()}
+        dcp.load(into, checkpoint_id=path, no_dist=True)
+        return into
+
+    def load_into(path: Path) -> dict[str, torch.Tensor]:
+        fastmove.load_into(target, path)
         return target
 
-    def entry(role: Any, name: str, load: Any, **rest: Any) -> Contender:
-        steps = Step(None, name, write), (Step("load-dcp", name, load),)
+    def entry(role: Any, job: str, name: str, load: Any, **rest: Any) -> Contender:
+        steps = Step(None, name, write), (Step(job, name, load),)
         return Contender(role, *steps, partial(check, expected=workload.obj), **rest)
 
+    blank = partial(wipe, target)
     return [
-        entry("ours", "fastmove", fastmove.load),
-        entry("peer", "dcp.load", by_dcp, prepare=partial(wipe, target)),
+        entry("ours", "load-dcp", "fastmove", fastmove.load),
+        entry("peer", "load-dcp", "dcp.load", by_dcp),
+        entry("ours", "load-into-dcp", "fastmove", load_into, prepare=blank),
+        entry("peer", "load-into-dcp", "dcp.load", partial(by_dcp, into=target), prepare=blank),
     ]
 
 

@@ -224,6 +224,20 @@ def test_any_flip_in_the_metadata_is_refused_or_gives_tensors_that_were_saved(tm
         assert all(torch.equal(value, saved) for value in found.values()), at
 
 
+def test_any_flip_in_an_item_like_an_earlier_one_is_refused_or_harmless(tmp_path):
+    saved = {"a": torch.zeros(2, 3), "b": torch.ones(3, 2), "c": torch.arange(6.0).view(2, 3)}
+    save_sharded(saved, tmp_path, ((None, 1),))
+    whole = (path := next(tmp_path.glob("*.distcp"))).read_bytes()
+    refused = 0
+    for at in range(len(whole) * 2 // 3, len(whole)):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        try:
+            assert_alike(fastmove.load(tmp_path), saved)
+        except fastmove.CorruptDataError:
+            refused += 1
+    assert refused > saved["c"].nbytes
+
+
 class Running:
     def __init__(self, path):
         self.path = path

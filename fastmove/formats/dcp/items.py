@@ -14,7 +14,7 @@ from ...transfer.media import MemorySource, Source
 from ...transfer.spans import read_at
 from ...unpickling.opcodes.scan import scan
 from ..sharded import shard_beside
-from ..torchzip.layout import LOCAL_MAGIC
+from ..torchzip.layout import DESCRIPTOR_MAGIC, LOCAL_MAGIC
 from ..torchzip.reader import ZipReader
 from .metadata import Item
 
@@ -35,6 +35,9 @@ class Items:
         self._metadata = metadata
         self._shards: dict[str, Source] = {}
         self.elements: dict[Item, Elements | None] = {}  # None if they have to be loaded to be read
+        # By an item's length: where the elements of one such began, and all that was before them.
+        self._starts: dict[int, int] = {}
+        self._precedents: dict[tuple[int, bytes], Elements] = {}
 
     def shard(self, file: str) -> Source:
         if file not in self._shards:
@@ -63,7 +66,21 @@ class Items:
             shard = self.shard(file)
             shard.expect(edge for item in own for edge in _edges_of(item))
             for item in own:
-                self.elements[item] = _elements_in(ZipReader(_Edges(shard, item)), item)
+                self.elements[item] = self._elements_of(item, _Edges(shard, item))
+
+    def _elements_of(self, item: Item, edges: _Edges) -> Elements | None:
+        """Parsing a zip costs more than reading a small tensor. But items of one shape are alike up
+        to their elements, and the CRC that follows those proves that they were found."""
+        start = self._starts.get(item.length, 0)
+        if like := self._precedents.get((item.length, edges.read_at(0, start))):
+            after = edges.read_at(start + like.size, 8)
+            if after.startswith(DESCRIPTOR_MAGIC) and (crc := int.from_bytes(after[4:], "little")):
+                return Elements(like.view, item.offset + start, like.size, crc)
+        found = _elements_in(ZipReader(edges), item)
+        if found and (start := found.offset - item.offset) <= _EDGE_BYTES:
+            self._starts[item.length] = start
+            self._precedents[item.length, edges.read_at(0, start)] = found
+        return found
 
 
 def zip_in(data: bytes, name: str) -> ZipReader:
@@ -105,7 +122,7 @@ class _Edges(Source):
 
 
 def _elements_in(reader: ZipReader, item: Item) -> Elements | None:
-    """It reads only the members that matter for this, which halves the time for a small tensor."""
+    """Reads only the members that matter for this, which halves the time for a small tensor."""
     if not reader.numbers.keys() >= {"data.pkl", "byteorder"} or reader.spans.deflated:
         return None
     view, key = _dense_tensor_in(reader.member("data.pkl", checksum=True)) or (None, "")

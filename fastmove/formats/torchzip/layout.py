@@ -8,6 +8,7 @@ MAX_32 = 0xFFFFFFFF  # in a 32-bit field: see the zip64 extra field
 MAX_MEMBERS = 1 << 23
 
 LOCAL_MAGIC = b"PK\3\4"
+DESCRIPTOR_MAGIC = b"PK\7\x08"  # after a member's data, and followed by its CRC
 CENTRAL_MAGIC = b"PK\1\2"
 END_MAGIC = b"PK\5\6"
 END_64_MAGIC = b"PK\6\6"

@@ -17,13 +17,22 @@ from ...transfer.engine import Pieces, Progress
 from ...transfer.media import Sink
 from ...transfer.spans import counting_from
 from . import layout
-from .layout import CENTRAL, CENTRAL_MAGIC, END, END_64, LOCAL, LOCAL_MAGIC, LOCATOR, MAX_32
+from .layout import (
+    CENTRAL,
+    CENTRAL_MAGIC,
+    DESCRIPTOR_MAGIC,
+    END,
+    END_64,
+    LOCAL,
+    LOCAL_MAGIC,
+    LOCATOR,
+    MAX_32,
+)
 
 _UTF8 = 1 << 11
 _DESCRIBED = _UTF8 | 1 << 3
 _DESCRIPTOR = struct.Struct("<4s4xII")  # the CRC is filled in later
 _DESCRIPTOR_64 = struct.Struct("<4s4xQQ")
-_DESCRIPTOR_MAGIC = b"PK\7\x08"
 _EXTRA = struct.Struct("<2sH")
 _MAX_ALIGNMENT = 1 << 16
 _VERSION = b"3\n"
@@ -51,7 +60,7 @@ def checked_alignment(alignment: int) -> int:
 
 def _frame(name: bytes, size: int, start: int, alignment: int) -> _Frame:
     extra = _zip64_extra(size, start)
-    descriptor = (_DESCRIPTOR_64 if extra else _DESCRIPTOR).pack(_DESCRIPTOR_MAGIC, size, size)
+    descriptor = (_DESCRIPTOR_64 if extra else _DESCRIPTOR).pack(DESCRIPTOR_MAGIC, size, size)
     padding = -(start + LOCAL.size + len(name) + len(extra) + _EXTRA.size) % alignment
     extra += _EXTRA.pack(b"FB", padding) + b"Z" * padding
     if len(extra) >= _MAX_ALIGNMENT:
@@ -67,7 +76,7 @@ def _frame(name: bytes, size: int, start: int, alignment: int) -> _Frame:
 
 def _sealed(descriptor: bytes, crc: int) -> bytes:
     """An empty member has no descriptor."""
-    return descriptor and _DESCRIPTOR_MAGIC + struct.pack("<I", crc) + descriptor[8:]
+    return descriptor and DESCRIPTOR_MAGIC + struct.pack("<I", crc) + descriptor[8:]
 
 
 class Archive:
@@ -135,7 +144,7 @@ class Archive:
                 self.size - self._starts[1],
                 checksum=checksum,
                 gaps=b"".join(self._frames[4:]),
-                seal_distance=len(_DESCRIPTOR_MAGIC),
+                seal_distance=len(DESCRIPTOR_MAGIC),
                 progress=counting_from(progress, self._starts[1]),
             )
         else:
