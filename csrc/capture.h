@@ -36,7 +36,7 @@ class Capture {
   bool queue(const Piece* first, const Piece* last, int device);
   void condemn();
 
-  // Kept, so that no other transfer is queued behind this copy.
+  // The streams stay out of the pool, so that no other transfer is queued behind this copy.
   std::map<int, cuda::PrivateStream> own_;
   Lease lease_;
   Copier copier_;

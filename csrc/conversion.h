@@ -16,7 +16,7 @@ struct Conversion {
   explicit operator bool() const { return from != to; }
   size_t from_width() const { return *this ? width_of(from) : 1; }
   size_t to_width() const { return *this ? width_of(to) : 1; }
-  // What so many bytes become.
+  // The size of `size` bytes once they are converted.
   size_t converted(size_t size) const { return size / from_width() * to_width(); }
 
   // `size` counts the source's bytes. Neither address needs to be aligned. Returns whether a finite

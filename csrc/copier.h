@@ -12,7 +12,7 @@ namespace fastmove {
 
 enum class Direction { kToHost, kToDevice };
 
-// Never empty. Neighbours are not merged, because one copy may not span two allocations.
+// A copy is never empty. Neighbours are not merged, because one copy may not span two allocations.
 struct Copy {
   char* on_device;
   char* on_host;
@@ -30,7 +30,7 @@ class Copier {
   // largest share one launch.
   void queue(std::vector<Copy> copies, Direction direction, int device, cuda::StreamHandle stream,
              Block::Kind memory);
-  // For when the copies could not be waited for.
+  // Keeps the tables from being lent again. Call it if the copies could not be waited for.
   void condemn();
 
  private:
@@ -45,7 +45,7 @@ class Copier {
   size_t free_rows_ = 0;
 };
 
-// Since the process began.
+// The driver's calls that have made copies since the process began.
 struct CopyCounts {
   size_t batches;  // launches of the kernel
   size_t refused;  // launches that had to be single copies instead

@@ -23,21 +23,21 @@ class EndOfData : public std::runtime_error {
 // Direct I/O takes offsets, sizes and addresses that are multiples of this.
 constexpr size_t kSectorBytes = 4096;
 
-// Unless it is memory, it is written in order, by one thread at a time.
+// A medium that is not memory is written in order, by one thread at a time.
 class Medium {
  public:
   virtual ~Medium() = default;
 
-  // Its bytes have addresses, and so need no staging on their way.
+  // Whether its bytes have addresses, and so need no staging on their way.
   virtual bool is_memory() const { return false; }
   virtual bool is_plain_memory() const { return false; }  // and no file lies behind them
   virtual char* address_of(uint64_t offset) const { return reinterpret_cast<char*>(offset); }
-  // Around the writing of a range through its addresses.
+  // Called before and after a range is written through its addresses.
   virtual void open_range(uint64_t, size_t) {}
   virtual void close_range(uint64_t, size_t) {}
-  // Only the calling thread may use it, and in the order of the pieces.
+  // Whether only the calling thread may use it, and only in the order of the pieces.
   virtual bool is_sequential() const { return false; }
-  // It bypasses the page cache, and so wants long runs of whole sectors.
+  // Whether it bypasses the page cache, and so wants long runs of whole sectors.
   virtual bool is_direct() const { return false; }
 
   // A direct read leaves nothing in the cache, so the next reader waits for the disk again. Before
@@ -72,7 +72,8 @@ class File final : public Medium {
 
   // Whether it lies on a kind of file system on which direct I/O reaches a disk of this machine.
   bool is_on_disk() const;
-  // Judged by a sample of the pieces' pages. The kernel says yes of a file that others own.
+  // Whether a sample of the pieces' pages is in the page cache. For a file that another user owns,
+  // the kernel hides the truth and always says yes.
   bool is_cached(const std::vector<Piece>& pieces) const;
   // Bypasses the page cache until the file system refuses that.
   void try_direct() { direct_ = set_direct(true); }

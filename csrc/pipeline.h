@@ -16,7 +16,7 @@ namespace fastmove {
 constexpr size_t kBlockBytes = size_t{256} << 10;   // moved, then checksummed, within L2
 constexpr size_t kOwnCallBytes = size_t{32} << 10;  // worth a system call of its own
 
-// It has to live on the heap, for the reason given in lanes.h.
+// A pipeline has to live on the heap, for the reason given in lanes.h.
 class Pipeline {
  public:
   Pipeline(const Job& job, Medium& medium, bool writing);
@@ -27,7 +27,7 @@ class Pipeline {
  protected:
   virtual void run_lane(size_t lane, Tickets& tickets) = 0;
 
-  // A single null when the transfer needs no ring.
+  // The ring's slots that this lane owns, or a single null if the transfer needs no ring.
   std::deque<Slot*> slots_of(size_t lane);
   void queue_device_copies(const Chunk& chunk, Slot* slot, Direction direction);
   void report(size_t lane, const Chunk& chunk);

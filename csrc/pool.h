@@ -59,10 +59,10 @@ class Lease {
 // Registers fresh pages in one piece, or failing that asks the driver for memory. Empty if both
 // fail.
 Lease lease_pinned(size_t size, int device, const Options& options);
-// Up to `count` of them. Those that are new are made on several threads: clearing their pages would
-// otherwise take a process's first transfer about as long as its copies do.
+// Up to `count` pinned blocks. New ones are made on several threads: clearing their pages on one
+// would take a process's first transfer about as long as its copies do.
 std::vector<Lease> lease_many_pinned(size_t count, size_t size, int device, const Options& options);
-// The same as the first for an object that comes again and may have grown. The block has some room
+// Like lease_pinned, for an object that is saved again and again, and may grow. The block has room
 // to spare, is registered in slabs, and gains slabs instead of being pinned afresh.
 Lease lease_growing(size_t size, int device, const Options& options);
 Lease lease_pageable(size_t size, const Options& options);
@@ -75,7 +75,7 @@ class Mapping {
   ~Mapping();
 
   char* data() const { return block_.data; }
-  // Its first `size` bytes, which then stay registered. Empty if that fails. The lease owns
+  // Pins the first `size` bytes, which then stay registered. Empty if that fails. The lease owns
   // nothing, and must end before the mapping does.
   Lease pinned(size_t size, int device, const Options& options);
 
@@ -83,7 +83,8 @@ class Mapping {
   Block block_;
 };
 
-// Frees every idle block. Unpinning may stall a device, so otherwise only a pool miss frees any.
+// Frees every idle block. Unpinning may stall a device, so apart from this, blocks are freed only
+// when the pool has none that fits a request.
 void empty_pool();
 
 struct PoolUsage {

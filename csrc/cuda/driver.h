@@ -85,7 +85,7 @@ void check(Result result, const char* function);
 
 #define FASTMOVE_CUDA(function, ...) \
   ::fastmove::cuda::check(::fastmove::cuda::driver().function(__VA_ARGS__), #function)
-// For a call that can be done without.
+// For an optional call: gives the text of its failure instead of throwing.
 #define FASTMOVE_CUDA_FAILURE(function, ...) \
   ::fastmove::cuda::failure(::fastmove::cuda::driver().function(__VA_ARGS__), #function)
 

@@ -1,6 +1,6 @@
 """Going through nested containers, with their cycles and shared parts, in linear time and memory.
 
-Each function takes an `Opener`, which gives a container's keys and items, and None for a leaf. A
+A search takes an `Opener`, which gives a container's keys and items, and None for a leaf. A
 container is entered once, under the first path that leads to it.
 """
 
@@ -85,7 +85,7 @@ class Search:
         opener: Opener = _items_without_data,
     ) -> None:
         self._top = [root]  # so that the root, too, is an item of something
-        # Of the wanted values. A tuple for each would set off the garbage collector.
+        # The wanted values and their places, as columns: tuples would set off the collector.
         self.containers, self.keys, self.values = list[Any](), list[Any](), list[Any]()
         self._places: dict[int, list[tuple[Any, Any]]] = {}  # each container's, as container, key
         self._entered: list[Any] = []  # so that no other takes the id of one
@@ -125,8 +125,8 @@ class Search:
     def holders(
         self, is_meant: Callable[[Any], bool] = lambda _: True, through: type = object
     ) -> dict[int, Any]:
-        """By their id, the containers that lead to a wanted value which is meant, through only
-        containers of that class."""
+        """The containers above the wanted values for which `is_meant` holds, by their ids. The way
+        up from a value ends at the first container that is not of the class `through`."""
         holders: dict[int, Any] = {}
         waiting = list(itertools.compress(self.containers, map(is_meant, self.values)))
         while waiting:

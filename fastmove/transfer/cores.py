@@ -17,7 +17,8 @@ _RANKS_IN_SLURM = "SLURM_STEP_TASKS_PER_NODE"  # such as "8(x2)"
 
 
 def own_share(environment: Mapping[str, str], root: Path = Path("/")) -> int:
-    """A launcher that binds each rank to cores of its own has shared them out already."""
+    """This rank's share of the machine's cores. If a launcher has bound each rank to cores of
+    its own, it has shared them out already."""
     usable, machine = _system.usable_cores(), os.cpu_count() or 1
     given = (re.match(r"[1-9]\d*", environment.get(n, "")) for n in (*_RANKS, _RANKS_IN_SLURM))
     ranks = next((int(match[0]) for match in given if match), 1)

@@ -95,7 +95,8 @@ class Download:
         self._block = memoryview(b"")
 
     def unpin_in_background(self) -> None:
-        """Whatever fails there is left undone, and so fails again for the caller who needs it."""
+        """Runs `unpin` on a thread. An error there is dropped: the work stays undone, so the
+        caller who needs it does it again, and gets the error."""
 
         def attempt() -> None:
             with contextlib.suppress(Exception):

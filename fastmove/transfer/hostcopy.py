@@ -33,8 +33,8 @@ _kept_over_a_fork: dict[int, list[_Storages]] = {}  # by the process that forks
 
 
 def packed(pieces: Pieces) -> int:
-    """Lays the pieces out, and returns their end. Only those are aligned on which the padding
-    is negligible."""
+    """Gives the pieces consecutive offsets, and returns their end. A piece under 4 KiB is aligned
+    only as its elements may need, or padding would outweigh many tiny tensors."""
     end, offsets = 0, pieces.offsets
     for size in pieces.sizes:
         if end % 64:

@@ -158,7 +158,7 @@ class Source:
         return bytes(self.read(size))
 
     def keep_from(self, offset: int) -> None:
-        """Holds a stream's bytes from there to its end, since going back to them may be dear."""
+        """Keeps a stream's bytes from this offset to its end, since seeking back may be slow."""
         missing = self.measure() - len(self._tail) - max(offset, 0)
         if self.seeks_dearly and missing > 0:
             data = self.read_at(max(offset, 0), missing)
@@ -168,7 +168,7 @@ class Source:
         """A hint of the starts and ends of what is about to be read, in that order."""
 
     def mapped(self) -> torch.UntypedStorage | None:
-        """All of it as a storage that maps the file, if that can be done."""
+        """The whole source as a storage that maps its file, or None if that cannot be done."""
         return None
 
     def move(

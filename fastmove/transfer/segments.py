@@ -31,7 +31,7 @@ def are_available() -> bool:
 
 
 def rounded_up(size: int) -> int:
-    """To a whole number of the steps in which memory is pinned."""
+    """The size, rounded up to a whole number of the steps in which memory is pinned."""
     return max(size + -size % _GRANULE_BYTES, _GRANULE_BYTES)
 
 
@@ -52,7 +52,7 @@ class Segment:
         self.mapping = core.Mapping(self.file.fileno(), size, settings.current.options)
 
     def ticket(self) -> Descriptor:
-        """Call it while the segment is new or locked exclusively."""
+        """Opens the segment for one more use. It must be new, or locked exclusively."""
         _system.try_lock(self.file.fileno(), exclusive=False)
         ticket = Descriptor(f"{_system.OWN_DESCRIPTORS}/{self.file.fileno()}")
         _system.try_lock(ticket.fileno(), exclusive=False)

@@ -106,7 +106,7 @@ class Spans:
         checksum: bool,
         progress: Progress,
     ) -> list[int]:
-        """Fills each piece from its span, so far into it."""
+        """Fills each piece from its span, beginning `starts` bytes into that span."""
         request = self._request(numbers, starts, pieces, checksum)
         return request.finish(move(self.source, request.pieces, checksum, progress))
 
@@ -121,7 +121,7 @@ class Spans:
         return self.offsets[number], self.offsets[number] + self.sizes[number]
 
     def locate(self, numbers: Iterable[int]) -> None:
-        """Makes sure of their offsets, in a format where these are at first only likely."""
+        """Confirms the offsets of these spans. A zip's are only guesses until then."""
 
     def contents(self, number: int, checksum: bool) -> bytes:
         if number in self.deflated:

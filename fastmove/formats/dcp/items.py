@@ -48,17 +48,17 @@ class Items:
         return self._shards[file]
 
     def reader(self, item: Item) -> ZipReader:
-        """Of a copy in memory."""
+        """A reader of the item, which is copied into memory for it."""
         shard = self.shard(item.file)
         return zip_in(_Edges(shard, item).read_at(0, item.length), shard.name)
 
     def check(self, item: Item) -> bool:
-        """Checks all of it but its tensors' data. Returns whether it has checksums."""
+        """Checks an item, except for its tensors' data. Returns whether it has checksums."""
         (reader := ZipReader(_Edges(self.shard(item.file), item))).read_graph(checksum=True)
         return reader.spans.has_crcs()
 
     def locate(self, items: Iterable[Item]) -> None:
-        """Enters them in `elements`."""
+        """Finds where these items have their elements, and enters that in `elements`."""
         by_file: dict[str, list[Item]] = {}
         for item in sorted(set(items) - self.elements.keys()):
             by_file.setdefault(item.file, []).append(item)

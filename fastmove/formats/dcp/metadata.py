@@ -80,7 +80,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 def parse(data: bytes, name: str) -> Metadata:
-    """`name` is the file's. All of the structure is checked, and no shard is opened."""
+    """Reads the `.metadata` of this name, and checks all of its structure. No shard is opened."""
     try:
         if not scan(data).end:  # which bounds its nesting and its memo too
             raise ValueError("its pickle is cut short or malformed")
@@ -182,7 +182,7 @@ def items_of(entry: SavedTensor | Item) -> list[Item]:
 
 
 def _check_items_are_apart(metadata: Metadata, name: str) -> None:
-    """Then the shards' sizes bound what a load allocates."""
+    """Refuses items that share bytes, by which a small folder could claim any amount of memory."""
     items = sorted(item for entry in metadata.entries.values() for item in items_of(entry))
     for first, second in itertools.pairwise(items):
         if first.file == second.file and first.offset + first.length > second.offset:

@@ -54,9 +54,8 @@ class DcpReader(Reader):
         self.entries, self._paths, self.unused = parse(data, self.name)
         self.items = Items(source)
         self.spans = GatheredSpans(source, self.items)
-        self.ranks = sum(
-            key.startswith(OUTLINE) for key in self.entries
-        )  # zero unless it is a run's
+        # Only `Checkpoints` writes outlines, so this is zero for any other folder.
+        self.ranks = sum(key.startswith(OUTLINE) for key in self.entries)
         if self.ranks:
             self._check_mark(crc32(data))
 
@@ -85,11 +84,11 @@ class DcpReader(Reader):
         return b"".join(bytes(part.data) for part in self.spans.parts([number], checksum=True))
 
     def outline(self, rank: int) -> bytes:
-        """Of a run: a zip of that rank's `state`, its `holes` by their paths, and `views`."""
+        """In a run's step, the zip of that rank's `state`, `holes` by their paths, and `views`."""
         return self._bytes(f"{OUTLINE}{rank}")
 
     def copies(self, rank: int) -> dict[str, str]:
-        """Of a run: from a key of that rank to the one under which the same bytes were written."""
+        """A run writes equal tensors once. This maps a rank's keys to those that were written."""
         key = f"{COPIES}{rank}"
         return json.loads(self._bytes(key)) if key in self.entries else {}
 
@@ -148,7 +147,8 @@ class DcpReader(Reader):
         return contents._replace(unfollowed=options.select[depth:], rows=rows)
 
     def _plain_state(self, select: tuple[Any, ...], options: LoadOptions) -> tuple[Any, _Holes]:
-        """Values that `select` cannot lead to are left unread."""
+        """What stock DCP has saved, with a hole for each tensor. Values that `select` cannot lead
+        to are left unread."""
         holes: _Holes = {}
         wanted = "".join(f"{key}." for key in itertools.takewhile(_is_text, select))
 
@@ -163,7 +163,7 @@ class DcpReader(Reader):
         return self.nested(leaf_for), holes
 
     def _run_state(self, select: tuple[Any, ...], options: LoadOptions) -> tuple[Any, _Holes]:
-        """Rank 0's."""
+        """The state that rank 0 of a run has saved, with a hole for each tensor."""
 
         def load(*path: Any) -> Any:
             return zip_in(self.outline(0), self.name).load(

@@ -156,7 +156,8 @@ class Members:
             raise damaged(self.name, f"record {name!r} cannot hold {size:,} bytes in {stored:,}")
 
     def _likely_offsets(self, starts: Sequence[int], end: int, flags: Sequence[int]) -> list[int]:
-        """Of each member's data. No two overlap, so the file bounds their total size."""
+        """Where each member's data starts, if it ends where the next member begins. Members that
+        overlap are refused, so the file's size bounds what a load allocates."""
         offsets, header = [], LOCAL.size
         for name, start, limit, stored, own in zip(
             self.names, starts, [*starts[1:], end], self._stored, flags

@@ -75,7 +75,7 @@ class ZipReader(KeyedReader):
         return self.numbers.get("data/" + key)
 
     def other_members(self) -> list[str]:
-        """Those that are no part of torch's format."""
+        """The names of the members that are no part of torch's format."""
         names = self.numbers.keys() - {"data.pkl", *_SMALL}
         return sorted(name for name in names if name and not name.startswith("data/"))
 

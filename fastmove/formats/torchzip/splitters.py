@@ -118,7 +118,7 @@ class TorchSplitter(Splitter):
         return [devices[declared[3]] for declared in self._ids.values()]
 
     def _declare(self, storage: torch.UntypedStorage, dtype: torch.dtype | None) -> Id | None:
-        """None for a meta storage."""
+        """Gives a new storage its key. Returns its id, or None for a meta storage."""
         if storage in self._ids:
             return self._ids[storage]
         size, device = storage.nbytes(), storage.device
@@ -131,7 +131,7 @@ class TorchSplitter(Splitter):
         return declared
 
     def _id_of(self, storage: torch.UntypedStorage, dtype: torch.dtype | None) -> Id | None:
-        """For a storage that the pickler meets as such."""
+        """The id of a storage that the object holds directly, and not only through a tensor."""
         return self._declare(storage, dtype)
 
     def _place(self, storage: torch.UntypedStorage, view: int) -> tuple[Any, ...]:
@@ -217,7 +217,8 @@ class _CompactSplitter(TorchSplitter):
         self.table.tensor_views.append(view)
 
         def box() -> bytes:
-            """It has its storage's class, which its size suits if it has a tensor of that dtype."""
+            """The id of the box that this tensor has come to lie in. A box keeps its storage's
+            class, unless its size is no multiple of that dtype's."""
             number = self.table.tensor_storages[row]
             size = self.table.sizes[number]
             declared = identifier(self._key(number), _DTYPES.get(cls), location, size)

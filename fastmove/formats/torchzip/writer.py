@@ -136,7 +136,8 @@ class Archive:
         progress: Progress,
         storages: Iterable[Steps] | None = None,
     ) -> None:
-        """`storages` is for those that are not in memory, whose pieces gave only their sizes."""
+        """If the storages are not in memory, their pieces have given only their sizes, and
+        `storages` brings the bytes of each."""
         crcs = [self._write_member(sink, 0, self._flat or self._steps, checksum, progress)]
         if storages is None:
             crcs += sink.move(
@@ -157,7 +158,7 @@ class Archive:
     def _write_member(
         self, sink: Sink, index: int, data: Pieces | Steps, checksum: bool, progress: Progress
     ) -> int:
-        """Writes one by itself, and returns its CRC."""
+        """Writes one member by itself, and returns its CRC."""
         header, name, extra, descriptor = self._frames[4 * index : 4 * index + 4]
         sink.write(header + name + extra)
         crc = done = 0
