@@ -14,12 +14,12 @@ from ..transfer.spans import regrouped
 from ..unpickling.opcodes.symbols import Blob, Latin, Node
 from .conversion.blocks import Chunk
 from .conversion.tree import Leaf, obstacle
-from .elements import WIDENED_ELEMENTS, ElementReader, in_stored_order, is_integer, is_numeric
+from .elements import WIDENED_ELEMENTS, ElementReader, in_stored_order, is_numeric
 from .listing.lister import Inline, Tensor, whole
 from .listing.values import UNKNOWN, array_parts, atom, maker_of
 
 _COPIED_BYTES = 64 << 10
-_LOW_BITS = (1 << 32) - 1
+_LOW_BITS = (1 << 11) - 1  # without these, a 64-bit integer fits a double's 53 bits
 
 
 class Comparer:
@@ -126,22 +126,25 @@ def _has_same_bits(a: Chunk, b: Chunk) -> bool:
 
 
 def _gap(x: torch.Tensor, y: torch.Tensor) -> float:
-    if is_integer(x.dtype) and is_integer(y.dtype):
-        (x_high, x_low), (y_high, y_low) = _words(x), _words(y)
-        return ((x_high - y_high).double() * (1 << 32) + (x_low - y_low)).abs().max().item()
-    if is_complex := x.is_complex() or y.is_complex():
-        x, y = (torch.view_as_real(each.to(torch.complex128)) for each in (x, y))
-    x, y = x.double(), y.double()
-    gaps = (x - y).abs_()
+    """The largest absolute difference between two flat tensors of any numeric dtypes."""
+    is_complex = x.is_complex() or y.is_complex()
+    wide_x, wide_y = (
+        torch.view_as_real(each.to(torch.complex128)) if is_complex else each.double()
+        for each in (x, y)
+    )
+    gaps = wide_x - wide_y
     if gaps.max().isnan():
-        gaps.nan_to_num_(math.inf, math.inf).masked_fill_((x == y) | (x.isnan() & y.isnan()), 0)
-    return (torch.hypot(*gaps.unbind(1)) if is_complex else gaps).max().item()
+        are_same = (wide_x == wide_y) | (wide_x.isnan() & wide_y.isnan())
+        gaps.nan_to_num_(math.inf, math.inf, -math.inf).masked_fill_(are_same, 0)
+    real_gaps = gaps[:, 0] if is_complex else gaps
+    for sign, values in ((1, x), (-1, y)):
+        if values.dtype in (torch.int64, torch.uint64):
+            real_gaps.add_(_lost_by_rounding(values), alpha=sign)
+    return (torch.hypot(*gaps.unbind(1)) if is_complex else gaps.abs_()).max().item()
 
 
-def _words(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The high and low 32 bits. A double cannot tell large integers apart, and their difference
-    may not fit in an int64."""
-    if values.dtype is torch.uint64:
-        high, low = _words(values.view(torch.int64))
-        return high & _LOW_BITS, low
-    return values.long() >> 32, values.long() & _LOW_BITS
+def _lost_by_rounding(integers: torch.Tensor) -> torch.Tensor:
+    """Exactly `integers - integers.double()`, which beyond 2**53 need not be zero."""
+    bits = integers.view(torch.int64)
+    high, low = (bits & ~_LOW_BITS).view(integers.dtype), bits & _LOW_BITS
+    return high.double().sub_(integers.double()).add_(low)

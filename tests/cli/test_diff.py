@@ -121,6 +121,22 @@ def test_every_kind_of_number(dtype, a, b, gap, diff):
     assert gaps(diff(a, b)[1]) == {"w": gap}
 
 
+@pytest.mark.parametrize("other", [torch.float32, torch.float64, torch.complex128])
+@pytest.mark.parametrize(
+    ("dtype", "integer", "real", "gap"),
+    [
+        (torch.int64, 2**53 + 1, 2.0**53, 1),
+        (torch.int64, -(2**62) + 3, -(2.0**62), 3),
+        (torch.int64, -1, -1 - 2.0**-23, 2.0**-23),
+        (torch.int64, 2**62 + 1, NAN, "inf"),
+        (torch.uint64, 2**64 - 1, 2.0**64, 1),
+    ],
+)
+def test_an_integer_is_not_rounded_to_meet_a_float(dtype, integer, real, gap, other, diff):
+    a, b = {"w": torch.tensor([integer], dtype=dtype)}, {"w": torch.tensor([real], dtype=other)}
+    assert gaps(diff(a, b)[1]) == gaps(diff(b, a)[1]) == {"w": gap}
+
+
 def test_names_dtypes_shapes_and_plain_values(diff, tmp_path, capsys):
     one, four = torch.ones(2), torch.ones(2, dtype=torch.uint8)
     a = {"m": {"w": one, "d": one, "s": one}, "epoch": 3, "loss": [NAN], "a\x1b[2J": one}
