@@ -13,12 +13,14 @@ from ..transfer.boxes import STEP_BYTES
 from ..transfer.spans import regrouped
 from ..unpickling.opcodes.symbols import Blob, Latin, Node
 from .conversion.blocks import Chunk
+from .conversion.objects import set_members
 from .conversion.tree import Leaf, obstacle
 from .elements import WIDENED_ELEMENTS, ElementReader, in_stored_order, is_numeric
 from .listing.lister import Inline, Tensor, whole
 from .listing.values import UNKNOWN, array_parts, atom, maker_of
 
 _COPIED_BYTES = 64 << 10
+_SORT_BYTES = 256  # of a set's member, by which it is put in order
 _LOW_BITS = (1 << 11) - 1  # without these, a 64-bit integer fits a double's 53 bits
 
 
@@ -86,7 +88,11 @@ def are_equal(a: Any, b: Any) -> bool:
 
 
 def _parts(symbol: Any) -> list[Any] | None:
-    """None for a value that has none."""
+    """All that a symbol is built from, in order, or None for a value that has no parts."""
+    for kind in ("set", "frozenset"):
+        if (members := set_members(symbol, kind)) is not None:
+            # A set is pickled in the order of its hashes, and those of text vary between processes.
+            return [kind, *sorted(members, key=lambda m: str(atom(m, _SORT_BYTES))[:_SORT_BYTES])]
     if isinstance(symbol, (list, tuple)):
         return [isinstance(symbol, tuple), *symbol]
     if not isinstance(symbol, Node) or atom(symbol, STEP_BYTES) is not UNKNOWN:

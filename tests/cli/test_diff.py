@@ -176,6 +176,19 @@ def test_what_convert_leaves_out_is_compared_too(make, diff):
     assert list(gaps(diff({"x": make(1)}, {"x": make(2)})[1])) == ["x"]
 
 
+@pytest.mark.parametrize("protocol", [2, 5])
+@pytest.mark.parametrize("kind", [set, frozenset])
+def test_the_order_of_a_set_inside_an_object_does_not_matter(kind, protocol, diff):
+    def write(state, path):
+        path.write_bytes(pickle.dumps(state, protocol))
+
+    a, b, c = ({"x": argparse.Namespace(layers=kind(each))} for each in ([0, 8], [8, 0], [8, 1]))
+    assert list(a["x"].layers) != list(b["x"].layers)
+    assert diff(a, b, write=write)[0] == 0
+    assert diff(a, c, write=write)[0] == 1
+    assert diff(a, {"x": argparse.Namespace(layers=[0, 8])}, write=write)[0] == 1
+
+
 def test_an_array_is_the_same_under_any_protocol(diff):
     state = {"x": np.arange(6).reshape(2, 3)}
     assert diff(state, state, write=lambda x, path: path.write_bytes(pickle.dumps(x, 5)))[0] == 0

@@ -53,13 +53,16 @@ def pairs(value: Any) -> Iterator[tuple[Any, Any]]:
     return zip(value.pairs[::2], value.pairs[1::2]) if isinstance(value, Node) else iter(())
 
 
-def members(value: Any) -> list[Any] | None:
-    """Those of a set."""
-    match value:
-        case Set():
-            return value
-        case Node(arguments=(list(items),)) if maker_of(value) == "builtins.set":
-            return items
+def set_members(value: Any, kind: str = "set") -> list[Any] | None:
+    """The members of a `set` or a `frozenset` under any protocol. None for anything else."""
+    if type(value) is Set and kind == "set":
+        return value
+    if type(value) is Node and maker_of(value) == f"builtins.{kind}":
+        match value.arguments:
+            case ():
+                return value.items
+            case (list(items),):
+                return items
     return None
 
 

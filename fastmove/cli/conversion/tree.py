@@ -140,7 +140,7 @@ class TreeBuilder:
     def _compound(self, value: Any, name: str) -> Any:
         if isinstance(value, Tensor):
             return self._tensor(value, name, detach=False)
-        if (members := objects.members(value)) is not None:
+        if (members := objects.set_members(value)) is not None:
             self._omissions.spend(entries=len(members))
             keys = [self._key(member, name) for member in members]
             return self._leave(name, "a set of objects") if GONE in keys else set(keys)
@@ -231,7 +231,7 @@ class TreeBuilder:
         state._metadata[path] = objects.metadata(node, found)
         if objects.has_own_state_dict(node, found):
             self._leave(name, "whatever this module's own code adds to its state dict or renames")
-        transient = objects.members(found.get("_non_persistent_buffers_set")) or ()
+        transient = objects.set_members(found.get("_non_persistent_buffers_set")) or ()
         transient_names = {key for key in transient if type(key) is str}
         for table in MEMBER_TABLES:
             for position, (key, value) in enumerate(objects.pairs(found[table])):
