@@ -15,11 +15,11 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..files.names import shown
 from ..reading.renaming import RenameError
-from . import converting, diff, doctor, inspection, steps, verification
-from .conversion.convert import ConversionError, dtype_for, format_for
+from . import diff, doctor, inspection, steps, verification
+from .conversion import convert
+from .conversion.tree import ConversionError
 from .listing import folders
 from .listing.key_paths import MissingKeyError
-from .listing.survey import files_below
 from .text import Report, counted, show
 
 FINE, FAILED, UNUSABLE = 0, 1, 2
@@ -35,7 +35,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _checked(parse: Callable[[str], Any]) -> Callable[[str], str]:
-    """For argparse, which would replace the message of a ValueError."""
+    """An argument type that only validates. argparse would replace a ValueError's message."""
 
     def check(text: str) -> str:
         try:
@@ -85,8 +85,10 @@ def _parser() -> _Parser:
     commands.choices["verify"].add_argument("files", metavar="PATH", nargs="+")
     add = commands.choices["convert"].add_argument
     add("file", metavar="IN")
-    add("output", metavar="OUT", type=_checked(format_for), help="a .safetensors or a .pt")
-    add("--dtype", type=_checked(dtype_for), help="for floating-point tensors, such as bf16")
+    add("output", metavar="OUT", type=_checked(convert.format_for), help="a .safetensors or a .pt")
+    add(
+        "--dtype", type=_checked(convert.dtype_for), help="for floating-point tensors, such as bf16"
+    )
     add("--compact", action="store_true", help="write only the bytes that tensors reach")
     prefix: dict[str, Any] = {"action": _AddPrefix, "dest": "prefixes", "default": {}}
     add("--rename", metavar="OLD=NEW", help="replace this beginning of names; repeatable", **prefix)
@@ -135,26 +137,24 @@ def _run(argv: list[str]) -> int:
         return FINE
     if arguments.command == "verify":
         return _verify(arguments.files, as_json)
-    if arguments.command == "convert":
-        work = functools.partial(converting.report, arguments=arguments)
-        code, report = _examine(arguments.file, work, "convert {} to {}", arguments.output)
-        _emit(report, as_json, converting.lines)
-        return code
     if arguments.command == "inspect":
-        code, report = _examine(arguments.file, lambda path: _inspected(path, arguments))
+        code, report = _examine(arguments.file, functools.partial(_inspect, arguments))
         _emit(report, as_json, steps.lines if "steps" in report else inspection.lines)
-        return code
-    if arguments.command == "diff":
+    elif arguments.command == "convert":
+        work = functools.partial(_convert, arguments)
+        code, report = _examine(arguments.file, work, "convert {} to {}", arguments.output)
+        _emit(report, as_json, convert.lines)
+    elif arguments.command == "diff":
         work = functools.partial(diff.report, other=arguments.other, keys=arguments.select)
         code, report = _examine(arguments.file, work, "compare {} with {}", arguments.other)
         _emit(report, as_json, diff.lines)
-        return code or (FINE if report["ok"] else FAILED)
-    report = doctor.report()
-    _emit(report, as_json, doctor.lines)
-    return FINE if report["ok"] else FAILED
+    else:
+        code, report = FINE, doctor.report()
+        _emit(report, as_json, doctor.lines)
+    return code or (FINE if report["ok"] else FAILED)
 
 
-def _inspected(path: str, arguments: argparse.Namespace) -> Report:
+def _inspect(arguments: argparse.Namespace, path: str) -> Report:
     if not (run := steps.report(path)):
         return inspection.report(path, arguments.select, arguments.stats)
     if arguments.select or arguments.stats:
@@ -163,9 +163,16 @@ def _inspected(path: str, arguments: argparse.Namespace) -> Report:
     return run
 
 
+def _convert(arguments: argparse.Namespace, path: str) -> Report:
+    dtype = convert.dtype_for(arguments.dtype) if arguments.dtype else None
+    return convert.convert(
+        path, arguments.output, arguments.select, arguments.prefixes, dtype, arguments.compact
+    )
+
+
 def _verify(paths: list[str], as_json: bool) -> int:
     worst, reports, skipped = FINE, [], list[str]()
-    for code, report in (each for path in paths for each in _verified(path, skipped)):
+    for code, report in (each for path in paths for each in _verify_path(path, skipped)):
         worst = max(worst, code)
         reports.append(report)
         if not as_json:
@@ -177,8 +184,10 @@ def _verify(paths: list[str], as_json: bool) -> int:
     return worst
 
 
-def _verified(path: str, skipped: list[str]) -> Iterator[tuple[int, Report]]:
-    if (below := files_below(path)) is None:
+def _verify_path(path: str, skipped: list[str]) -> Iterator[tuple[int, Report]]:
+    """An exit code and a report for a file, or for each checkpoint in a folder. The folder's other
+    files are added to `skipped`."""
+    if (below := folders.files_below(path)) is None:
         yield _examine(path, verification.report)
         return
     files, is_empty = list(below), True
@@ -206,7 +215,8 @@ def _verified(path: str, skipped: list[str]) -> Iterator[tuple[int, Report]]:
 def _examine(
     path: str, examine: Callable[[str], Report], action: str = "read {}", other: str = ""
 ) -> tuple[int, Report]:
-    """`action` has a place for the path, and one for the `other` path if there is one."""
+    """Calls `examine` on a path, and gives the exit code with its report or with its error.
+    `action` words the error, and has a place for the path and for the `other` one, if any."""
     given, path, other = path, shown(path), shown(other)
     action = action.format(path, other)
     try:

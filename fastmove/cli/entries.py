@@ -36,10 +36,10 @@ class _Builder(TreeBuilder):
             return Opaque(value)
         return b"" if isinstance(result, Call) else result
 
-    def _dict(self, pairs: Any, name: str) -> dict[Any, Any]:
+    def _dict(self, entries: Any, name: str) -> dict[Any, Any]:
         """A key that is an object, such as an Enum, is compared as an entry beside its value."""
         named = []
-        for position, (key, value) in enumerate(pairs):
+        for position, (key, value) in enumerate(entries):
             if self._key(key, name) is GONE:
                 named.append((f"{label(key, position)} (key)", key))
                 key = label(key, position)

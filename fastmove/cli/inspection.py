@@ -19,14 +19,14 @@ _PARAMETER_INDEX = re.compile(r"(?<![^.])(state|params)\.#?\d+(?![^.])")
 
 def report(path: str, keys: Sequence[str], stats: bool) -> Report:
     with surveying(path) as survey:
-        unnamed = () if keys else (t for found in survey.listings for t in found.tensors)
-        summary = Summary(select(survey.root, keys), unnamed, MEMORY.limit(survey.size))
+        all_tensors = () if keys else survey.listing.tensors
+        summary = Summary(select(survey.root, keys), all_tensors, MEMORY.limit(survey.size))
         result: Report = {
             "format": survey.format,
             "file_bytes": survey.size,
-            "objects": len(survey.listings),
+            "objects": len(survey.readers),
             **summary.report(),
-            "globals": survey.globals(),
+            "globals": survey.listing.globals(),
             "warnings": survey.warnings(),
         }
         if stats:

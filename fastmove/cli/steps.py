@@ -11,8 +11,9 @@ from ..files.names import is_url, path_of, shown
 from ..files.places import Place
 from ..files.reading import opened
 from ..runs.folder import Entry, Folder, best_first, by_step
+from .listing.folders import is_folder
 from .listing.summary import as_json
-from .listing.survey import is_folder, surveying
+from .listing.survey import surveying
 from .text import Report, counted, number, size, table
 
 

@@ -10,7 +10,7 @@ from .text import Report, counted
 
 def report(path: str) -> Report:
     with surveying(path) as survey:
-        tally = survey.verify()
+        tally = survey.listing.verify()
     checksums = "none" if not tally.checked else "some" if tally.unchecked else "all"
     return {
         "format": survey.format,

@@ -24,7 +24,8 @@ class Place(NamedTuple):
 
         return Place(joined(self.path, name), self.options)
 
-    def _remote(self) -> Remote | None:
+    def remote(self) -> Remote | None:
+        """None for a local place."""
         if not is_url(self.path):
             return None
         from .remote import Remote  # importing fsspec takes a while
@@ -35,7 +36,7 @@ class Place(NamedTuple):
         """For each name in the folder, a value that changes when its file is replaced."""
         found: dict[str, object] = {}
         with contextlib.suppress(FileNotFoundError):
-            if remote := self._remote():
+            if remote := self.remote():
                 return remote.versions()
             for name in os.listdir(self.path):
                 found[name] = None  # stays if it has just been removed, or is a dangling link
@@ -48,16 +49,16 @@ class Place(NamedTuple):
         return not is_url(self.path) and os.path.islink(self.path)
 
     def make_folder(self) -> None:
-        remote = self._remote()
+        remote = self.remote()
         remote.make_folder() if remote else os.makedirs(self.path, exist_ok=True)
 
     def remove(self) -> None:
-        remote = self._remote()
+        remote = self.remote()
         with contextlib.suppress(FileNotFoundError):
             remote.remove() if remote else os.unlink(self.path)
 
     def remove_folder(self) -> None:
         """Removes the folder if it is empty."""
-        remote = self._remote()
+        remote = self.remote()
         with contextlib.suppress(OSError):
             remote.remove_folder() if remote else os.rmdir(self.path)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,21 +61,25 @@ class Block:
 
 
 class StorageReader:
-    """A checksum covers a whole storage, so the first read of each goes through all of it."""
+    """Reads parts of storages. A checksum covers a whole one, so its first read takes it all."""
 
     most_held_bytes = math.inf  # of a storage that can only be decoded from its start
 
     def __init__(self) -> None:
         self._checked: set[Storage] = set()
-        self._held: tuple[Storage, bytearray] | None = None
+        self._held: tuple[Storage, memoryview] | None = None
 
     def packed(self, storage: Storage, box: boxes.Box) -> Iterator[Chunk]:
         """A box's bytes. One with axes is held in memory from its start to its end."""
         chunks = self.read(storage, box.start, box.end)
-        return boxes.packed(box, _joined(chunks, box.end - box.start)) if box.axes else chunks
+        if not box.axes:
+            return chunks
+        (data,) = regrouped(chunks, box.end - box.start)
+        return boxes.packed(box, data)
 
     def read(self, storage: Storage, start: int, stop: int) -> Iterator[Chunk]:
-        """Damage may raise only after the last chunk, so take them all."""
+        """A range of a storage's bytes. Damage may raise only after the last chunk, so take them
+        all. Once a storage has been checked, a range is read by itself where that is possible."""
         if start == stop:
             return
         if storage not in self._checked or stop - start == storage.size:
@@ -98,9 +102,10 @@ class StorageReader:
             yield from _range_of(storage, start, stop)
         else:  # it can only be decoded from its start, which for many views would take too long
             if not (self._held and self._held[0] is storage):
-                self._held = None
-                self._held = storage, _joined(_all_of(storage), storage.size)
-            yield memoryview(self._held[1])[start:stop]
+                self._held = None  # so that two are never held
+                (data,) = regrouped(_all_of(storage), storage.size)
+                self._held = storage, data
+            yield self._held[1][start:stop]
 
 
 def _plain_blobs(data: Any) -> list[Blob]:
@@ -123,11 +128,3 @@ def _all_of(storage: Storage) -> Iterator[Chunk]:
         return (part.data for part in spans.parts([number], checksum=True))
     assert storage.inline
     return storage.inline.checked()
-
-
-def _joined(chunks: Iterable[Chunk], size: int) -> bytearray:
-    data, at = bytearray(size), 0
-    for chunk in chunks:
-        data[at : at + len(chunk)] = chunk
-        at += len(chunk)
-    return data

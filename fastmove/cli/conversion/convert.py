@@ -1,4 +1,4 @@
-"""Rewriting a file as safetensors or as torch's zip. Nothing that it names is run.
+"""`fastmove convert`: rewriting a file as safetensors or as torch's zip, without running it.
 
 The file's listing becomes a tree of plain containers (`tree`), which is laid out in the new format
 (`plans`). Then the data is streamed (`blocks`), and the result is read back before it replaces OUT.
@@ -13,7 +13,7 @@ import pickle
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import IO
 
 import torch
 
@@ -26,14 +26,13 @@ from ...unpickling.limits import MEMORY
 from ..listing.key_paths import select, walk
 from ..listing.lister import Tensor
 from ..listing.survey import Survey, surveying
+from ..text import Report, by_reason, counted, size, warning_lines
 from .blocks import Block
 from .in_place import is_same_file, losses
 from .plans import SafetensorsPlan, ZipPlan
 from .prefixes import Prefixes, renamed
 from .tree import ConversionError, Leaf, Omissions, TreeBuilder
 from .wrappers import names_a_wrapper
-
-__all__ = ["ConversionError", "convert", "dtype_for", "format_for"]
 
 _COPY_BYTES = 4 << 20
 _ZIP_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".zip")
@@ -65,7 +64,7 @@ def convert(
     prefixes: Prefixes,
     dtype: torch.dtype | None,
     compact: bool,
-) -> dict[str, Any]:
+) -> Report:
     """Returns the report that `--json` prints."""
     with contextlib.ExitStack() as reading:
         survey = reading.enter_context(surveying(path))
@@ -97,12 +96,12 @@ def convert(
                 raise ConversionError(f"{loss}. Write to another path.")
         if any(is_same_file(shard.name, output) for shard in survey.shards()):
             raise ConversionError("the output is one of its shards. Write to another path.")
-        size = sum(block.size for block in plan.blocks)
+        total = sum(block.size for block in plan.blocks)
         # A few bytes can describe an expanded tensor that would fill any disk.
         folder = "" if is_url(output) else os.path.dirname(path_of(output) or output)
-        if size > room and size > shutil.disk_usage(folder or ".").free:
-            raise ConversionError(f"its tensors need {size:,} bytes, more than the disk has free.")
-        with Target(output, fsync=None).opened(size) as out:
+        if total > room and total > shutil.disk_usage(folder or ".").free:
+            raise ConversionError(f"its tensors need {total:,} bytes, more than the disk has free.")
+        with Target(output, fsync=None).opened(total) as out:
             with _read_back(out, plan.leaves) as file:
                 plan.write(Sink(file))
             overflow = _overflow_in(plan.blocks, dtype)
@@ -114,10 +113,17 @@ def convert(
         "output": shown(output),
         "output_format": format_for(output),
         "tensors": len(plan.leaves),
-        "storage_bytes": size,
+        "storage_bytes": total,
         "left_out": [{"name": name, "reason": what} for name, what in omissions.left_out],
         "warnings": [*survey.warnings(), *plan.warnings, *filter(None, [overflow])],
     }
+
+
+def lines(report: Report) -> Iterator[str]:
+    written = f"{counted(report['tensors'], 'tensor')}, {size(report['storage_bytes'])}"
+    yield f"{report['output']}: {report['output_format']}, {written}"
+    yield from warning_lines(report)
+    yield from by_reason("left out", report["left_out"])
 
 
 def _overflow_in(blocks: Sequence[Block], dtype: torch.dtype | None) -> str | None:
@@ -148,7 +154,7 @@ def _check_written(file: IO[bytes], expected: list[Leaf]) -> None:
     file.seek(0)
     try:
         survey = Survey(open_source(file))
-        survey.verify()
+        survey.listing.verify()
         found = (value.view() for _, value in walk(survey.root) if isinstance(value, Tensor))
         kinds = collections.Counter((view.dtype, tuple(view.size)) for view in found)
         if kinds != collections.Counter((leaf.dtype, leaf.view.size) for leaf in expected):

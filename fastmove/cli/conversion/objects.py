@@ -11,8 +11,8 @@ from torch.nn import Module
 from ..._compat import _torch
 from ...pickling.rules.objects import overrides
 from ...unpickling.opcodes.symbols import Global, Node, Set
-from ..listing.key_paths import MEMBER_TABLES
-from ..listing.values import array, maker_of
+from ..listing.key_paths import MEMBER_TABLES, is_step
+from ..listing.values import array, maker_of, pairs
 
 _DICTS = ("builtins.dict", "collections.OrderedDict")
 _SETTERS = [f"fastmove._wire.objects.{name}" for name in ("set_state", "set_attributes", "run")]
@@ -49,10 +49,6 @@ def described(value: Any) -> str:
     return f"the global {value}" if type(value) is Global else "a value that torch.load refuses"
 
 
-def pairs(value: Any) -> Iterator[tuple[Any, Any]]:
-    return zip(value.pairs[::2], value.pairs[1::2]) if isinstance(value, Node) else iter(())
-
-
 def set_members(value: Any, kind: str = "set") -> list[Any] | None:
     """The members of a `set` or a `frozenset` under any protocol. None for anything else."""
     if type(value) is Set and kind == "set":
@@ -75,14 +71,10 @@ def states(node: Node) -> Iterator[Any]:
 
 def _set_by_steps(state: Any, depth: int = 2) -> list[Any]:
     """A step may run further steps. Those that set a state come among the first."""
-    if not (depth and type(state) is tuple and state and all(map(_is_step, state[:8]))):
+    if not (depth and type(state) is tuple and state and all(map(is_step, state[:8]))):
         return [state]
     given = (step[1] for step in state[:8] if step[0] in _SETTERS and len(step) == 2)
     return [each for value in given for each in _set_by_steps(value, depth - 1)]
-
-
-def _is_step(value: Any) -> bool:
-    return type(value) is tuple and bool(value) and type(value[0]) is Global
 
 
 def attributes(node: Node) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from ...unpickling.limits import Budget
 from ...unpickling.opcodes.symbols import Node
 from ..listing.key_paths import MEMBER_TABLES, joined, label, walk
 from ..listing.lister import Size, Storage, Tensor
-from ..listing.values import UNKNOWN, array, atom
+from ..listing.values import UNKNOWN, array, atom, pairs, text_entries
 from . import objects
 
 GONE = object()
@@ -153,7 +153,7 @@ class TreeBuilder:
         if not objects.is_object(value):
             return self._leave(name, objects.described(value))
         if value.maker == "collections.Counter" and len(value.arguments) == 1:
-            return collections.Counter(self._dict(objects.pairs(value.arguments[0]), name))
+            return collections.Counter(self._dict(pairs(value.arguments[0]), name))
         found = self._attributes(value)
         if objects.is_module(found):
             state: Any = collections.OrderedDict()
@@ -174,7 +174,7 @@ class TreeBuilder:
         return found
 
     def _mapping(self, node: Node, found: dict[str, Any], name: str) -> Any:
-        result: Any = self._dict(objects.pairs(node), name)
+        result: Any = self._dict(pairs(node), name)
         if not objects.is_dict(node):
             self._leave(name, f"the class {node.maker}, whose items are kept as a dict")
         elif node.maker == "collections.defaultdict":
@@ -189,9 +189,9 @@ class TreeBuilder:
                 result._metadata = kept
         return result
 
-    def _dict(self, pairs: Any, name: str) -> dict[Any, Any]:
+    def _dict(self, entries: Any, name: str) -> dict[Any, Any]:
         result = {}
-        for position, (symbol, value) in enumerate(pairs):
+        for position, (symbol, value) in enumerate(entries):
             path = joined(name, label(symbol, position))
             self._omissions.spend(entries=1)
             if (key := self._key(symbol, path)) is GONE:
@@ -234,7 +234,7 @@ class TreeBuilder:
         transient = objects.set_members(found.get("_non_persistent_buffers_set")) or ()
         transient_names = {key for key in transient if type(key) is str}
         for table in MEMBER_TABLES:
-            for position, (key, value) in enumerate(objects.pairs(found[table])):
+            for position, (key, value) in enumerate(pairs(found[table])):
                 own = joined(name, label(key, position))
                 self._omissions.spend(prefix + own)
                 if value is None:
@@ -263,7 +263,7 @@ class TreeBuilder:
 def _optimizer_state(root: Any) -> set[Tensor]:
     parts = []
     for _, value in walk(root):
-        entries = {key: each for key, each in objects.pairs(value) if type(key) is str}
+        entries = text_entries(value)
         parts += [entries[key] for key in optimizer_keys(entries)]
     return {value for _, value in walk(parts) if isinstance(value, Tensor)}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +13,16 @@ from ...formats.dcp.reader import DcpReader
 from ...formats.torchzip.reader import ZipReader
 from ...unpickling.opcodes.symbols import Node
 from .lister import Storage, Tensor
+from .values import pairs
 
 
 def root_of(reader: DcpReader, list_zip: Callable[[ZipReader], Any]) -> Any:
-    """`list_zip` gives the root of a zip inside it. Every tensor gets a span, even one that belongs
-    to another rank and so is not below the root."""
+    """The symbol of the checkpoint's object. `list_zip` gives that of a zip inside it.
+
+    A plain folder's nesting comes from its keys. A run's comes from its outline: rank 0's state,
+    with a placeholder for each tensor in the shards, and in `holes` the path and key of each.
+    Every tensor gets a span, even one that belongs to another rank and so is not below the root.
+    """
     storages = {}
     for key, saved in reader.entries.items():
         if isinstance(saved, SavedTensor):
@@ -43,36 +49,25 @@ def root_of(reader: DcpReader, list_zip: Callable[[ZipReader], Any]) -> Any:
     for entry in reader.entries.values():
         if isinstance(entry, Item):  # nothing leads to it, but it is to be verified
             list_zip(reader.items.reader(entry))
-    outline = _Indexer(list_zip(zip_in(reader.outline(0), reader.name)))
+    outline = list_zip(zip_in(reader.outline(0), reader.name))
+    entries_of = functools.cache(lambda node: {_hashable(key): each for key, each in pairs(node)})
+
+    def follow(*path: Any) -> Any:
+        value = outline
+        for key in path:
+            value = entries_of(value)[_hashable(key)] if isinstance(value, Node) else value[key]
+        return value
+
     with contextlib.suppress(LookupError, TypeError, AttributeError):
-        holes = outline.at(["holes"]).pairs
+        holes = follow("holes").pairs
         for path, (key, location) in zip(holes[::2], holes[1::2]):
-            fill(outline.at(["state", *path]), key).storage.device = str(location)
-        return outline.at(["state"])
+            fill(follow("state", *path), key).storage.device = str(location)
+        return follow("state")
     raise ValueError("its outline is malformed")
 
 
-class _Indexer:
-    """Follows keys through symbols. Only a plain key is hashed: any other is the very symbol."""
-
-    def __init__(self, root: Any) -> None:
-        self._root = root
-        self._entries: dict[int, dict[Any, Any]] = {}
-
-    def at(self, path: list[Any]) -> Any:
-        value = self._root
-        for key in path:
-            if not isinstance(value, Node):
-                value = value[key]
-                continue
-            if id(value) not in self._entries:
-                keys = map(_hashable, value.pairs[::2])
-                self._entries[id(value)] = dict(zip(keys, value.pairs[1::2]))
-            value = self._entries[id(value)][_hashable(key)]
-        return value
-
-
 def _hashable(key: Any) -> Any:
+    """Only a plain key is hashed. Any other is a symbol, and matches only itself."""
     return key if key is None or isinstance(key, (str, int, float)) else (id(key),)
 
 

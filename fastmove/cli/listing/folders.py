@@ -7,8 +7,12 @@ import itertools
 import os
 import re
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
+from ...files.names import is_url, path_of
+from ...files.places import Place
+from ...files.reading import is_distributed_folder
+from ...formats.dcp.reader import MARK, METADATA
 from ...formats.legacy import TarReader
 from ...formats.not_checkpoints import is_promising
 from ...formats.safetensors import SafetensorsReader
@@ -27,9 +31,44 @@ _FAILED_DOWNLOAD = re.compile(
 )
 
 
-def files_in(folder: str) -> Iterator[str]:
-    """Depth first, by name. Links are followed, but no folder is entered twice. One that cannot
-    be read is given as if it were a file, so that reading it gives the error."""
+def files_below(path: str) -> Iterator[tuple[str, bool]] | None:
+    """Each file in a folder, and whether it may be a checkpoint. None if the path is no folder.
+    The files of a distributed checkpoint are given as one, by the name of their `.metadata`.
+    A run's mark also comes by itself, since reading the checkpoint takes only its header."""
+    if not is_url(path := path_of(path) or path):
+        return _classify(_files_in(path), _is_checkpoint) if os.path.isdir(path) else None
+    with contextlib.suppress(OSError, ImportError):  # reading it as a file will say why
+        if (remote := Place(path, None).remote()) and remote.is_folder():
+            # By name alone, since a look into each file would take a request.
+            return _classify(remote.files(), lambda file: is_promising(file.partition("?")[0]))
+    return None
+
+
+def is_folder(path: str) -> bool:
+    with contextlib.suppress(OSError, ImportError):  # reading it as a file will say why
+        remote = Place(path, None).remote()
+        return remote.is_folder() if remote else os.path.isdir(path)
+    return False
+
+
+def _classify(
+    files: Iterable[str], is_checkpoint: Callable[[str], bool]
+) -> Iterator[tuple[str, bool]]:
+    distributed = set()
+    for file in files:
+        name = os.path.basename(file.partition("?")[0] if is_url(file) else file)
+        if not is_distributed_folder([name]):
+            yield file, is_checkpoint(file)
+        elif (metadata := METADATA.join(file.rsplit(name, 1))) not in distributed:
+            distributed.add(metadata)
+            yield metadata, True
+        if name == MARK:
+            yield file, True
+
+
+def _files_in(folder: str) -> Iterator[str]:
+    """The files below a folder, depth first and by name. Links are followed, but no folder is
+    entered twice. An unreadable folder is given as a file, so that reading it gives the error."""
     pending, seen = [folder], set()
     while pending:
         path = pending.pop()
@@ -56,8 +95,8 @@ def missing_shards(files: Collection[str]) -> Iterator[str]:
         yield from itertools.islice((name for name in names if name not in files), 1)
 
 
-def is_checkpoint(path: str) -> bool:
-    """Whether its name or its first bytes say so. What cannot be read may be one."""
+def _is_checkpoint(path: str) -> bool:
+    """Judges a file by its name or its first bytes. What cannot be read may be one."""
     name = os.path.basename(path).lower()
     if is_promising(path) or os.path.isdir(path):
         return True
@@ -80,7 +119,7 @@ def is_checkpoint(path: str) -> bool:
 
 
 def _has_graph(path: str) -> bool:
-    """For a checkpoint that was zipped again, with its members in any order."""
+    """Whether a zip has torch's pickle. If it was zipped again, that need not come first."""
     errors = zipfile.BadZipFile, OSError, ValueError, NotImplementedError
     with contextlib.suppress(*errors), zipfile.ZipFile(path) as archive:
         return any(re.fullmatch(r"[^/]+/data\.pkl", member) for member in archive.namelist())

@@ -7,11 +7,12 @@ wins over an integer that is spelt like it. A path that no whole keys spell may 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...unpickling.opcodes.symbols import Global, Node
 from .lister import Tensor
+from .values import pairs, text_entries
 
 _SHORT_LIST = 8  # the most items in a list whose plain values are of interest
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
@@ -48,7 +49,7 @@ def walk(root: Any, seen: set[int] | None = None) -> Iterator[tuple[Trail, Any]]
         if not (enter and isinstance(value, (Node, list, tuple))):
             continue
         inner = place._replace(is_inner=True)
-        if isinstance(value, Tensor) or (is_state and _has_members(value)):
+        if isinstance(value, Tensor) or (is_state and text_entries(value).keys() & MEMBER_TABLES):
             place = inner
         is_brief = isinstance(value, Node) or (len(value) <= _SHORT_LIST and not is_state)
         children = []
@@ -63,36 +64,24 @@ def walk(root: Any, seen: set[int] | None = None) -> Iterator[tuple[Trail, Any]]
         pending += reversed(children)
 
 
-def named(root: Any, tensors: Iterable[Tensor]) -> Iterator[tuple[Trail, Any]]:
-    """`walk`, and then those of `tensors` that no path leads to, such as dict keys."""
-    listed = set()
-    for place, value in walk(root):
-        if isinstance(value, Tensor):
-            listed.add(value)
-        yield place, value
-    yield from ((Trail(), t) for t in tensors if not (t in listed or t.is_dropped))
-
-
 def children(value: Any) -> dict[str, Any]:
     """What is one step away. A string wins over the integer that is spelt like it."""
-    found: dict[str, Any] = {}
-    if isinstance(value, Node):
-        found = {k: v for k, v in zip(value.pairs[::2], value.pairs[1::2]) if type(k) is str}
+    found = text_entries(value)
     pending, seen = [(value, False)], {id(value)}
     for parent, is_state in pending:
-        is_step = is_state and type(parent) is tuple and parent and type(parent[0]) is Global
+        is_hidden = is_state and is_step(parent)
         for step, child, child_is_state in _edges(parent, is_state):
             if step is None and id(child) not in seen:
                 seen.add(id(child))
                 pending.append((child, child_is_state))
-            elif step is not None and not is_step:
+            elif step is not None and not is_hidden:
                 found.setdefault(step, child)
     return found
 
 
 def _edges(value: Any, is_state: bool) -> Iterator[_Edge]:
     if isinstance(value, Node):
-        for position, (key, child) in enumerate(zip(value.pairs[::2], value.pairs[1::2])):
+        for position, (key, child) in enumerate(pairs(value)):
             hidden = is_state and type(key) is str and key in MEMBER_TABLES
             yield None if hidden else label(key, position), child, False
         yield from ((str(i), child, False) for i, child in enumerate(value.items))
@@ -109,9 +98,9 @@ def _holds_attributes(value: Any) -> bool:
     return type(value) is tuple or (type(value) is Node and not value.states)
 
 
-def _has_members(state: Any) -> bool:
-    keys = state.pairs[::2] if isinstance(state, Node) else ()
-    return any(type(key) is str and key in MEMBER_TABLES for key in keys)
+def is_step(value: Any) -> bool:
+    """fastmove restores some states by steps, each a tuple of a function and its arguments."""
+    return type(value) is tuple and bool(value) and type(value[0]) is Global
 
 
 def label(key: Any, position: int) -> str:
@@ -142,19 +131,19 @@ def select(root: Any, paths: Sequence[str]) -> Any:
 def _entries_below(value: Any, prefix: str) -> Node | None:
     """The entries of a dict whose keys begin with a prefix and a dot, with that cut off. A state
     dict has the version of each module in `_metadata`, which follows."""
-    if type(value) is not Node or not (part := _cut(value, f"{prefix}.")).pairs:
+    if type(value) is not Node or not (part := _strip_prefix(value, f"{prefix}.")).pairs:
         return None
     if type(versions := children(Node(states=value.states)).get("_metadata")) is Node:
-        own = _cut(versions, f"{prefix}.")
+        own = _strip_prefix(versions, f"{prefix}.")
         own.pairs[:0] = ("", version) if (version := children(versions).get(prefix)) else ()
         part.maker = own.maker = "collections.OrderedDict"
         part.states.append(Node(pairs=["_metadata", own]))
     return part
 
 
-def _cut(node: Node, start: str) -> Node:
+def _strip_prefix(node: Node, start: str) -> Node:
     part = Node()
-    for key, value in zip(node.pairs[::2], node.pairs[1::2]):
+    for key, value in pairs(node):
         if type(key) is str and key.startswith(start):
             part.pairs += key[len(start) :], value
     return part

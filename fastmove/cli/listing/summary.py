@@ -9,7 +9,7 @@ from typing import Any
 
 from ...tensors.compact import compacted_size
 from ...unpickling.limits import Budget
-from .key_paths import Trail, named
+from .key_paths import Trail, walk
 from .lister import Storage, Tensor
 from .values import UNKNOWN, Array, array, atom
 
@@ -20,19 +20,19 @@ _MAX_VALUES = 1000  # at each depth, so that an optimizer's do not crowd out the
 
 
 class Summary:
-    def __init__(self, root: Any, unnamed: Iterable[Tensor], room_bytes: int) -> None:
+    def __init__(self, root: Any, all_tensors: Iterable[Tensor], room_bytes: int) -> None:
         refusal = "it lists far more tensors than its size can account for"
         self._budget = Budget(room_bytes, lambda: ValueError(refusal))
-        self._tensors: list[dict[str, Any]] = []
+        self._tensor_rows: list[dict[str, Any]] = []
         self.tensors: list[Tensor] = []  # one for each row
-        self._arrays: list[dict[str, Any]] = []
-        self._values: list[dict[str, Any]] = []
+        self._array_rows: list[dict[str, Any]] = []
+        self._value_rows: list[dict[str, Any]] = []
         self._depths = collections.Counter[int]()
-        self._numbers: dict[Storage, int] = {}
+        self._numbers: dict[Storage, int] = {}  # in the order of their first rows
         self._viewers: dict[Storage, set[Tensor]] = collections.defaultdict(set)
         self._keys: dict[str | None, list[Any]] = collections.defaultdict(list)
         self._seen_arrays: set[int] = set()
-        for place, value in named(root, unnamed):
+        for place, value in walk(root):
             if isinstance(value, Tensor):
                 self._add_tensor(place, value)
             elif found := array(value):
@@ -41,6 +41,10 @@ class Summary:
                     self._add_array(place, found)
             elif not place.is_inner and place.depth <= _MAX_DEPTH:
                 self._add_value(place, value)
+        listed = set(self.tensors)
+        for tensor in all_tensors:  # no path leads to some, such as a dict's keys
+            if not (tensor in listed or tensor.is_dropped):
+                self._add_tensor(Trail(), tensor)
 
     def _spend(self, characters: int) -> None:
         self._budget.spend(_ROW_BYTES + 16 * characters)
@@ -51,7 +55,7 @@ class Summary:
         self._keys[place.top].append(storage)
         self._viewers[storage].add(tensor)
         self.tensors.append(tensor)
-        self._tensors.append(
+        self._tensor_rows.append(
             {
                 "name": place.name,
                 "dtype": tensor.dtype,
@@ -65,21 +69,21 @@ class Summary:
     def _add_array(self, place: Trail, found: Array) -> None:
         self._spend(len(place.name) + len(found.shape))
         self._keys[place.top].append(found)
-        self._arrays.append({"name": place.name, **found._asdict(), "shape": list(found.shape)})
+        self._array_rows.append({"name": place.name, **found._asdict(), "shape": list(found.shape)})
 
     def _add_value(self, place: Trail, value: Any) -> None:
         if self._depths[place.depth] < _MAX_VALUES and (small := as_json(value)) is not UNKNOWN:
             self._depths[place.depth] += 1
-            self._values.append({"name": place.name, "value": small})
+            self._value_rows.append({"name": place.name, "value": small})
 
     def report(self) -> dict[str, Any]:
         real = [storage for storage in self._numbers if storage.device != "meta"]
         return {
             "storage_bytes": sum(storage.size for storage in real),
             "unreached_bytes": sum(_unreached(each, self._viewers[each]) for each in real),
-            "tensors": self._tensors,
-            "arrays": self._arrays,
-            "values": self._values,
+            "tensors": self._tensor_rows,
+            "arrays": self._array_rows,
+            "values": self._value_rows,
             "keys": [_key(name, held) for name, held in self._keys.items() if name is not None],
         }
 

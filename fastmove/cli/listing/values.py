@@ -1,10 +1,11 @@
-"""Recognising plain values and NumPy's among a pickle's symbols."""
+"""Recognising dicts, plain values and NumPy's among a pickle's symbols."""
 
 from __future__ import annotations
 
 import math
 import re
 import struct
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,16 @@ class Array(NamedTuple):
 def maker_of(node: Node) -> str:
     """Under one spelling, whichever protocol and NumPy wrote it."""
     return node.maker.replace("__builtin__.", "builtins.").replace("numpy._core.", "numpy.core.")
+
+
+def pairs(value: Any) -> Iterator[tuple[Any, Any]]:
+    """A symbol's keys with their values. One that is no mapping has none."""
+    return zip(value.pairs[::2], value.pairs[1::2]) if isinstance(value, Node) else iter(())
+
+
+def text_entries(value: Any) -> dict[str, Any]:
+    """The entries whose keys are strings. Other keys are symbols, which may be costly to hash."""
+    return {key: child for key, child in pairs(value) if type(key) is str}
 
 
 def atom(value: Any, max_bytes: float = math.inf) -> Any:
