@@ -68,6 +68,8 @@ class Comparer:
         return True
 
     def _has_same_data(self, a: Any, b: Any) -> bool:
+        """Compares what `_parts` leaves out, which is a tensor's data. If the tensor's value cannot
+        be had, as when it is quantized, its layout and its storage's bytes stand in for that."""
         if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
             return isinstance(a, Tensor) == isinstance(b, Tensor)
         if (a.dtype, a.shape, obstacle(a)) != (b.dtype, b.shape, obstacle(b)):

@@ -26,8 +26,8 @@ _INTEGERS = {getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits i
 
 
 class ElementReader(StorageReader):
-    """A view that reaches further than may be held is gathered in bands. It trades time for memory:
-    each band of a transposed matrix takes a pass over all of it."""
+    """Reads views in bounded memory. One that reaches further than may be held is gathered in
+    bands, which costs time: each band of a transposed matrix takes a pass over all of it."""
 
     most_held_bytes = _HELD_BYTES
 
@@ -41,7 +41,8 @@ class ElementReader(StorageReader):
         signs = view.flags & (CONJUGATE | NEGATIVE)
         block = Block(storage, box_of(0, view), view.dtype, view.dtype, [], signs)
         chunks = block.chunks(self)
-        if not storage.span or storage.span[1] in storage.span[0].deflated:  # cut anywhere
+        if not storage.span or storage.span[1] in storage.span[0].deflated:
+            # The chunks of an inline or a deflated storage may end in the middle of an element.
             chunks = regrouped(chunks, min(block.size, STEP_BYTES))
         with blaming(self._name):
             for chunk in chunks:
@@ -72,7 +73,7 @@ class ElementReader(StorageReader):
 
 
 def _halves(box: Box, axis: int) -> Iterator[Box]:
-    """Cut as `torch.chunk` would. An axis that is left with one row goes."""
+    """Cuts a box in two as `torch.chunk` would. An axis that is left with one row goes."""
     count, step = box.axes[axis]
     middle = (count + 1) // 2
     for first, rows in ((0, middle), (middle, count - middle)):
@@ -103,7 +104,7 @@ def is_numeric(dtype: torch.dtype) -> bool:
 
 @contextlib.contextmanager
 def progress(total_bytes: int, label: str) -> Iterator[Advance]:
-    """A bar, if errors go to a terminal."""
+    """Yields what advances a bar, which shows only if stderr is a terminal."""
     done = 0
 
     def advance(count: int) -> None:

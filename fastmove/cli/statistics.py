@@ -27,7 +27,7 @@ _SIGN_BIT = -(1 << 63)
 
 
 def of_tensors(tensors: Sequence[Tensor], path: str) -> list[Report]:
-    """All are None for a tensor whose values cannot be had. Tied ones are read once."""
+    """The `KEYS` of each tensor, or None for each if it cannot be read. Ties are read once."""
     places = {t: (t.storage, t.view()) for t in tensors if not obstacle(t)}
     wanted = dict.fromkeys(place for place in places.values() if is_numeric(place[1].dtype))
     total = sum(box_of(0, *in_stored_order([view])).size for _, view in wanted)
@@ -39,10 +39,10 @@ def of_tensors(tensors: Sequence[Tensor], path: str) -> list[Report]:
 
 
 def _of_view(reader: ElementReader, storage: Storage, view: View) -> Report:
-    """The first three are of the finite values, and for complex ones of their magnitudes."""
+    """The min, max and mean are of the finite values, and for complex ones of their magnitudes."""
     (stored,) = in_stored_order([view])
     count, finite = math.prod(stored.size), 0
-    least, most, share = math.inf, -math.inf, 0.0
+    least, most, partial_mean = math.inf, -math.inf, 0.0
     for data in reader.elements(storage, stored):
         for values in torch.frombuffer(data, dtype=view.dtype).split(WIDENED_ELEMENTS):
             wide = values.to(torch.complex128).abs() if values.is_complex() else values.double()
@@ -53,11 +53,11 @@ def _of_view(reader: ElementReader, storage: Storage, view: View) -> Report:
                 low, high = _extremes(wide)
             least, most, finite = min(least, low), max(most, high), finite + len(wide)
             total = wide.sum().item()
-            share += total / count if math.isfinite(total) else (wide / count).sum().item()
+            partial_mean += total / count if math.isfinite(total) else (wide / count).sum().item()
     non_finite = (count - finite) * math.prod(view.size) // max(count, 1)
     if not finite:
         return dict(zip(KEYS, (None, None, None, non_finite)))
-    mean = float(min(max(share * (count / finite), least), most))  # rounding may overflow
+    mean = float(min(max(partial_mean * (count / finite), least), most))  # rounding may overflow
     return dict(zip(KEYS, (least, most, mean, non_finite)))
 
 

@@ -58,7 +58,7 @@ def by_reason(heading: str, rows: Iterable[Report]) -> Iterator[str]:
 
 
 def number(value: float | str | None) -> str:
-    """For one of a report's, which is text if JSON lacks it."""
+    """Formats a report's number. Those that JSON lacks, such as infinity, are text already."""
     return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 

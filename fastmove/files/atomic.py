@@ -21,7 +21,7 @@ from .forks import open_own
 from .save_order import Turn
 
 _DESCRIPTOR_PATHS = ("/proc/", "/dev/fd/", "/dev/stdout", "/dev/stderr")
-# How a place says that it does not do something, and not that it has failed to.
+# The errors by which a file system declines an operation, as opposed to failing at it.
 _REFUSALS = {
     *(errno.EACCES, errno.EBUSY, errno.EEXIST, errno.EINVAL, errno.EISDIR, errno.ENOSYS),
     *(errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EROFS, errno.EXDEV),
@@ -50,6 +50,10 @@ def replacing(path: str, turn: Turn, fsync: bool | None, size: int) -> Iterator[
     """Like `open(path, "wb")`, but the old file stays whole unless the block succeeds.
 
     `fsync` is as for `save`. `size` is roughly that of the new file, or zero if it is not known.
+
+    The file's `name` tells which way was taken. It is the folder for a file that has no name yet,
+    `turn.temporary` for a named one, the target if that is written in place, and the null device
+    if a later save has made this one needless.
     """
     try:
         old = os.stat(path)
@@ -65,7 +69,7 @@ def replacing(path: str, turn: Turn, fsync: bool | None, size: int) -> Iterator[
 
     folder, process = os.path.dirname(turn.target), os.getpid()
     try:
-        file, refusal = _begin(turn, folder, old is not None, size)
+        file, refusal = _open_output(turn, folder, old is not None, size)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) if error.errno else error from None
     try:
@@ -78,21 +82,21 @@ def replacing(path: str, turn: Turn, fsync: bool | None, size: int) -> Iterator[
             if is_synced and file.name != os.devnull:
                 with contextlib.nullcontext() if fsync else _unless_refused():
                     _system.sync(file.fileno())
-            if file.name == folder:  # it has no name
-                _name(file, turn.temporary, is_synced)
+            if file.name == folder:
+                _give_name(file, turn.temporary, is_synced)
         if file.name in (turn.target, os.devnull):
             turn.finish(lambda: None)
         else:
-            refusal = _finish(turn, refusal, is_synced)
+            refusal = _publish(turn, refusal, is_synced)
     except BaseException as error:
-        if os.getpid() == process and not turn.is_spared:
+        if os.getpid() == process and not turn.is_spared:  # a forked child leaves it alone
             with contextlib.suppress(OSError):
                 os.unlink(turn.temporary)
         if isinstance(error, OSError) and error.errno and error.filename is None:
             error.filename = path
         raise
     if fsync:
-        with _unless_refused(), _opened(folder) as directory:
+        with _unless_refused(), _folder_descriptor(folder) as directory:
             _system.sync(directory)
     if refusal and old is not None and folder not in _warned:
         _warned.add(folder)
@@ -102,7 +106,7 @@ def replacing(path: str, turn: Turn, fsync: bool | None, size: int) -> Iterator[
         )
 
 
-def _begin(turn: Turn, folder: str, exists: bool, size: int) -> tuple[BinaryIO, str | None]:
+def _open_output(turn: Turn, folder: str, exists: bool, size: int) -> tuple[BinaryIO, str | None]:
     """The file to write, and the reason why it will not be renamed, if that is known."""
     leftovers.sweep(folder)  # even a file without a name gets one, just before it is renamed
     if flags := _system.unnamed_file_flags():
@@ -130,9 +134,10 @@ def _create(path: str) -> BinaryIO:
     return file
 
 
-def _name(file: BinaryIO, name: str, fsync: bool) -> None:
+def _give_name(file: BinaryIO, name: str, fsync: bool) -> None:
+    """Links an unnamed file into its folder, or copies it there if links are refused."""
     # Only with a directory descriptor does Python ask for the link to be followed.
-    with _unless_refused(), _opened(_system.OWN_DESCRIPTORS) as descriptors:
+    with _unless_refused(), _folder_descriptor(_system.OWN_DESCRIPTORS) as descriptors:
         os.link(str(file.fileno()), name, src_dir_fd=descriptors)
         return
     file.seek(0)
@@ -140,7 +145,7 @@ def _name(file: BinaryIO, name: str, fsync: bool) -> None:
         _copy(file, named, fsync)
 
 
-def _finish(turn: Turn, refusal: str | None, fsync: bool) -> str | None:
+def _publish(turn: Turn, refusal: str | None, fsync: bool) -> str | None:
     """Puts the temporary file in place. Returns the reason if that was not done by renaming."""
     if refusal is None:
         try:
@@ -155,6 +160,7 @@ def _finish(turn: Turn, refusal: str | None, fsync: bool) -> str | None:
 
 
 def _overwrite(turn: Turn, fsync: bool) -> None:
+    """Copies the finished file over the target, and keeps it if that fails."""
     with open_own(turn.temporary, "rb") as source:
         turn.is_spared = True  # from here on it may be the only whole copy
         leftovers.spare(turn.temporary, turn.target)
@@ -189,7 +195,7 @@ def _unless_refused() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _opened(folder: str) -> Iterator[int]:
+def _folder_descriptor(folder: str) -> Iterator[int]:
     descriptor = os.open(folder, os.O_RDONLY)  # which Windows refuses
     try:
         yield descriptor

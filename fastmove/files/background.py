@@ -39,7 +39,7 @@ _failures = itertools.count(1)
 class Outcome(Future[None]):
     """Warns, when it is freed or at exit, of an error that nobody has asked for."""
 
-    _unseen: Any = None
+    _warning: Any = None  # a finalizer, which asking for the error cancels
 
     def fail(self, path: str, error: BaseException) -> None:
         # Numbered, because Python shows a warning with the same text only once.
@@ -49,12 +49,12 @@ class Outcome(Future[None]):
             warn(message, RuntimeWarning)
         else:  # unlike weakref's finalizers, these also run when a worker process exits
             arguments = message, RuntimeWarning
-            self._unseen = multiprocessing.util.Finalize(self, warn, arguments, exitpriority=0)
+            self._warning = multiprocessing.util.Finalize(self, warn, arguments, exitpriority=0)
         self.set_exception(error)
 
     def is_unseen(self) -> bool:
         """Whether it has failed without anybody having asked."""
-        return bool(self._unseen and self._unseen.still_active())
+        return bool(self._warning and self._warning.still_active())
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
@@ -63,8 +63,8 @@ class Outcome(Future[None]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         queue.wait_until_done(self, timeout)
         error = super().exception(0)
-        if self._unseen:
-            self._unseen.cancel()
+        if self._warning:
+            self._warning.cancel()
         return error
 
 
@@ -81,7 +81,8 @@ class _Job:
         self.work: tuple[Callable[[], None], Outcome] | None = None
 
     def can_be_awaited(self) -> bool:
-        """A capture on this very thread has been interrupted by the code that is asking."""
+        """Whether it is pending, and can end while this thread waits. One that this thread is
+        capturing cannot: the code that asks is then a handler, which has interrupted it."""
         return (self.capturing.locked() and self.caller != threading.get_ident()) or self.queued
 
 
@@ -90,12 +91,12 @@ class _Queue:
         self._jobs: list[_Job] = []  # in the order of the calls
         self._captured: collections.deque[_Job] = collections.deque()
         self._writing = threading.RLock()
-        self._writer: int | None = None
+        self._writer: int | None = None  # the thread that holds that lock
         self._current: Outcome | None = None  # that of the job which the writer has in hand
         self._at_exit: object = None
-        self._is_mid_write = False  # and not in a future's callback
+        self._is_mid_write = False  # the writer is in a job's own work, not in a callback
         self._has_thread = False  # one that will still take what is added to `_captured`
-        self._staffing = threading.Lock()  # guards that flag. Only our own threads take it.
+        self._thread_lock = threading.Lock()  # guards that flag. Only our own threads take it.
 
     def submit(
         self, path: str, capture: Callable[[], Callable[[], None]], can_cancel: bool = True
@@ -143,7 +144,8 @@ class _Queue:
                 )
 
     def _let_writer_pass(self) -> None:
-        """A handler may have interrupted a method of a future, whose lock the writer needs."""
+        """Releases the current future's lock for a turn, if this thread holds it. It does when a
+        signal handler has interrupted a method of that future, and the writer needs it to go on."""
         condition: Any = (future := self._current) and future._condition
         if condition and condition._is_owned():
             condition.wait(_RECHECK_S)
@@ -167,6 +169,7 @@ class _Queue:
         return self._jobs[:]
 
     def _await(self, jobs: list[_Job], allowed: int) -> None:
+        """Returns once no more than `allowed` of these jobs are pending."""
         while len(jobs := [job for job in jobs if job.can_be_awaited()]) > allowed:
             if self._writer != threading.get_ident():
                 self._let_writer_pass()
@@ -181,9 +184,10 @@ class _Queue:
         """Queues the job. Returns whether the background thread will run it."""
         outcome: SimpleQueue[bool] = SimpleQueue()
 
-        # On a bare thread, because an interrupt inside `start` or `is_alive` does lasting harm.
+        # An interrupt inside `Thread.start` or `is_alive` leaves that Thread broken. So they are
+        # called from a bare thread, which gets no signals and starts in one step.
         def start() -> None:
-            with self._staffing:
+            with self._thread_lock:
                 self._enqueue(job)
                 # Not a daemon, so exit waits for it. Once exit has begun, nothing would.
                 if not self._has_thread and threading.main_thread().is_alive():
@@ -211,7 +215,7 @@ class _Queue:
                 self._work()
             except BaseException:  # from a future's callback, which must not strand later saves
                 traceback.print_exc()
-            with self._staffing:
+            with self._thread_lock:
                 if not self._captured:
                     self._has_thread = False
                     return

@@ -39,7 +39,8 @@ def new_name() -> str:
 
 
 def claim(descriptor: int) -> None:
-    """Where locks reach other hosts, this protects a writer that has been stopped for days."""
+    """Locks a temporary file. Another host takes one that is a day old for abandoned, unless it
+    sees this lock."""
     _system.try_lock(descriptor, exclusive=True)
 
 
@@ -57,7 +58,8 @@ def remove(path: str) -> None:
 
 
 def sweep(folder: str, saved: str = "") -> None:
-    """`saved` is a target that has just been written."""
+    """Removes the files of dead writers. A spared one goes only if it was meant for `saved`, a
+    target that has just been written."""
     start = time.monotonic()
     if start < _next_sweep.get((folder, saved), 0):
         return

@@ -22,7 +22,7 @@ class _RequestedRange(NamedTuple):
 
 
 class RangedFile(io.RawIOBase):
-    """What it is told to `expect` is fetched ahead of the reader, and dropped once it is passed."""
+    """Ranges given to `expect` are fetched ahead of the reader, and dropped once it passes them."""
 
     def __init__(
         self, fetch: Callable[[int, int], bytes], size: int, name: str, requests: int, whole: bool
@@ -31,12 +31,12 @@ class RangedFile(io.RawIOBase):
         self.name, self._fetch, self._size, self._requests = name, fetch, size, requests
         self._pool = ThreadPoolExecutor(requests, "fastmove-fetch")
         self._position = 0
-        self._planned: collections.deque[Range] = collections.deque()
+        self._planned: collections.deque[Range] = collections.deque()  # not yet requested
         self._ahead: collections.deque[_RequestedRange] = collections.deque()
         # Every format starts with what it is, and a zip ends with its directory.
         edge = min(max(size >> 8, _GAP_BYTES), 1 << 20, size)
         first = [(0, edge), (max(edge, size - edge), size)]
-        if whole and size <= requests * _MOST_BYTES:  # then nothing waits for those
+        if whole and size <= requests * _MOST_BYTES:  # all at once, instead of the edges first
             first = list(self._split(0, size, size))
         self._kept = [self._request(start, end) for start, end in first if start < end]
         self._latest: list[_RequestedRange] = []  # what was last fetched unannounced
@@ -50,7 +50,7 @@ class RangedFile(io.RawIOBase):
 
     def expect(self, ranges: Iterable[Range]) -> None:
         """The reader is about to go through these, in this order."""
-        self._drop(self._size)
+        self._advance(self._size)
         runs: list[Range] = []
         for start, end in ranges:
             if runs and 0 <= start - runs[-1][1] <= _GAP_BYTES:
@@ -59,9 +59,10 @@ class RangedFile(io.RawIOBase):
         total = sum(end - start for start, end in runs)
         for start, end in (part for run in runs for part in self._lacking(*run)):
             self._planned += self._split(start, end, total)
-        self._drop(0)
+        self._advance(0)
 
     def _lacking(self, start: int, end: int) -> Iterator[Range]:
+        """The parts of a range that are not held already."""
         for held in sorted((block.start, block.end) for block in self._kept + self._latest):
             if start < min(held[0], end):
                 yield start, min(held[0], end)
@@ -69,7 +70,7 @@ class RangedFile(io.RawIOBase):
         if start < end:
             yield start, end
 
-    def _drop(self, position: int) -> None:
+    def _advance(self, position: int) -> None:
         """Forgets what is expected before a position, and asks for more of what comes after."""
         while self._ahead and self._ahead[0].end <= position:
             self._ahead.popleft().data.cancel()
@@ -79,10 +80,11 @@ class RangedFile(io.RawIOBase):
             self._ahead.append(self._request(*self._planned.popleft()))
 
     def _block_at(self, position: int, size: int) -> _RequestedRange:
+        """The request that has the first byte of a read. It is made now if none was expected."""
         for block in self._kept + self._latest:
             if block.start <= position < block.end:
                 return block
-        self._drop(position)
+        self._advance(position)
         if size > _LEAST_BYTES and not (self._ahead and self._ahead[0].start <= position):
             self.expect([(position, position + size)])
         if self._ahead and self._ahead[0].start <= position:

@@ -22,13 +22,12 @@ from .remote_path import RemotePath
 from .requests import Requests
 from .save_order import Turn
 from .siblings import replaced
-from .uploads import abandon as abandon
 
 _REQUESTS = 8  # at a time
 
 
 class Remote:
-    """One URL."""
+    """The object or the folder at one URL."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         self._url, self._call = url, Requests(url, options or {})
@@ -83,14 +82,14 @@ class Remote:
 
     @contextlib.contextmanager
     def reading(self, is_whole: bool) -> Iterator[Any]:
-        """The block ends with an error if the object has been replaced meanwhile."""
+        """The object as a file. The block ends with an error if it has been replaced meanwhile."""
         if backends.is_cache(self._fs):  # its copy may be of another version than it describes
             with self._call.patiently(self._fs.open, self._path, "rb") as cached:
                 yield cached
             return
         size = self._facts.get("size")
         try:
-            with self._unmeasured() if size is None else self._ranged(size, is_whole) as file:
+            with self._downloaded() if size is None else self._ranged(size, is_whole) as file:
                 yield file
         except Exception:
             with contextlib.suppress(OSError):
@@ -98,14 +97,14 @@ class Remote:
             raise
         self._check_unchanged()
 
-    def _unmeasured(self) -> io.BytesIO:
+    def _downloaded(self) -> io.BytesIO:
         file = io.BytesIO(self._call.patiently(self._fs.cat_file, self._path))
         file.name = self.name
         return file
 
     @contextlib.contextmanager
     def _ranged(self, size: int, is_whole: bool) -> Iterator[RangedFile]:
-        whole: list[bytes] = []
+        whole: list[bytes] = []  # the object, once a server has sent all of it
 
         def fetch(start: int, end: int) -> bytes:
             data = whole[0] if whole else self._call.patiently(get, start, end)
@@ -117,7 +116,7 @@ class Remote:
 
         with self._range_getter() as (get, is_concurrent):
             if size and "http" in backends.protocols(self._fs):
-                fetch(0, 1)  # or such a server would send all of it for each of the first requests
+                fetch(0, 1)  # alone, or a server that ignores ranges would send it all many times
             requests = _REQUESTS if is_concurrent else 1
             with RangedFile(fetch, size, self.name, requests, is_whole) as file:
                 yield file
@@ -166,10 +165,11 @@ def folder_of(url: str) -> str:
 
 
 def _split_query(url: str) -> tuple[str, str, str]:
-    """An object store's key may have a question mark."""
+    """Only HTTP has queries: in an object store's key, a question mark is a part of the name."""
     return url.partition("?") if re.search("https?://", url) else (url, "", "")
 
 
-# Exit stops the executors that the back ends use before it waits for our threads. This runs first.
+# At exit, Python stops the executors that the back ends use, and only then waits for our thread.
+# Hooks run in reverse order, so this later one lets pending uploads finish while they still can.
 with contextlib.suppress(RuntimeError):  # exit has begun
     threading._register_atexit(background.queue.wait_for_all)  # type: ignore[attr-defined]

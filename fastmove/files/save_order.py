@@ -36,8 +36,8 @@ class Turn:
         _unfinished.append(weakref.ref(self, _unfinished.remove))
 
     def open_target(self) -> Any:
-        """Empties the target, to write it in place. That ends any earlier save's claim to it, and
-        once a later one does the same, the rest of this one goes nowhere."""
+        """Empties the target, to write it in place, and so overtakes all earlier saves. Once this
+        save is itself overtaken, what it writes goes to the null device."""
         return _locked(_emptying, self._open_target)
 
     def _open_target(self) -> Any:
@@ -61,7 +61,7 @@ class Turn:
                 self._overtake()
                 return
             publish()
-        except FileNotFoundError:
+        except FileNotFoundError:  # a save that overtakes this one removes its temporary file
             if self._overtaken:
                 return
             raise
@@ -76,11 +76,12 @@ class Turn:
                 earlier._overtake()
 
     def _overtake(self) -> None:
+        """Keeps this save from reaching the target, at whatever point it has been interrupted."""
         self._overtaken = True
         with contextlib.suppress(ValueError):  # it is closed
             if self._overwritten:
                 disconnect(self._overwritten, "wb")
-        with contextlib.suppress(OSError):  # it may be between its check and its renaming
+        with contextlib.suppress(OSError):  # it may be about to rename, past its last check
             if not self.is_spared:
                 os.unlink(self.temporary)
 
@@ -89,7 +90,8 @@ def _locked(lock: Any, work: Callable[[], T]) -> T:
     if threading.get_ident() == threading.main_thread().ident:
         with lock:
             return work()
-    # Not for ever: a signal handler that has interrupted the holder may be waiting for this.
+    # A signal handler may have interrupted the main thread while that holds the lock, and be
+    # waiting for this thread's save. So other threads go ahead without it after a while.
     held = lock.acquire(timeout=1)
     try:
         return work()

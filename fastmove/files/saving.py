@@ -33,14 +33,14 @@ class Target:
             self._remote = Remote(self._path, storage_options)
 
     def sink_for(self, file: Any) -> Sink:
-        """`file` is what `opened` has given."""
+        """The engine's medium for the file that `opened` has given."""
         if self._path is None or self._turn is None:
             return Sink(file, durable=bool(self._fsync))
         return Sink(file, needs_sync(self._path, self._fsync), is_temporary(file, self._turn))
 
     @contextlib.contextmanager
     def opened(self, size: int = 0) -> Iterator[Any]:
-        """`size` is roughly that of the file, if it is known."""
+        """The stream to write to. `size` is roughly that of the file, if it is known."""
         if self._remote and self._turn:
             with self._remote.replacing(self._turn, size) as upload:
                 yield upload
@@ -57,10 +57,10 @@ class Target:
 
 
 def giving_up(stream: Any) -> Callable[[], None]:
-    """What to call if a save to this stream fails. Closing an fsspec stream that holds nothing else
-    would replace its object with half a file."""
+    """What to call if a save to this stream fails. Closing an fsspec stream publishes it, which
+    would replace the object with half a file. So one that was empty before the save is dropped."""
     if "fsspec" not in sys.modules or type(getattr(stream, "loc", None)) is not int or stream.loc:
         return lambda: None
-    from .remote import abandon
+    from .uploads import abandon
 
     return lambda: abandon(stream)

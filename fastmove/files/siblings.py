@@ -20,8 +20,8 @@ def replaced(name: str) -> CorruptDataError:
 
 
 class Siblings(contextlib.AbstractContextManager["Siblings"]):
-    """A reader keeps its source for the whole load, and a model may have more shards than a process
-    may have descriptors. So the file that was used longest ago is closed, until it is needed."""
+    """Sources that are closed and reopened on demand, the least recently used first. A reader keeps
+    its source for a whole load, and a model may have more shards than there are descriptors."""
 
     def __init__(self, opener: Opener, most_open: int) -> None:
         self._opener, self._most_open = opener, most_open

@@ -29,8 +29,8 @@ _COPY_BYTES = 4 << 20
 
 
 class Upload(io.BufferedIOBase):
-    """A back end sends all that it holds once that is a block or more. Writes are cut at the ends
-    of blocks, so that all parts but the last are equal, as Cloudflare's R2 demands."""
+    """The stream of an upload. A back end sends all that it holds once that is a block or more, and
+    Cloudflare's R2 demands equal parts. So writes are cut at the ends of blocks."""
 
     def __init__(self, file: Any, call: Requests) -> None:
         self._file, self._call, self._written = file, call, 0
@@ -54,7 +54,8 @@ class Upload(io.BufferedIOBase):
 
 @contextlib.contextmanager
 def replacing(target: RemotePath, turn: Turn, size: int) -> Iterator[Any]:
-    """`size` is roughly that of the new file, or zero if it is not known."""
+    """A stream whose contents replace the target if the block succeeds. It is a store's own upload,
+    a sibling that is renamed, or else a local file. `size` is as for `atomic.replacing`."""
     direct = target.without_cache()
     fs, store = direct.fs, backends.store_of(direct.fs)
     staged = direct.sibling(os.path.basename(turn.temporary))
@@ -95,7 +96,7 @@ def _committing(
     target: RemotePath, turn: Turn, store: backends.Store, part_bytes: int
 ) -> Iterator[Any]:
     file = target.open("wb", block_size=part_bytes, autocommit=not store.has_commit)
-    with contextlib.suppress(ValueError):  # the file system is shared, and would hold it
+    with contextlib.suppress(ValueError):  # or fsspec's shared transaction would keep it alive
         target.fs.transaction.files.remove(file)
     with contextlib.ExitStack() as unless_published:
         unless_published.callback(abandon, file)
@@ -153,23 +154,23 @@ def _through_local_file(target: RemotePath, turn: Turn) -> Iterator[Any]:
 
 def _put_in_place(staged: RemotePath, target: RemotePath, exists: bool) -> None:
     """Replaces the target in the safest way that works: one rename, two, or a copy over it."""
-    if _moved(staged, target):
+    if _try_rename(staged, target):
         return
     # WebHDFS, SMB and others rename only to a free name. Some `mv`s take a source for a pattern.
     aside = target.sibling(f"{posixpath.basename(target.path)}{posixpath.basename(staged.path)}")
     may_step_aside = exists and not glob.has_magic(target.path)
     try:
-        is_done = may_step_aside and _moved(target, aside) and _moved(staged, target)
+        is_done = may_step_aside and _try_rename(target, aside) and _try_rename(staged, target)
     finally:
         if may_step_aside and aside.facts_if_any() and not target.facts_if_any():
-            _moved(aside, target)
+            _try_rename(aside, target)
     if not is_done:
         with contextlib.closing(staged.open("rb")) as source:
             _overwrite(target, functools.partial(staged.call, source.read))
     aside.discard()
 
 
-def _moved(source: RemotePath, target: RemotePath) -> bool:
+def _try_rename(source: RemotePath, target: RemotePath) -> bool:
     """Tries to rename, and looks whether that has happened: neither an error nor its absence
     proves anything, since a reply may be lost and a refusal may be silent."""
     fs, size = source.fs, source.facts().get("size")

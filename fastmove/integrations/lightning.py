@@ -115,6 +115,7 @@ class CheckpointIO(*_BASES):  # type: ignore[misc]
         self.wait()
 
     def _collect(self, block: bool) -> None:
+        """Forgets the saves and removals that have ended, and raises the first that failed."""
         if self._process != os.getpid():  # the parent's saves never end in a forked child
             self._process, self._pending = os.getpid(), []
         if block:

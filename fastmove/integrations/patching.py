@@ -60,8 +60,8 @@ def patch_torch() -> Patch:
     `undo()` or the end of its `with` block. Files hold what torch's own would."""
     with _lock:
         if not _patches:
-            for name, covered in (("save", _save), ("load", _load)):
-                routed = functools.cache(functools.partial(_routed, covered))
+            for name, stand_in in (("save", _save), ("load", _load)):
+                routed = functools.cache(functools.partial(_routed, stand_in))
                 for home in _HOMES:
                     theirs = getattr(home, name)
                     _installed.append((home, name, theirs, routed(theirs)))
@@ -73,13 +73,14 @@ def patch_torch() -> Patch:
 patch_torch.__module__ = "fastmove"
 
 
-def _routed(covered: Function, theirs: Function) -> Function:
-    """`covered` takes torch's function and then its arguments, and may raise LeftToTorch."""
-    signature = inspect.signature(covered)
+def _routed(stand_in: Function, theirs: Function) -> Function:
+    """A replacement for `theirs` that tries `stand_in` first. That takes `theirs` and then its
+    arguments, and may raise LeftToTorch. A reference that outlives the patch just calls torch."""
+    signature = inspect.signature(stand_in)
     # Somebody else's wrapper has to see each call, and may be changing its arguments.
     is_torchs = getattr(theirs, "__globals__", {}).get("__name__") == _torch.SERIALIZATION
 
-    def takes(args: Any, kwargs: Any) -> bool:
+    def can_take(args: Any, kwargs: Any) -> bool:
         try:
             signature.bind(theirs, *args, **kwargs)
         except TypeError:
@@ -88,9 +89,9 @@ def _routed(covered: Function, theirs: Function) -> Function:
 
     @functools.wraps(theirs)
     def routed(*args: Any, **kwargs: Any) -> Any:
-        if takes(args, kwargs):
+        if can_take(args, kwargs):
             with contextlib.suppress(LeftToTorch):
-                return covered(theirs, *args, **kwargs)
+                return stand_in(theirs, *args, **kwargs)
         return theirs(*args, **kwargs)
 
     return routed
@@ -132,8 +133,9 @@ def _save(
 
 
 def _can_be_replaced(path: str) -> bool:
-    """Whoever has the old file open would not see a new one, as with a NamedTemporaryFile. An
-    empty file is probably such a one, if only in another process."""
+    """Whether a new file may be renamed to this path, where torch would write in place. Whoever has
+    the old one open, as with a NamedTemporaryFile, would not see the new. An empty file is probably
+    open in that way, if only in another process."""
     try:
         old = os.stat(path)
     except OSError:
@@ -166,7 +168,7 @@ class _TorchsPlacement(Placement):
 
 
 class _DamagedError(CorruptDataError, RuntimeError):
-    """Callers of torch.load expect the latter."""
+    """Also a RuntimeError, which is what callers of torch.load catch for a damaged file."""
 
 
 def _load(
@@ -180,10 +182,11 @@ def _load(
     mmap: bool | None = None,
     encoding: str = "utf-8",
 ) -> Any:
+    """Stands in for `torch.load` of a zip, and otherwise raises LeftToTorch."""
     background.queue.wait_for(path := path_of(f))
     is_known = map_location is None or isinstance(map_location, (str, torch.device, dict))
     try:
-        with _loading(path), _TorchsPlacement(map_location):  # which a load inside it takes over
+        with _loading(path), _TorchsPlacement(map_location):  # the load below adopts this one
             if not ((is_known or callable(map_location)) and _is_zip(f)):
                 raise LeftToTorch
             how: dict[str, Any] = {} if encoding == "utf-8" else {"encoding": encoding}

@@ -24,7 +24,7 @@ class RelocatableNet(Relocatable):
     callbacks stay linked to them. On loading, `device` names the device that the tensors went to.
     """
 
-    # As in skorch. In shared memory, a worker's fit would change this net.
+    # skorch sends a net to a worker as a copy. In shared memory, its fit would change this one.
     __fastmove_by_value__ = True
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -34,7 +34,8 @@ class RelocatableNet(Relocatable):
             raise TypeError(f"RelocatableNet must come before the net in {cls.__name__}'s bases")
 
     def __getstate__(self) -> dict[str, Any]:
-        # The other bases have their say, on a twin that has nothing to hide.
+        # The other bases make the state from a twin, whose `_HIDDEN` is empty so that skorch moves
+        # nothing to an inner pickle.
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), **{_HIDDEN: []})
         state: Any = super(RelocatableNet, twin).__getstate__()  # type: ignore[misc]
@@ -48,7 +49,7 @@ class RelocatableNet(Relocatable):
         unset = _WITNESS in state and state["device"] is None
         witness = state.pop(_WITNESS, None)  # absent if the net was pickled without the mixin
         if witness is not None:
-            state["device"] = _follow(state["device"], getattr(witness, "device", witness))
+            state["device"] = _device_setting(state["device"], getattr(witness, "device", witness))
         # skorch would turn None, which tells it to leave tensors where they are, into the CPU.
         super().__setstate__({**state, "device": "cpu"} if unset else state)  # type: ignore[misc]
         if unset:
@@ -90,7 +91,7 @@ def _witness(state: dict[str, Any]) -> torch.Tensor | torch.device | None:
     return device
 
 
-def _follow(setting: Any, landed: torch.device) -> Any:
+def _device_setting(setting: Any, landed: torch.device) -> Any:
     """The setting as the user wrote it if that is still true, otherwise the new device."""
     device = torch.device("cuda", setting) if isinstance(setting, int) else torch.device(setting)
     if device.type == landed.type and device.index is None and landed.index is not None:

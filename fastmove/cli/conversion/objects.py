@@ -37,7 +37,7 @@ def is_dict(value: Any) -> bool:
 
 
 def is_object(value: Any) -> bool:
-    """As opposed to the data of a tensor or an array, whose parts mean nothing by themselves."""
+    """False also for a tensor or an array, whose parts mean nothing by themselves."""
     return type(value) is Node and value.maker not in _TENSOR_KINDS and not array(value)
 
 
@@ -63,14 +63,15 @@ def set_members(value: Any, kind: str = "set") -> list[Any] | None:
 
 
 def states(node: Node) -> Iterator[Any]:
-    """Its states, out of fastmove's steps and out of a pair of attributes and slots."""
+    """An object's states, out of fastmove's steps and out of a pair of attributes and slots."""
     for state in (each for own in node.states for each in _set_by_steps(own)):
         is_pair = type(state) is tuple and len(state) == 2
         yield from (part for part in (state if is_pair else [state]) if part is not None)
 
 
 def _set_by_steps(state: Any, depth: int = 2) -> list[Any]:
-    """A step may run further steps. Those that set a state come among the first."""
+    """The states that fastmove's steps would set, or the state itself if it is not made of steps.
+    A step may run further ones. Setters come early, so only the first few steps are looked at."""
     if not (depth and type(state) is tuple and state and all(map(is_step, state[:8]))):
         return [state]
     given = (step[1] for step in state[:8] if step[0] in _SETTERS and len(step) == 2)
@@ -89,7 +90,7 @@ def attributes(node: Node) -> dict[str, Any]:
 
 
 def is_module(found: dict[str, Any]) -> bool:
-    """By its attributes, since its class need not exist here."""
+    """Judges an object by its attributes, since its class need not exist here."""
     return all(is_dict(found.get(table)) for table in MEMBER_TABLES)
 
 

@@ -58,7 +58,8 @@ class SafetensorsPlan:
         self.is_empty = not names
 
     def _collect(self, value: Any, name: str, depth: int) -> bool:
-        """Returns whether it met a tensor. What has none is named as a whole."""
+        """Adds the tensors below a value, and returns whether it met any. A container with none is
+        left out under its own name, instead of under one for each of its items."""
         omissions = self._omissions
         omissions.spend(name)
         if isinstance(value, Leaf):

@@ -66,20 +66,23 @@ class Leaf:
 
 
 class TreeBuilder:
-    """What is left out loses its entry in a dict, and becomes None in a list or a tuple."""
+    """Builds the value of a symbol, or gives GONE for one that is left out. That loses its entry in
+    a dict, and becomes None in a list or a tuple."""
 
     def __init__(self, omissions: Omissions, dtype: torch.dtype | None, whole: Any) -> None:
         """`whole` is the file's root, of which only a part may be built."""
         self._omissions, self._dtype = omissions, dtype
         self._optimizer_state = _optimizer_state(whole) if dtype else set()
         self.simplified: list[tuple[str, str]] = []  # what has lost its class, and what it was
-        self.shared: set[str] = set()  # the first names of what has several
-        self._built: dict[int, tuple[Any, str]] = {}  # with that name, by the id of the symbol
+        self.shared: set[str] = set()  # for each value with several names, the first
+        self._built: dict[int, tuple[Any, str]] = {}  # each value and its first name, by symbol id
         self._open: set[int] = set()  # the symbols that are being built
         self._used: set[int] = set()  # the modules and tensors that are accounted for
-        self._aside: list[tuple[str, Any, str]] = []  # left out, if they hold data of their own
+        self._aside: list[tuple[str, Any, str]] = []  # see `build`
 
     def build(self, root: Any) -> Any:
+        """A module's plain attribute is often just another way to its parameters. So those that
+        were set aside count as left out only if they lead to data that the tree lacks."""
         tree = self._value(root, "")
         seen = set(self._used)
         for name, value, what in self._aside:
@@ -201,6 +204,7 @@ class TreeBuilder:
         return result
 
     def _tensor(self, tensor: Any, name: str, detach: bool) -> Any:
+        """A `Leaf`, or GONE. `detach` is for a module's member, as a state dict holds it."""
         if not isinstance(tensor, Tensor):
             return self._leave(name, objects.described(tensor))
         self._used.add(id(tensor))

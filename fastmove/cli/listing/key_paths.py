@@ -31,8 +31,9 @@ class Trail(NamedTuple):
 
 
 def walk(root: Any, seen: set[int] | None = None) -> Iterator[tuple[Trail, Any]]:
-    """Gives a tensor for each reference to it, but enters a container only once, and none whose id
-    is in `seen`. Of the values that are inner or in a long list, it gives only the containers."""
+    """Each value below the root with its path, depth first. A tensor comes once for each reference
+    to it. A container is entered only once, and never if its id is in `seen`. Plain values are
+    passed over where they are of no interest: in a long list, or where `Trail.is_inner`."""
     seen = set() if seen is None else seen
     # A name is joined only when its turn comes: a long list's would not fit in memory together.
     pending: list[tuple[Trail, _Edge, bool]] = [
@@ -65,7 +66,7 @@ def walk(root: Any, seen: set[int] | None = None) -> Iterator[tuple[Trail, Any]]
 
 
 def children(value: Any) -> dict[str, Any]:
-    """What is one step away. A string wins over the integer that is spelt like it."""
+    """The values one step away, by that step. A string wins over an integer spelt like it."""
     found = text_entries(value)
     pending, seen = [(value, False)], {id(value)}
     for parent, is_state in pending:
@@ -80,6 +81,8 @@ def children(value: Any) -> dict[str, Any]:
 
 
 def _edges(value: Any, is_state: bool) -> Iterator[_Edge]:
+    """A state, a call's arguments and a module's tables take no step, so that a path reads as it
+    would in Python: `layer.weight`, and not `_modules.layer._parameters.weight`."""
     if isinstance(value, Node):
         for position, (key, child) in enumerate(pairs(value)):
             hidden = is_state and type(key) is str and key in MEMBER_TABLES
@@ -150,7 +153,8 @@ def _strip_prefix(node: Node, start: str) -> Node:
 
 
 def _follow(root: Any, name: str, path: str) -> Any:
-    """Tries the longest key first, and the shorter ones if that leads nowhere."""
+    """The value at a path below `root`, which is called `name`. Tries the longest key first, and
+    backs up if that leads nowhere. The error lists the keys at the furthest point reached."""
     pending, tried = [(root, 0)], set()
     furthest: tuple[int, list[str]] = -1, []
     by_prefix = None

@@ -58,7 +58,9 @@ class Storage:
 
 
 class Tensor(Node):
-    is_dropped = False
+    """The symbol of a tensor. Its `size` is in bytes, and its `states` hold its attributes."""
+
+    is_dropped = False  # see `Lister.discard`
     stride: tuple[int, ...] | None = None  # None if it is contiguous
     offset = 0
     flags = 0  # those of a View
@@ -118,7 +120,7 @@ class _ChunkedStorage:
 def viewing(
     storage: Storage | None, dtype: Any, shape: Any, stride: Any, offset: Any, flags: Any = 0
 ) -> Tensor:
-    """Without a storage, the tensor is on the meta device."""
+    """A tensor that is checked to lie within its storage. Without one, it is a meta tensor."""
     if not isinstance(dtype, str) or len(stride) > MAX_DIMENSIONS:
         raise ValueError("a tensor has an impossible dtype or stride")
     name = dtype.removeprefix("torch.")
@@ -153,9 +155,9 @@ class Lister(Machine):
             COPIED_ITEMS.limit(end),
             lambda: ValueError("it describes far more tensors than its size can account for"),
         )
-        self._last_chunk = -1  # its offset
+        self._last_chunk = -1  # the offset of the latest chunk
         self._compared: set[Storage] = set()
-        self._claimed: dict[int, Tensor] = {}  # by the offset of their bytes
+        self._claimed: dict[int, Tensor] = {}  # inline storages, by the offset of their bytes
 
     def persistent(self, identifier: Any) -> Any:
         if type(identifier) is tuple and len(identifier) == 4 and identifier[0] == "module":
@@ -182,6 +184,7 @@ class Lister(Machine):
             tally.unchecked += inline.crc is None
 
     def call(self, function: Any, arguments: tuple[Any, ...], depth: int = 0) -> Any:
+        """The symbol for a call's result. `depth` counts the calls that are wrapped around it."""
         if depth > _MAX_WRAPPERS or type(arguments) is not tuple:
             raise ValueError("a tensor is wrapped in an impossible way")
         name = function.removeprefix(_WIRE) if type(function) is Global else ""
@@ -189,9 +192,11 @@ class Lister(Machine):
             case "objects.same" | "torch.jit._pickle.restore_type_tag":
                 return arguments[0]
             case "torch.Size":
-                return Size(self._copied(arguments[0]))
+                return Size(self._count_copy(arguments[0]))
             case "collections.OrderedDict" if arguments and type(arguments[0]) is list:  # Python 2
-                pairs = [item for key, value in self._copied(arguments[0]) for item in (key, value)]
+                pairs = [
+                    item for key, value in self._count_copy(arguments[0]) for item in (key, value)
+                ]
                 return Node(pairs=pairs, maker=name)
             case (
                 "objects.blank"
@@ -201,11 +206,11 @@ class Lister(Machine):
             ):
                 return made_by(arguments[0], arguments)
             case "torch._utils._rebuild_parameter":
-                return _cast(arguments[0], _PARAMETER, arguments[1])
+                return _set_class(arguments[0], _PARAMETER, arguments[1])
             case "torch.nn.parameter.Parameter" if len(arguments) == 2:  # torch 0.4
-                return _cast(arguments[0], _PARAMETER, arguments[1])
+                return _set_class(arguments[0], _PARAMETER, arguments[1])
             case "_codecs.encode" if type(arguments[0]) is str:
-                return Latin(self._copied(arguments[0]))
+                return Latin(self._count_copy(arguments[0]))
             case "_codecs.encode" if type(arguments[0]) is Blob:
                 return replace(arguments[0], kind=bytes)
             case "session.announce":
@@ -214,13 +219,15 @@ class Lister(Machine):
                 return arguments[1]
             case "torch._utils._rebuild_parameter_with_state":
                 arguments[0].states.append(arguments[3])
-                return _cast(arguments[0], _PARAMETER, arguments[1])
+                return _set_class(arguments[0], _PARAMETER, arguments[1])
             case "torch._tensor._rebuild_from_type_v2" | "torch._tensor._rebuild_from_type":
                 result = self.call(arguments[0], arguments[2], depth + 1)
                 result.states.append(arguments[3])
-                return _cast(result, arguments[1], False)
+                return _set_class(result, arguments[1], False)
             case "tensors.cast":
-                return _cast(self.call(arguments[2], arguments[3:16], depth + 1), *arguments[:2])
+                return _set_class(
+                    self.call(arguments[2], arguments[3:16], depth + 1), *arguments[:2]
+                )
             case "torch._utils._rebuild_sparse_tensor" | "tensors.sparse":
                 return _sparse(arguments[1])
             case "tensors.tensor_number":
@@ -243,13 +250,13 @@ class Lister(Machine):
                 return self._stock_storage(arguments[0])
             case _ if name in _LISTED_STORAGES and [*map(type, arguments)] == [list]:
                 return self._listed_storage(name, arguments[0])
-        if (tensor := _tensor(name, arguments)) is None:
+        if (tensor := _rebuilt_tensor(name, arguments)) is None:
             return made_by(function, arguments)
-        self._copied(tensor.shape)
+        self._count_copy(tensor.shape)
         self.tensors.append(tensor)
         return tensor
 
-    def _copied(self, items: Any) -> Any:
+    def _count_copy(self, items: Any) -> Any:
         """Counts what a call copies, since the memo can give it the same argument many times."""
         self._copies.spend(len(items))
         return items
@@ -297,7 +304,8 @@ class Lister(Machine):
         return earlier if is_same else later
 
     def _stock_storage(self, data: Any) -> Tensor:
-        """Stock pickle writes a whole legacy torch file for each storage."""
+        """Stock pickle writes a whole legacy torch file for each storage. That is five pickles, of
+        which the fourth is the storage's id, then a count in 8 bytes, and then the data."""
         if isinstance(data, Blob) and data.offset in self._claimed:
             return self._claimed[data.offset]
         position = self.file.tell()
@@ -315,7 +323,7 @@ class Lister(Machine):
     def _listed_storage(self, name: str, elements: list[Any]) -> Tensor:
         device, code = _LISTED_STORAGES[name]
         try:
-            data = struct.pack(f"={len(elements)}{code}", *self._copied(elements))
+            data = struct.pack(f"={len(elements)}{code}", *self._count_copy(elements))
         except (struct.error, OverflowError):
             raise ValueError("a storage has an element that is not of its type") from None
         result = whole(Storage(len(data), device), str(storage_dtype(name.rpartition(".")[2])))
@@ -335,11 +343,14 @@ class Lister(Machine):
 
 
 class _IdsOnly(Lister):
+    """For a file inside a pickle. It follows no calls, so files cannot nest without end."""
+
     def call(self, function: Any, arguments: tuple[Any, ...], depth: int = 0) -> Any:
         return Node()
 
 
-def _tensor(name: str, arguments: tuple[Any, ...]) -> Tensor | None:
+def _rebuilt_tensor(name: str, arguments: tuple[Any, ...]) -> Tensor | None:
+    """The tensor that a call makes from a storage. None if the function is not of that kind."""
     match name.removeprefix("torch._utils._rebuild_"):
         case "tensor" | "tensor_v2" | "tensor_v3" | "qtensor":
             typed, offset, shape, stride = arguments[:4]
@@ -377,8 +388,7 @@ def _set_flags(tensor: Tensor, requires_grad: Any, bits: Any = None) -> None:
             tensor.flags |= CONJUGATE if bit == "conj" else NEGATIVE
 
 
-def _cast(value: Any, cls: Any, requires_grad: Any) -> Any:
-    """Notes the class that a tensor is given."""
+def _set_class(value: Any, cls: Any, requires_grad: Any) -> Any:
     if isinstance(value, Tensor):
         value.flags |= REQUIRES_GRAD * (requires_grad is True) | PARAMETER * (cls == _PARAMETER)
         if cls != _PARAMETER:

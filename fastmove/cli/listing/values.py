@@ -27,7 +27,7 @@ class Array(NamedTuple):
 
 
 def maker_of(node: Node) -> str:
-    """Under one spelling, whichever protocol and NumPy wrote it."""
+    """A node's maker under one spelling, whichever protocol and NumPy wrote it."""
     return node.maker.replace("__builtin__.", "builtins.").replace("numpy._core.", "numpy.core.")
 
 
@@ -61,13 +61,13 @@ def atom(value: Any, max_bytes: float = math.inf) -> Any:
                 codec = value.codec if value.codec == "raw-unicode-escape" else "utf-8"
                 return value.file.read(value.size).decode(codec, "surrogatepass")
             case Node():
-                return _built(value, max_bytes)
+                return _atom_from_call(value, max_bytes)
     except (ValueError, TypeError, LookupError, RuntimeError, OverflowError, struct.error):
         pass
     return UNKNOWN
 
 
-def _built(node: Node, max_bytes: float) -> Any:
+def _atom_from_call(node: Node, max_bytes: float) -> Any:
     match maker_of(node), node.arguments:
         case "builtins.bytes", ():
             return b""
@@ -115,7 +115,7 @@ def array(value: Any) -> Array | None:
 
 
 def _numpy_dtype(value: Any) -> tuple[str, str]:
-    """Its byte order, and its code, such as `f4`."""
+    """A dtype's byte order, and its code, such as `f4`."""
     match value:
         case Node(maker="numpy.dtype", arguments=(str(code), *_), states=[(_, order, *_)]):
             if re.fullmatch(r"[a-zA-Z]\d{1,18}", code):
