@@ -34,6 +34,22 @@ def identity_of(name: str) -> str:
     return name if is_url(name) else os.path.realpath(name)
 
 
+def joined(folder: str, name: str) -> str:
+    """A name in a URL's folder. A query, such as a token for all of it, stays at the end."""
+    path, mark, query = _split_query(folder)
+    return f"{path.rstrip('/')}/{name}{mark}{query}"
+
+
+def folder_of(url: str) -> str:
+    path, mark, query = _split_query(url)
+    return f"{path.rpartition('/')[0]}{mark}{query}"
+
+
+def _split_query(url: str) -> tuple[str, str, str]:
+    """Only HTTP has queries: in an object store's key, a question mark is a part of the name."""
+    return url.partition("?") if re.search("https?://", url) else (url, "", "")
+
+
 def shown(text: str) -> str:
     """The text with any URL's user, password and query hidden. A query may hold a token."""
     return _QUERY.sub(r"\1***", _USER.sub("***@", text)) if "://" in text else text

@@ -6,7 +6,7 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, NamedTuple
 
-from .names import is_url
+from .names import is_url, joined
 from .saving import StorageOptions
 
 if TYPE_CHECKING:
@@ -18,11 +18,8 @@ class Place(NamedTuple):
     options: StorageOptions
 
     def __truediv__(self, name: str) -> Place:
-        if not is_url(self.path):
-            return Place(os.path.join(self.path, name), self.options)
-        from .remote import joined
-
-        return Place(joined(self.path, name), self.options)
+        join = joined if is_url(self.path) else os.path.join
+        return Place(join(self.path, name), self.options)
 
     def remote(self) -> Remote | None:
         """None for a local place."""

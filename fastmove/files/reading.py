@@ -18,7 +18,7 @@ from ..transfer.media import Source, name_of, open_source
 from ..transfer.spans import FILES_PER_JOB
 from . import background
 from .forks import open_own
-from .names import is_url, path_of, shown
+from .names import folder_of, is_url, joined, path_of, shown
 from .saving import StorageOptions
 from .siblings import Siblings, replaced
 
@@ -85,7 +85,7 @@ def _unless_overwritten(file: Any, source: Source) -> Iterator[None]:
 def _open_url(
     url: str, options: StorageOptions, files: contextlib.ExitStack, whole: bool
 ) -> Source:
-    from .remote import Remote, folder_of, joined  # importing fsspec takes a while
+    from .remote import Remote  # importing fsspec takes a while
 
     def open_beside(name: str, files: contextlib.ExitStack) -> Source:
         return _open_url(joined(folder_of(url), name), options, files, False)

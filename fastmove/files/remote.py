@@ -6,7 +6,6 @@ import contextlib
 import functools
 import io
 import posixpath
-import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,6 +16,7 @@ from fsspec.spec import AbstractBufferedFile
 
 from ..errors import CorruptDataError
 from . import backends, background, uploads
+from .names import joined
 from .ranges import RangedFile
 from .remote_path import RemotePath
 from .requests import Requests
@@ -151,22 +151,6 @@ class Remote:
         after = self._entry.facts()
         if any(after.get(key, old) != old for key, old in RemotePath.version(self._facts).items()):
             raise replaced(self.name)
-
-
-def joined(folder: str, name: str) -> str:
-    """A query, such as a token for the whole folder, stays at the end."""
-    path, mark, query = _split_query(folder)
-    return f"{path.rstrip('/')}/{name}{mark}{query}"
-
-
-def folder_of(url: str) -> str:
-    path, mark, query = _split_query(url)
-    return f"{path.rpartition('/')[0]}{mark}{query}"
-
-
-def _split_query(url: str) -> tuple[str, str, str]:
-    """Only HTTP has queries: in an object store's key, a question mark is a part of the name."""
-    return url.partition("?") if re.search("https?://", url) else (url, "", "")
 
 
 # At exit, Python stops the executors that the back ends use, and only then waits for our thread.

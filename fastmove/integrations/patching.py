@@ -36,7 +36,7 @@ _being_loaded: list[str | None] = []  # the path of each load that is under way
 _system.unlock_in_child(_lock)
 
 
-class Patch:
+class Patch(contextlib.AbstractContextManager["Patch"]):
     """torch is patched for as long as any of these has not been undone."""
 
     def undo(self) -> None:
@@ -47,9 +47,6 @@ class Patch:
                 home, name, theirs, ours = _installed.pop()
                 if getattr(home, name) is ours:  # someone's later wrapper stays
                     setattr(home, name, theirs)
-
-    def __enter__(self) -> Patch:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.undo()

@@ -43,9 +43,11 @@ class Omissions:
         """What is shared gets a name for each path to it, and paths can double at each level."""
         self._budget.spend(entries * _ENTRY_BYTES + len(name))
 
-    def leave(self, name: str, what: str) -> None:
+    def leave(self, name: str, what: str) -> Any:
+        """Returns GONE, to stand in for the value."""
         self.spend(name + what)
         self.left_out.append((name, what))
+        return GONE
 
     def nothing_left(self) -> ConversionError:
         some = "".join(f" {name or 'It'} is {what}." for name, what in self.left_out[:5])
@@ -72,6 +74,7 @@ class TreeBuilder:
     def __init__(self, omissions: Omissions, dtype: torch.dtype | None, whole: Any) -> None:
         """`whole` is the file's root, of which only a part may be built."""
         self._omissions, self._dtype = omissions, dtype
+        self._leave = omissions.leave
         self._optimizer_state = _optimizer_state(whole) if dtype else set()
         self.simplified: list[tuple[str, str]] = []  # what has lost its class, and what it was
         self.shared: set[str] = set()  # for each value with several names, the first
@@ -89,12 +92,8 @@ class TreeBuilder:
             inside = (each for _, each in walk(value, seen))
             found = (each for each in inside if isinstance(each, Tensor) or array(each))
             if isinstance(value, Tensor) or [each for each in found if id(each) not in self._used]:
-                self._omissions.leave(name, what)
+                self._leave(name, what)
         return tree
-
-    def _leave(self, name: str, what: str) -> Any:
-        self._omissions.leave(name, what)
-        return GONE
 
     def _enter(self, value: Any, name: str) -> bool:
         self._omissions.spend(name)
