@@ -203,7 +203,7 @@ def _renamed(given: Mapping[Any, Any], wanted: dict[str, Any], members: _ModuleT
     """A copy of the state, with the target's names for its keys and for its modules' versions."""
     names = renames(given, wanted)
     metadata = dict(getattr(given, "_metadata", None) or {})
-    ours = grouped(members.modules)
+    ours = grouped(members.modules if names or members.custom else ())
     if names:
         metadata = _moved(metadata, {key: names.get(key, key) for key in given}, wanted, ours)
     for key in given if members.custom else ():

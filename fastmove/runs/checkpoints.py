@@ -25,11 +25,11 @@ from ..files.saving import StorageOptions
 from ..reading.renaming import Rename
 from ..snapshots.overlap import Optimizers
 from . import restoring
-from .folder import MOST_RETRIES, Folder, best_first, by_step, name_for, outrun
+from .folder import MOST_RETRIES, Entry, Folder, best_first, by_step, name_for, outrun
 from .header import RunHeader
 from .preemption import Preemption, checked_signals
 from .rotation import Rotation
-from .state import State, checked
+from .state import RestoreCall, checked
 from .writing import Writing
 
 _TURN_S = 0.5
@@ -164,23 +164,16 @@ class Checkpoints:
         parameter's optimizer state and gradient follow its new name.
         """
         ranks = self._meet("restore")
-        state = checked(state)
+        call = RestoreCall(checked(state), rename, strict, weights_only, ranks)
         self.wait()
         if len(set(ranks.each(lambda: step))) > 1:
             raise ValueError("the ranks are restoring different steps.")
         for _ in range(MOST_RETRIES):
             with contextlib.suppress(_RotatedError):
-                return self._restore(state, step, rename, strict, weights_only)
+                return self._restore(call, step)
         raise outrun(self._place)
 
-    def _restore(
-        self,
-        state: State,
-        step: int | None,
-        rename: Rename,
-        strict: bool,
-        weights_only: bool | None,
-    ) -> int | None:
+    def _restore(self, call: RestoreCall, step: int | None) -> int | None:
         ranks = self._ranks
         entries = ranks.first(self._folder.entries)
 
@@ -194,13 +187,12 @@ class Checkpoints:
         wanted = [entry for entry in entries if step in (None, entry.step)]
         if step is not None and not wanted:
             there = sorted({entry.step for entry in entries}) or "none"
-            message = f"There is no checkpoint of step {step}. The steps are {there}"
+            message = f"There is no checkpoint of step {step!r}. The steps are {there}"
             raise FileNotFoundError(errno.ENOENT, message, shown(self._place.path))
         problems = []
-        for entry in wanted:
-            how = self._place / entry.name, entry, ranks, rename, strict, weights_only
+        for index, entry in enumerate(wanted):
             try:
-                problem = entry.problem or restoring.restore(state, *how)
+                problem = entry.problem or restoring.restore(call, self._place / entry.name, entry)
             except (OSError, CorruptDataError):
                 start_over_if_rotated()
                 raise
@@ -215,6 +207,8 @@ class Checkpoints:
                 warn(f"{problem} The run goes on from step {entry.step}.")
             self._latest = entry.header
             self._rotation.note_restore(entries, is_restored=True)
+            if step is None and not entry.is_finite:
+                _warn_of_divergence(entry, older=entries[index + 1 :])
             return entry.step
         was_never_saved = (e.is_foreign or (e.header and not e.header.is_finished) for e in wanted)
         if step is None and all(was_never_saved):
@@ -302,6 +296,18 @@ class Checkpoints:
         self._rotation.release()
         self._ranks.close()
         self._writers.close()
+
+
+def _warn_of_divergence(restored: Entry, older: list[Entry]) -> None:
+    """Says nothing if no finite step is kept, because some models hold infinities on purpose."""
+    if finite := next((entry for entry in older if entry.is_finite), None):
+        cure = f"call restore(state, {finite.step})"
+        if finite not in by_step([restored, *older]):  # that call takes the step's latest save
+            cure = f"move the other saves of that step away from {finite.name}, and {cure}"
+        warn(
+            f"restore() has loaded step {restored.step}, whose parameters are not all finite. Step "
+            f"{finite.step} is the last with finite ones. To go on from there, {cure}."
+        )
 
 
 def _at_least(least: int, name: str, value: Any) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,14 +17,13 @@ _LAYOUT = "_partial_reduce_output_layout"  # with which torch 2.16 describes hal
 
 
 def captured(parts: StateParts) -> dict[str, Any]:
-    _await_fsdp(parts)
+    groups, records = _find_fsdp(parts)
+    _await_fsdp(groups)
     kinds: dict[str, dict[str, Any]] = {
         "gradients": {name: p.grad for name, p in parts.distinct_parameters().items()},
-        "unreduced": {name: _pending_in(record) for name, record in _unreduced(parts).items()},
-        "half_reduced_layouts": {name: _layout_of(g) for name, g in _half_reduced(parts).items()},
-        "half_reduced": {
-            name: g._partial_reduce_output for name, g in _half_reduced(parts).items()
-        },
+        "unreduced": {name: _pending_in(record) for name, record in records.items()},
+        "half_reduced_layouts": {name: _layout_of(group) for name, group in groups.items()},
+        "half_reduced": {name: group._partial_reduce_output for name, group in groups.items()},
     }
     return {
         kind: {name: grad for name, grad in grads.items() if grad is not None}
@@ -39,7 +38,7 @@ def plan(
 
     Gradients that have no place in the state are added to `lost`.
     """
-    records, groups = _unreduced(parts), _half_reduced(parts)
+    groups, records = _find_fsdp(parts)
     # A tensor outside of any module may be missing now, and arrive with the load.
     inside = tuple(f"{dotted(path)}." for path in (*parts.modules, *parts.optimizers))
     placed = parts.find(extras["gradients"])
@@ -56,7 +55,7 @@ def plan(
     names = {id(record): name for name, record in records.items()}
 
     def put_back(now: StateParts) -> None:
-        _await_fsdp(now)
+        _await_fsdp(groups)
         owners = now.find(saved := extras["gradients"])
         gradients = {id(owners[name]): grad for name, grad in saved.items() if name in owners}
         for parameter in now.parameters.values():
@@ -115,47 +114,39 @@ def _matched(
     return found
 
 
-def _fsdp_groups(parts: StateParts) -> Iterator[tuple[str, list[Any]]]:
-    """FSDP2's groups of parameters, by the name of their module."""
+def _find_fsdp(parts: StateParts) -> tuple[dict[str, Any], dict[str, Any]]:
+    """FSDP2's groups of parameters, and its record of each parameter, by module name and number.
+
+    While reduction is switched off, pending gradients are in these and not in `grad`: in the
+    records under `set_requires_gradient_sync(False)`, and half reduced in the groups under HSDP's
+    `set_requires_all_reduce(False)`.
+    """
+    groups: dict[str, Any] = {}
+    records: dict[str, Any] = {}
     if not (fsdp := sys.modules.get("torch.distributed.fsdp")):
-        return
+        return groups, records
     for path, part in parts.modules.items():
         for name, module in part.named_modules(prefix=dotted(path)):
             if isinstance(module, fsdp.FSDPModule):
-                own = module._get_fsdp_state()
-                groups = getattr(own, "_fsdp_param_groups", None) or [own._fsdp_param_group]
-                yield name, [group for group in groups if group]
+                state = module._get_fsdp_state()
+                own = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+                own = [group for group in own if group]
+                groups |= {f"{name}.{number}": group for number, group in enumerate(own)}
+                inner = (record for group in own for record in group.fsdp_params)
+                records |= {f"{name}.{number}": record for number, record in enumerate(inner)}
+    return groups, records
 
 
-def _await_fsdp(parts: StateParts) -> None:
+def _await_fsdp(groups: Mapping[str, Any]) -> None:
     """FSDP2 reduces gradients on streams of its own. After `set_is_last_backward(False)`, backward
     returns without having made the current stream wait for those."""
-    for group in _half_reduced(parts).values():
+    for group in groups.values():
         for name in ("reduce_scatter_stream", "all_reduce_stream"):
             if stream := getattr(group.comm_ctx, name, None):  # made by the first forward
                 group.device_handle.current_stream().wait_stream(stream)
         for record in group.fsdp_params:
             if record.grad_offload_event is not None:  # its gradient is on the way to the host
                 record.grad_offload_event.synchronize()
-
-
-def _unreduced(parts: StateParts) -> dict[str, Any]:
-    """FSDP2's records of its parameters. Under `set_requires_gradient_sync(False)` the pending
-    gradients are there, and not in `grad`."""
-    return {
-        f"{name}.{number}": record
-        for name, groups in _fsdp_groups(parts)
-        for number, record in enumerate(each for group in groups for each in group.fsdp_params)
-    }
-
-
-def _half_reduced(parts: StateParts) -> dict[str, Any]:
-    """The groups themselves, which hold them under HSDP's `set_requires_all_reduce(False)`."""
-    return {
-        f"{name}.{number}": group
-        for name, groups in _fsdp_groups(parts)
-        for number, group in enumerate(groups)
-    }
 
 
 def _pending_in(record: Any) -> torch.Tensor | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -118,8 +118,9 @@ class Match:
         for name in (*lacking, *filter(None, (names[number] for number in theirs))):
             self.unmatched.append(f"the state of {name} in {dotted(self.path)}")
 
-    def arranged(self, saved: Any) -> Any:
-        """The saved state dict, with the positions that the parameters have now."""
+    def arranged(self, saved: Any, read: Callable[[Any], None]) -> Any:
+        """The saved state dict, with the positions that the parameters have now. `read` gives the
+        placeholders in a value their data."""
         if not is_optimizers_state(saved):
             return saved  # not in torch's form, so it is for the optimizer to judge
         self._check_kind(saved["param_groups"])
@@ -135,6 +136,7 @@ class Match:
         states = saved["state"]
         moved = {n: states[keys[old]] for n, old in self.sources.items() if keys[old] in states}
         others = {key: states[key] for key in states.keys() - set(keys)}
+        read(saved["param_groups"])  # settings are compared, and a rate may be a tensor
         groups = self._groups(saved["param_groups"])
         return {**saved, "state": dict(sorted(moved.items())) | others, "param_groups": groups}
 
@@ -213,12 +215,12 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-def matches(parts: StateParts, extras: Mapping[str, Any]) -> list[Match]:
-    return [Match(parts, path, extras) for path in parts.optimizers]
+def matches(parts: StateParts, extras: Mapping[str, Any]) -> dict[Path, Match]:
+    return {path: Match(parts, path, extras) for path in parts.optimizers}
 
 
 def behind_hooks(parts: StateParts) -> set[Path]:
     """The optimizers that can be matched for good only once their modules have been loaded."""
-    modules = filter(may_move_entries, parts.modules.values())
+    modules = filter(may_move_entries, parts.modules.values() if parts.optimizers else ())
     movable = {parameter for module in modules for parameter in module.parameters()}
     return {p for p, each in parts.optimizers.items() if not movable.isdisjoint(stepped_by(each))}

@@ -10,21 +10,20 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..distributed.ranks import Ranks
 from ..errors import CorruptDataError, listed, remarking, warn
 from ..files.names import shown
 from ..files.places import Place
 from ..into.filling import IncomingState, Keys
 from ..into.training import is_optimizers_state
 from ..loading import filling_from
+from ..reading.casts import has_overflowed
 from ..reading.contents import LoadOptions
-from ..reading.renaming import Rename
 from ..tensors.containers import Path, Search, dotted, object_items
 from ..tensors.placement import placement_for
 from . import gradients, loaders, optimizers, randomness
 from .folder import Entry
 from .renaming import renamed
-from .state import State, StateParts
+from .state import RestoreCall, StateParts
 
 _UNCHANGED = "restore() has changed nothing."
 _CHANGED = "restore() has overwritten part of the state: restore again before you use it."
@@ -36,24 +35,17 @@ class _PassedOverError(Exception):
     """Damage that was found before anything changed, so that an older checkpoint may be tried."""
 
 
-def restore(
-    state: State,
-    place: Place,
-    entry: Entry,
-    ranks: Ranks,
-    rename: Rename,
-    strict: bool,
-    weights_only: bool | None,
-) -> str:
-    """Says what is damaged, on any rank. Then the state is as it was."""
+def restore(call: RestoreCall, place: Place, entry: Entry) -> str:
+    """Returns "" once the checkpoint is restored. If any rank finds it damaged, returns what is
+    wrong with it, and the state is as it was."""
     steps: list[Callable[[], None]] = []
-    stack = contextlib.ExitStack()  # an error that leaves it undoes what `_prepared` has done
+    stack = contextlib.ExitStack()  # an error that leaves it undoes what `_prepare` has done
 
     def prepare() -> str:
         try:
-            filling = stack.enter_context(_opened(state, place, entry, ranks, rename, weights_only))
-            filling.is_renamed = rename is not None
-            steps.append(_prepared(state, filling, entry, strict, stack))
+            incoming = stack.enter_context(_opened(call, place, entry))
+            incoming.is_renamed = call.rename is not None
+            steps.append(_prepare(call, incoming, entry, stack))
         except CorruptDataError as error:
             return str(error)
         return ""
@@ -61,81 +53,86 @@ def restore(
     try:
         with stack:
             with remarking(_UNCHANGED):
-                problem = max(ranks.each(prepare))
+                problem = max(call.ranks.each(prepare))
             if problem:
                 raise _PassedOverError(problem)
             with remarking(_CHANGED):
-                ranks.each(steps.pop())
+                call.ranks.each(steps.pop())
     except _PassedOverError as error:
         return str(error)
     return ""
 
 
 @contextlib.contextmanager
-def _opened(
-    state: State,
-    place: Place,
-    entry: Entry,
-    ranks: Ranks,
-    rename: Rename,
-    weights_only: bool | None,
-) -> Iterator[IncomingState]:
-    if not (entry.is_sharded or ranks.is_joint):
-        with filling_from(place.path, weights_only, place.options) as filling:
-            filling.saved = renamed(filling.saved, rename)
-            yield filling
+def _opened(call: RestoreCall, place: Place, entry: Entry) -> Iterator[IncomingState]:
+    if not (entry.is_sharded or call.ranks.is_joint):
+        with filling_from(place.path, call.weights_only, place.options) as incoming:
+            incoming.saved = renamed(incoming.saved, call.rename)
+            yield incoming
         return
     from . import sharded  # importing DCP takes a second
 
-    if entry.is_sharded:
-        dicts = sharded.read(state, place, ranks, rename, weights_only)
-    else:
-        dicts = sharded.read_file(state, place, ranks, rename, weights_only)
+    dicts = sharded.read(call, place) if entry.is_sharded else sharded.read_file(call, place)
     yield IncomingState(dicts, shown(place.path), LoadOptions(placement_for()))
 
 
-def _prepared(
-    state: State, filling: IncomingState, entry: Entry, strict: bool, stack: contextlib.ExitStack
+class _Pairing:
+    """Which parameter gets which saved optimizer state and pending gradient.
+
+    They are paired by name. But a module's load hook may give a parameter the entry of another
+    name, which shows in `parts.moves` only once that module is loaded. So `check` has to follow
+    each stage of the load.
+    """
+
+    def __init__(self, parts: StateParts, extras: Mapping[str, Any], strict: bool) -> None:
+        self._parts, self._extras, self._strict = parts, extras, strict
+        self._pair()
+
+    def _pair(self) -> None:
+        self.matches = optimizers.matches(self._parts, self._extras)
+        self.unmatched = [name for match in self.matches.values() for name in match.unmatched]
+        self.put_back_gradients = gradients.plan(self._parts, self._extras, self.unmatched)
+
+    def check(self) -> None:
+        if self._parts.moves:
+            self._pair()
+        if self._strict and self.unmatched:
+            raise RuntimeError(
+                f"Only the checkpoint or only the state has {listed(self.unmatched)}. Restore into "
+                "what was saved, or pass strict=False to go on without these."
+            )
+
+
+def _prepare(
+    call: RestoreCall, incoming: IncomingState, entry: Entry, stack: contextlib.ExitStack
 ) -> Callable[[], None]:
     """Checks that the checkpoint fits and is whole. Returns what carries the restore out."""
-    extras, parts = filling.take_extras(), StateParts(state)
-    late = optimizers.behind_hooks(parts)
+    state, strict = call.state, call.strict
+    extras, parts = incoming.take_extras(), StateParts(state)
+    pairing, late = _Pairing(parts, extras, strict), optimizers.behind_hooks(parts)
 
     def arranged(path: Path, saved: Any) -> Any:
-        return optimizers.Match(parts, path, extras).arranged(saved)
-
-    def unmatched() -> tuple[list[str], Callable[[StateParts], None]]:
-        """What only one side has, as far as is known by now, and what puts the gradients back."""
-        names = [name for match in optimizers.matches(parts, extras) for name in match.unmatched]
-        put_back_gradients = gradients.plan(parts, extras, names)
-        if strict and names:
-            raise RuntimeError(
-                f"Only the checkpoint or only the state has {listed(names)}. Restore into what was "
-                "saved, or pass strict=False to go on without these."
-            )
-        return names, put_back_gradients
+        return pairing.matches[path].arranged(saved, incoming.read)
 
     def arranged_late(path: Path, saved: Any) -> Any:
-        unmatched()
+        pairing.check()
         return arranged(path, saved)
 
     def is_optimizers_entry(keys: Sequence[Any], value: Any) -> bool:
         return is_optimizers_state(value) and (*keys,) in parts.optimizers
 
-    search = Search(filling.saved, is_optimizers_entry, object_items)
-    filling.saved = search.replaced(lambda p, saved: saved if p in late else arranged(p, saved))
-    filling.read(extras)
+    search = Search(incoming.saved, is_optimizers_entry, object_items)
+    incoming.saved = search.replaced(lambda p, saved: saved if p in late else arranged(p, saved))
+    incoming.read(extras)
     # A sharded checkpoint of version 1 does not say which of its tensors shared memory.
     is_exact = "numpy" in extras or not entry.is_sharded
     arrangers = {id(parts.optimizers[p]): functools.partial(arranged_late, p) for p in late}
-    write = stack.enter_context(filling.checked(state, strict, is_exact, parts.moves, arrangers))
-    # A module whose keys differ from the checkpoint's is loaded by now, and can yet be put back.
-    unmatched()
+    write = stack.enter_context(incoming.checked(state, strict, is_exact, parts.moves, arrangers))
+    pairing.check()  # the modules that are on trial are loaded by now, and can still be put back
     narrowed = gradients.narrowed(parts, extras)
     for path, saved in search:
-        match = optimizers.Match(parts, path, extras)
-        narrowed |= match.narrowed(match.arranged(saved))
-    filling.read([tensor for tensor, _ in narrowed.values()])
+        narrowed |= pairing.matches[path].narrowed(arranged(path, saved))
+    incoming.read([tensor for tensor, _ in narrowed.values()])
     too_large = [name for name, pair in narrowed.items() if _overflows(*pair)]
     if too_large and strict:
         raise RuntimeError(f"{_TOO_LARGE.format(listed(too_large))}, or pass strict=False.")
@@ -143,13 +140,14 @@ def _prepared(
 
     def carry_out() -> None:
         keys = write()
-        passed_over, put_back_gradients = unmatched()
-        for match in optimizers.matches(parts, extras):
+        pairing.check()
+        for match in pairing.matches.values():
             match.undo_casts()
-        put_back_gradients(now := StateParts(state, parts.moves))
+        now = StateParts(state, parts.moves)  # the load may have replaced tensors
+        pairing.put_back_gradients(now)
         loaders.put_back(now, extras)
         randomness.put_back(now, extras)
-        _warn_of_passed_over(keys, passed_over)
+        _warn_of_passed_over(keys, pairing.unmatched)
         if too_large:
             warn(f"{_TOO_LARGE.format(listed(too_large))}. They have overflowed.")
         if changed := [name for name, own in _horizons(now).items() if horizons.get(name) != own]:
@@ -158,9 +156,9 @@ def _prepared(
                 "this run built it. For a longer run, make the scheduler anew after restore(), and "
                 "step it as often as the old one."
             )
-        if filling.rounded:
+        if incoming.rounded:
             warn(
-                f"restore() has rounded {listed(filling.rounded)} to the dtype that the model now "
+                f"restore() has rounded {listed(incoming.rounded)} to the dtype that the model now "
                 "has. To resume exactly, build the model in the dtype in which it was saved."
             )
         _warn_of_changed_flags(now, extras.get("requires_grad", {}))
@@ -171,7 +169,7 @@ def _prepared(
 def _overflows(values: torch.Tensor, dtype: torch.dtype) -> bool:
     values = values.to_local() if hasattr(values, "to_local") else values
     values = values._values() if values.is_sparse else values
-    return bool((values.isfinite() & ~values.to(dtype).isfinite()).any())
+    return has_overflowed(values, values.to(dtype))
 
 
 def _horizons(parts: StateParts) -> dict[str, Any]:

@@ -43,7 +43,6 @@ from ..formats.dcp.reader import COPIES, METADATA, OUTLINE, DcpReader
 from ..into.filling import RUN_KEY
 from ..into.renames import bare
 from ..loading import load
-from ..reading.renaming import Rename
 from ..snapshots import Snapshot
 from ..tensors.containers import Path, Search, dotted
 from ..tensors.placement import Placement
@@ -54,7 +53,7 @@ from . import optimizers
 from .capture import state_dicts
 from .dcp_files import Files
 from .renaming import renamed
-from .state import State, StateParts, stepped_by
+from .state import RestoreCall, State, StateParts, stepped_by
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -171,9 +170,7 @@ def _digest(tensor: torch.Tensor) -> bytes:
     return digest.digest()
 
 
-def read(
-    state: State, place: Place, ranks: Ranks, rename: Rename, weights_only: bool | None
-) -> dict[Any, Any]:
+def read(call: RestoreCall, place: Place) -> dict[Any, Any]:
     """This rank's state dicts in new tensors, each sharded as the state's own is now."""
     with contextlib.ExitStack() as stack:
         try:
@@ -183,21 +180,22 @@ def read(
         reader = DcpReader(source)
         if not reader.ranks:
             raise damaged(source.name, "it has none of a run's own keys")
-        dicts, tensors = _allocated(state, reader, ranks.rank % reader.ranks, rename, weights_only)
+        dicts, tensors = _allocated(call, reader)
         _fill(reader, tensors)
-    return _for_ranks(dicts, place, reader.ranks, ranks)
+    return _for_ranks(dicts, place, reader.ranks, call.ranks)
 
 
 def _allocated(
-    state: State, reader: DcpReader, rank: int, rename: Rename, weights_only: bool | None
+    call: RestoreCall, reader: DcpReader
 ) -> tuple[dict[Any, Any], dict[str, torch.Tensor]]:
-    """That rank's saved state with unfilled tensors, and those by their keys in the checkpoint."""
-    outline = load(io.BytesIO(reader.outline(rank)), weights_only=weights_only)
+    """This rank's saved state with unfilled tensors, and those by their keys in the checkpoint."""
+    rank = call.ranks.rank % reader.ranks
+    outline = load(io.BytesIO(reader.outline(rank)), weights_only=call.weights_only)
     copies, views = reader.copies(rank), outline.get("views", {})
     places = outline["holes"]
     holes = {id(hole): places.get(path) for path, hole in _tensors_in(outline["state"])}
-    saved = renamed(outline["state"], rename)
-    like_at, placement = _likes(state, saved[RUN_KEY]), Placement(None)
+    saved = renamed(outline["state"], call.rename)
+    like_at, placement = _likes(call.state, saved[RUN_KEY]), Placement(None)
     tensors: dict[str, torch.Tensor] = {}
     storages: dict[str, torch.UntypedStorage] = {}
 
@@ -261,13 +259,11 @@ def _empty(facts: SavedTensor, like: Any, device: Any) -> torch.Tensor:
     return DTensor.from_local(whole, like.device_mesh, [Replicate()] * like.device_mesh.ndim)
 
 
-def read_file(
-    state: State, place: Place, ranks: Ranks, rename: Rename, weights_only: bool | None
-) -> dict[Any, Any]:
+def read_file(call: RestoreCall, place: Place) -> dict[Any, Any]:
     """The same from the file of a single process, all of which each rank reads."""
-    whole = load(place.path, "cpu", weights_only=weights_only, storage_options=place.options)
-    whole = renamed(whole, rename)
-    like_at, shards = _likes(state, whole[RUN_KEY]), dict[int, torch.Tensor]()
+    whole = load(place.path, "cpu", weights_only=call.weights_only, storage_options=place.options)
+    whole = renamed(whole, call.rename)
+    like_at, shards = _likes(call.state, whole[RUN_KEY]), dict[int, torch.Tensor]()
     search = _tensors_in(whole)
     for path, tensor in search:
         if isinstance(like := like_at(path), DTensor) and type(tensor) in _PLAIN:
@@ -278,7 +274,7 @@ def read_file(
                     tensor.detach(), mesh, placements, src_data_rank=None
                 )
     dicts = search.replaced(lambda _, tensor: shards.get(id(tensor), tensor))
-    return _for_ranks(dicts, place, 1, ranks)
+    return _for_ranks(dicts, place, 1, call.ranks)
 
 
 def _for_ranks(dicts: dict[Any, Any], place: Place, count: int, ranks: Ranks) -> dict[Any, Any]:
@@ -304,7 +300,7 @@ def _likes(state: State, extras: Mapping[str, Any]) -> Callable[[Path], torch.Te
             found |= {(*path, *inner): tensor for inner, tensor in _tensors_in(state_dicts(part))}
     parts = StateParts(state)
     found |= {(RUN_KEY, "gradients", name): p for name, p in parts.parameters.items()}
-    for match in optimizers.matches(parts, extras):
+    for match in optimizers.matches(parts, extras).values():
         parameters = stepped_by(match.optimizer)
         for number, source in match.sources.items():
             found[path := (*match.path, "state", source)] = parameters[number]

@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import MutableMapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from ..distributed.ranks import Ranks
 from ..into.filling import RUN_KEY
 from ..into.plan import Moves
 from ..into.renames import bare, grouped, renames
 from ..into.targets import is_stateful, target_items
 from ..into.ties import memory_of
+from ..reading.renaming import Rename
 from ..tensors.containers import Path, Search, dotted
 
 State = MutableMapping[Any, Any]
+
+
+class RestoreCall(NamedTuple):
+    """The arguments of `Checkpoints.restore`, and the ranks that are making the call."""
+
+    state: State
+    rename: Rename
+    strict: bool
+    weights_only: bool | None
+    ranks: Ranks
 
 
 def checked(state: Any) -> State:

@@ -1,6 +1,7 @@
 """The last checkpoint with finite parameters stays, whatever the loss says."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -21,7 +22,9 @@ def state_with(value, dtype=torch.float32):
 
 def run(folder, *saves, dtype=torch.float32, **options):
     with Checkpoints(folder, **{"keep": 1, **options}) as checkpoints:
-        checkpoints.restore(state_with(0, dtype))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*not all finite")
+            checkpoints.restore(state_with(0, dtype))
         for step, value, loss in saves:
             checkpoints.save(state_with(value, dtype), step, loss=loss)
     return checkpoints
@@ -42,6 +45,27 @@ def test_only_it_can_be_the_best(tmp_path, dtype):
     saves = (1, 9, 0.9), (2, 9, 0.8), (3, math.nan, 0.7), (4, math.nan, 0.6)
     checkpoints = run(tmp_path, *saves, dtype=dtype)
     assert (checkpoints.best(), checkpoints.steps()) == (2, [2, 4])
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_restoring_a_diverged_newest_step_names_it(tmp_path, join, is_sharded):
+    if is_sharded:
+        join()
+    checkpoints = run(tmp_path, (1, 1, None), (2, 1, None), (3, math.nan, None), keep=3)
+    with pytest.warns(match=r"step 3, .* not all finite.*there, call restore\(state, 2\)"):
+        assert checkpoints.restore(state := state_with(0)) == 3
+    assert state["model"].odd.isnan().any()
+    assert [checkpoints.restore(state, step) for step in (3, 2)] == [3, 2]  # with no warning
+
+
+def test_the_warning_gives_its_file_if_its_step_was_saved_again(tmp_path):
+    checkpoints = run(tmp_path, (5, 1, None), (5, math.nan, None))
+    with pytest.warns(match=r"away from step-00000005\.pt"):
+        checkpoints.restore(state_with(0))
+
+
+def test_a_model_that_was_never_finite_is_restored_without_a_warning(tmp_path):
+    assert run(tmp_path, (1, -math.inf, None), (2, -math.inf, None)).restore(state_with(0)) == 2
 
 
 def test_no_step_is_the_best_if_all_have_diverged(tmp_path):

@@ -364,6 +364,14 @@ def test_moments_follow_their_parameters(run, grouped, steps):
     assert [group["lr"] for group in fresh["optimizer"].param_groups] == rates
 
 
+def test_rates_that_are_tensors_follow_their_groups(run):
+    saved, fresh = trained("ab", grouped=True), trained("ba", grouped=True)
+    for group, rate in zip(saved["optimizer"].param_groups, (0.25, 0.5)):
+        group["lr"] = torch.tensor(rate)
+    run(saved, fresh)
+    assert [group["lr"] for group in fresh["optimizer"].param_groups] == [0.5, 0.25]
+
+
 def test_groups_in_another_order_are_refused_beside_a_scheduler(run):
     saved, fresh = trained("ab", grouped=True), trained("ba", grouped=True)
     for state in (saved, fresh):

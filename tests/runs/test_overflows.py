@@ -32,6 +32,13 @@ def test_an_overflow_is_never_silent(run, name, holder, strict):
     assert not strict or (narrow.equal(before) and narrow.grad is None)
 
 
+def test_a_gradient_that_float8_would_clip_is_refused(run):
+    old, new = nn.Linear(2, 2), nn.Linear(2, 2).to(torch.float8_e4m3fn)
+    old.weight.grad = torch.full_like(old.weight, 1e4)
+    with pytest.raises(RuntimeError, match=r"weight\.grad.* too large"):
+        run({"model": old}, {"model": new})
+
+
 def test_moments_that_fit_arrive_after_they_have_been_looked_at(run):
     weights = [torch.ones(2, dtype=each, requires_grad=True) for each in (torch.float, torch.half)]
     old, new = (torch.optim.SGD([weight], momentum=0.5) for weight in weights)
