@@ -234,7 +234,7 @@ class _Mover:
         return torch.frombuffer(view, dtype=torch.uint8)
 
     def _through_bucket(self, message: _Message) -> None:
-        """The engine packs on the host, which for many small storages beats a copy for each."""
+        """Has the engine pack the message on the host, which beats a copy for each storage."""
         link, pieces = self._link, self._pieces.select(message.storages)
         pieces.addresses[0] += message.start
         pieces.sizes = [size if own else 0 for size, own in zip(message.sizes, pieces.sizes)]

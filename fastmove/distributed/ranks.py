@@ -58,8 +58,8 @@ def _sendable(error: Exception) -> Exception:
 
 
 class Ranks:
-    """Each method but `close` is a collective call. It has a gloo group of its own, so that it
-    neither waits for a GPU nor gets between the collectives of training.
+    """The ranks of a job, with a gloo group of their own, which neither waits for a GPU nor gets
+    between the collectives of training. `meet`, `each` and `first` are collective calls.
 
     Making one needs no other rank. The group is made at the first meeting, and anew after any
     failure, because one timeout leaves a gloo group unusable for good.
@@ -83,7 +83,7 @@ class Ranks:
         self._destroy.atexit = False
 
     def close(self) -> None:
-        """A rank that is still waiting for this one then gets an error."""
+        """Destroys the group. A rank that is still waiting for this one then gets an error."""
         if self.group:
             self.group = None
             self._destroy()

@@ -17,7 +17,7 @@ from ..errors import listed
 from ..reading.renaming import RenameError, Renaming
 from ..reading.selection import entries_under
 from .plan import Plan, mismatch
-from .renames import bare, prefixes
+from .renames import prefixes, unwrapped
 from .ties import tied_entries
 
 _Entries = dict[str, Any]
@@ -35,10 +35,11 @@ _CONVERTED = (
 def advice(
     plan: Plan, module: torch.nn.Module, wanted: _Entries, given: Mapping[Any, Any], path: str
 ) -> list[str]:
-    """`wanted` is the module's state dict. `path` leads to the module, and ends with a dot."""
+    """Lines for the error. `wanted` is the module's state dict, and `given` the checkpoint's.
+    `path` leads to the module, and ends with a dot."""
     if "rename" not in plan.keywords:
         return []
-    wanted = {bare(key): own for key, own in wanted.items()}
+    wanted = {unwrapped(key): own for key, own in wanted.items()}
     select, state = ((), _by_name(given)) if path else _best_part(given, wanted)
     arguments = []
     if select:
@@ -48,15 +49,15 @@ def advice(
     if rule:
         arguments.append(f"rename={text}")
         state = Renaming(rule).apply(state)
-    found = {bare(key): value for key, value in state.items()}
+    found = {unwrapped(key): value for key, value in state.items()}
     found |= tied_entries(wanted, found)
     missing = [key for key in wanted if key not in found]
-    unexpected = [key for key in state if bare(key) not in wanted]
+    unexpected = [key for key in state if unwrapped(key) not in wanted]
     if len(missing) == len(wanted):
         return []
 
     # What is left over in the very part that lacks something may be those weights, in another form.
-    is_doubtful = not _parts(missing).isdisjoint(_parts(unexpected))
+    is_doubtful = not _top_names(missing).isdisjoint(_top_names(unexpected))
     lines = []
     if missing and unexpected and (is_doubtful or not arguments):
         lines.append(f"If the checkpoint has {listed(missing)} under other names, pass rename.")
@@ -74,17 +75,13 @@ def advice(
 
 
 def _by_name(state: Mapping[Any, Any]) -> _Entries:
-    """Only the names and shapes matter, so a container counts as a value."""
+    """The entries with text keys. Only names and shapes matter, so any but a tensor is None."""
     entries = ((key, value) for key, value in state.items() if isinstance(key, str))
     return {key: value if isinstance(value, torch.Tensor) else None for key, value in entries}
 
 
-def _parts(keys: Collection[str]) -> set[str]:
-    return {bare(key).partition(".")[0] for key in keys}
-
-
-def _matches(state: Collection[str], wanted: Collection[str]) -> int:
-    return sum(bare(key) in wanted for key in state)
+def _top_names(keys: Collection[str]) -> set[str]:
+    return {unwrapped(key).partition(".")[0] for key in keys}
 
 
 def _best_part(given: Mapping[Any, Any], wanted: _Entries) -> tuple[tuple[Any, ...], _Entries]:
@@ -96,21 +93,22 @@ def _best_part(given: Mapping[Any, Any], wanted: _Entries) -> tuple[tuple[Any, .
         if keys and all(value is None for value in state.values()):
             continue
         parts[keys] = state
-        if prefix := _prefix(state, wanted)[0][:-1]:
+        if prefix := _best_prefix(state, wanted)[0][:-1]:
             parts[(*keys, prefix)] = entries_under(state, prefix)
 
     def fit(keys: tuple[Any, ...]) -> int:
-        inside = _prefix(wanted, set(map(bare, parts[keys])))[1]
-        return max(_matches(parts[keys], wanted), inside if parts[keys] and len(keys) < 2 else 0)
+        inside = _best_prefix(wanted, set(map(unwrapped, parts[keys])))[1]
+        matches = sum(unwrapped(key) in wanted for key in parts[keys])
+        return max(matches, inside if parts[keys] and len(keys) < 2 else 0)
 
     return (best := max(parts, key=fit)), parts[best]
 
 
-def _prefix(longer: Collection[str], shorter: Collection[str]) -> tuple[str, int]:
-    """The prefix that turns the most `shorter` keys, which are bare, into `longer` ones, and how
-    many. It is empty unless it does better than none."""
+def _best_prefix(longer: Collection[str], shorter: Collection[str]) -> tuple[str, int]:
+    """The prefix that turns the most of the unwrapped `shorter` keys into `longer` ones, and how
+    many. The prefix is empty unless it does better than none."""
     counts = collections.Counter({"": 0})
-    counts.update(p for key in longer for p in prefixes(key) if bare(key[len(p) :]) in shorter)
+    counts.update(p for key in longer for p in prefixes(key) if unwrapped(key[len(p) :]) in shorter)
     return counts.most_common(1)[0]
 
 
@@ -131,12 +129,12 @@ def _rule_for(state: _Entries, wanted: _Entries, path: str) -> tuple[Any, str]:
 
 
 def _endings(state: _Entries, wanted: _Entries) -> dict[str, str]:
-    """Those of the well-known differences in the ends of names that the checkpoint has."""
+    """The well-known changes to the end of a name that would make a stray key fit."""
     adapters = [found.groups() for found in map(_ADAPTER.search, wanted) if found]
     known = dict(_OLD_ENDINGS)
     if len({name for _, name in adapters}) == 1:
         known |= {f"{kind}.weight": f"{kind}.{name}.weight" for kind, name in adapters}
-    strays = [key for key in map(bare, state) if key not in wanted]
+    strays = [key for key in map(unwrapped, state) if key not in wanted]
     return {
         old: new
         for old, new in known.items()
@@ -145,9 +143,9 @@ def _endings(state: _Entries, wanted: _Entries) -> dict[str, str]:
 
 
 def _shift(state: _Entries, wanted: _Entries) -> _Prefixes:
-    """For a checkpoint of a submodule, or of a module that has the target as one."""
-    ours, ours_count = _prefix(wanted, set(map(bare, state)))
-    theirs, theirs_count = _prefix(state, wanted)
+    """The rule for a checkpoint of a submodule, or of a module that has the target as one."""
+    ours, ours_count = _best_prefix(wanted, set(map(unwrapped, state)))
+    theirs, theirs_count = _best_prefix(state, wanted)
     if ours and ours_count >= theirs_count:
         return {"": ours}
     return {"": None, theirs: ""} if theirs else {}
@@ -156,8 +154,8 @@ def _shift(state: _Entries, wanted: _Entries) -> _Prefixes:
 def _moved_layers(state: _Entries, wanted: _Entries) -> _Prefixes:
     """Pairs a layer that only the checkpoint has with the one of the same keys and shapes that only
     the target has, if there is no second like either."""
-    theirs = _layers(state, {key for key in state if bare(key) in wanted})
-    ours = _layers(wanted, wanted.keys() & map(bare, state))
+    theirs = _layers(state, {key for key in state if unwrapped(key) in wanted})
+    ours = _layers(wanted, wanted.keys() & map(unwrapped, state))
     rule: _Prefixes = {}
     for shapes, (old, *others) in theirs.items():  # outer layers come first
         if not others and len(ours.get(shapes, ())) == 1 and not old.startswith(tuple(rule)):
@@ -182,7 +180,7 @@ def _layers(entries: _Entries, matched: set[str]) -> dict[frozenset[Any], list[s
 
 def _new_layers(state: _Entries, wanted: _Entries, moves: Mapping[str, str | None]) -> _Prefixes:
     """Drops the entries of another shape, each by its layer if all of that differs."""
-    owns = {key: wanted.get(bare(moves.get(key, key) or "")) for key in state}
+    owns = {key: wanted.get(unwrapped(moves.get(key, key) or "")) for key in state}
     misfits = [
         key
         for key, own in owns.items()

@@ -24,9 +24,9 @@ from ..transfer.spans import counting_from
 from . import numpy_values
 from .meta import allocated, check_meta
 from .nested import plan_any
-from .overflows import in_doubt, narrowed, overflowing
+from .overflows import narrowed_slots, overflowing, suspect_slots
 from .plan import Arrangers, Keys, Moves, Plan, Trial
-from .sharing import renewed, to_renew
+from .sharing import plan_renewals, renewed
 from .straight import fill_straight
 from .targets import check_target
 from .ties import check_ties
@@ -51,6 +51,7 @@ def fill(
     rename: Rename = None,
     keywords: tuple[str, ...] = ("select", "rename"),
 ) -> Keys:
+    """Loads what the reader holds into the target. `keywords` are as for a `Plan`."""
     check_target(target)
     options = dataclasses.replace(options, deferred=Deferred())
     contents = reader.contents(options)
@@ -59,19 +60,20 @@ def fill(
         rows = Renaming(rename).apply(rows)
     if fill_straight(target, contents._replace(rows=rows), options, atomic):
         return Keys([], [])
-    filling = IncomingState(
+    incoming = IncomingState(
         steps.load(contents, options, reader.name), reader.name, options, atomic, keywords
     )
-    is_run = type(filling.saved) is dict and type(filling.saved.get(RUN_KEY)) is dict
+    is_run = type(incoming.saved) is dict and type(incoming.saved.get(RUN_KEY)) is dict
     if rename is not None:
-        change = numpy_values.renamed if is_run else lambda saved, how: how.apply(saved)
-        filling.saved, filling.is_renamed = change(filling.saved, Renaming(rename)), True
+        saved, renaming = incoming.saved, Renaming(rename)
+        incoming.saved = numpy_values.renamed(saved, renaming) if is_run else renaming.apply(saved)
+        incoming.is_renamed = True
     if is_run and not (isinstance(target, dict) and RUN_KEY in target):
-        filling.take_extras()
+        incoming.take_extras()
     warning = reader.warning()
     with (
         remarking(f"Note that {warning}", RuntimeError if warning else ()),
-        filling.checked(target, strict) as write,
+        incoming.checked(target, strict) as write,
     ):
         return write()
 
@@ -82,7 +84,7 @@ class IncomingState:
 
     saved: Any
     name: str
-    options: LoadOptions  # whose `deferred` knows where those are
+    options: LoadOptions  # its `deferred` knows where in the file
     atomic: bool = False
     keywords: tuple[str, ...] = ("rename",)  # as for a `Plan`
     is_renamed: bool = False
@@ -93,7 +95,7 @@ class IncomingState:
         return self.options.deferred or Deferred()
 
     def take_extras(self) -> dict[str, Any]:
-        """Of a run's checkpoint: takes out what is under `RUN_KEY`, and leaves the state."""
+        """Takes what a run keeps under `RUN_KEY` out of the state, and rebuilds NumPy's values."""
         extras: dict[str, Any] = self.saved.pop(RUN_KEY)
         origins = extras.get("numpy", {})
         self.saved = numpy_values.decoded(self.saved, origins, lambda ours: self.read(ours, CPU))
@@ -112,14 +114,14 @@ class IncomingState:
         moves: Moves | None = None,
         arrangers: Arrangers | None = None,
     ) -> Iterator[Callable[[], Keys]]:
-        """Does all that can still be undone, and yields what does the rest. If the block fails
-        before it calls that, the target is as it was. The arguments are as for a `Plan`."""
+        """Does all of the load that can be undone, and yields a function for the rest. If the block
+        fails before calling that, the target is as it was. The arguments are as for a `Plan`."""
 
         def planned(fresh: set[torch.Tensor]) -> Plan:
             plan = Plan(self.deferred, strict, is_exact, fresh, moves, arrangers or {})
             plan.select, plan.is_renamed = self.options.select, self.is_renamed
             plan.keywords = self.keywords
-            # These refer to the plan, and that cycle would keep the state and the target alive.
+            # Steps and trials refer to the plan, a cycle that would keep state and target alive.
             stack.callback(plan.steps.clear)
             stack.callback(plan.trials.clear)
             plan_any(plan, target, self.saved)
@@ -136,28 +138,26 @@ class IncomingState:
         with contextlib.ExitStack() as stack:
             check_meta(plan := planned(set()))
             refuse(plan.errors)
-            stack.enter_context(renewed(to_renew(plan)))
+            stack.enter_context(renewed(plan_renewals(plan)))
             self.rounded = plan.rounded
             check_ties(plan, self.options.checksum)
             refuse(plan.errors)
             # A plan depends on where tensors are: an optimizer's state follows its parameters.
             if fresh := stack.enter_context(allocated(plan, self.options.placement)):
                 refuse((plan := planned(fresh)).errors)
-            if is_exact and strict:  # it is worth another read of these to change nothing
-                names = overflowing(plan, narrowed(plan), self.options.checksum)
+            if is_exact and strict:  # worth an extra read, so that a refusal changes nothing
+                names = overflowing(plan, narrowed_slots(plan), self.options.checksum)
                 cure = f"{_WIDER}, or pass strict=False to let them overflow."
                 refuse(names and [f"{_TOO_LARGE.format(listed(names))} {cure}"])
             writes, progress = self._read_ahead(plan)
-            stack.enter_context(_tried(plan.trials, plan.fresh))
+            stack.enter_context(_loading_on_trial(plan.trials, plan.fresh))
             yield lambda: _carry_out(plan, writes, self.options.checksum, progress)
 
     def _read_ahead(self, plan: Plan) -> tuple[list[Write], Progress]:
         """Reads all that overwrites nothing. Returns the writes that remain, and their progress."""
         writes = choose_writes(plan)
         checksum, progress = self.options.checksum, self.options.progress
-        plan.deferred.materialize(
-            plan.to_materialize, self.options.placement, self.options.checksum
-        )
+        plan.deferred.materialize(plan.to_materialize, self.options.placement, checksum)
         # Memory that was just allocated has nothing to lose, so it is filled first, in one pass.
         fresh = [write for write in writes if write.tensor in plan.fresh]
         writes = [write for write in writes if write.tensor not in plan.fresh]
@@ -171,7 +171,8 @@ class IncomingState:
 def _carry_out(plan: Plan, writes: list[Write], checksum: bool, progress: Progress) -> Keys:
     tensors = [write.tensor for write in writes]
     overwriting(tensors, lambda: write_all(plan, writes, checksum, progress))
-    names = [] if plan.is_exact and plan.strict else overflowing(plan, in_doubt(plan), checksum)
+    is_checked = plan.is_exact and plan.strict  # then an overflow has already been refused
+    names = [] if is_checked else overflowing(plan, suspect_slots(plan), checksum)
     for stage in sorted(plan.steps):
         for step in plan.steps[stage]:
             step()
@@ -181,13 +182,13 @@ def _carry_out(plan: Plan, writes: list[Write], checksum: bool, progress: Progre
 
 
 @contextlib.contextmanager
-def _tried(trials: list[Trial], fresh: set[torch.Tensor]) -> Iterator[None]:
+def _loading_on_trial(trials: list[Trial], fresh: set[torch.Tensor]) -> Iterator[None]:
     """Loads the modules that may yet refuse, and puts them back if that or the block fails."""
     tensors = {t for module, _, _ in trials for t in (*module.parameters(), *module.buffers())}
     # Extra state and packed weights can only be put back by the module itself.
-    as_they_are = {id(tensor): tensor for tensor in tensors}
+    uncopied = {id(tensor): tensor for tensor in tensors}  # as deepcopy's memo
     parts = [part for trial in trials for part in trial.custom]
-    states = copy.deepcopy([part.state_dict(keep_vars=True) for part in parts], dict(as_they_are))
+    states = copy.deepcopy([part.state_dict(keep_vars=True) for part in parts], dict(uncopied))
     values = {
         tensor: tensor.detach().to("cpu", copy=True)
         for tensor in tensors - fresh
@@ -199,7 +200,7 @@ def _tried(trials: list[Trial], fresh: set[torch.Tensor]) -> Iterator[None]:
         yield
     except BaseException:
         for part, state in zip(parts, states):
-            if not as_they_are.keys() >= set(map(id, state.values())):
+            if not uncopied.keys() >= set(map(id, state.values())):
                 part.load_state_dict(state)
         for tensor, value in values.items():
             if tensor.shape == value.shape:  # a hook may have resized it

@@ -26,10 +26,10 @@ _BOOKKEEPING = {*ATOMS, dict, collections.OrderedDict, set}
 
 
 def meta_tensors(module: Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """A module's own, including those that no state dict has."""
+    """A module's own tensors on the meta device, also attributes that no state dict has."""
     # A hook such as weight_norm's computes its attribute anew before each forward pass.
     attributes = {} if module._forward_pre_hooks else vars(module)
-    if _BOOKKEEPING.issuperset(map(type, attributes.values())):  # so most modules have none
+    if _BOOKKEEPING.issuperset(map(type, attributes.values())):  # the quick way for most modules
         attributes = {}
     for name, value in (*module._parameters.items(), *module._buffers.items(), *attributes.items()):
         if type(value) in _BOOKKEEPING:
@@ -39,7 +39,7 @@ def meta_tensors(module: Module) -> Iterator[tuple[str, torch.Tensor]]:
                 yield name, item
 
 
-def not_held(names: Iterable[str]) -> str:
+def no_values_message(names: Iterable[str]) -> str:
     return (
         f"The checkpoint has no values for {listed(dict.fromkeys(names))}, which the target has on "
         "the meta device. Build a buffer or an attribute with its values: accelerate's "
@@ -56,7 +56,7 @@ def check_meta(plan: Plan) -> None:
     slots = [slot for slot in plan.slots if slot.tensor.is_meta]
     held = {memory_of(slot.tensor) for slot in slots if slot.entry is not None}
     if names := [slot.name for slot in slots if memory_of(slot.tensor) not in held]:
-        plan.errors.append(not_held(names))
+        plan.errors.append(no_values_message(names))
     if names := [s.name for s in slots if plan.has_values(s.entry) and not is_plain(s.tensor)]:
         plan.errors.append(
             f"Only dense tensors can be allocated from the meta device, and not {listed(names)}, "
@@ -81,21 +81,23 @@ def allocated(plan: Plan, placement: Placement) -> Iterator[set[torch.Tensor]]:
         for tensor in tensors:
             with torch.inference_mode(False):  # where tensors would not count their changes
                 contents = view_of(tensor).over(storages[tensor.untyped_storage()]).data
-                contents.requires_grad_(tensor.requires_grad)  # `data` has counted none so far
+                contents.requires_grad_(tensor.requires_grad)  # `data` above reset its version
             _exchange(tensor, contents)
             undo.callback(_exchange, tensor, contents)
         yield tensors
         undo.pop_all()
+    if not tensors:
+        return
     _tie_again(plan.modules, tensors)
-    for module in plan.modules if tensors else ():
+    for module in plan.modules:
         # cuDNN wants one block. An RNN sees to that only when its weights become other objects.
         if isinstance(module, torch.nn.RNNBase) and not tensors.isdisjoint(module.parameters()):
             module.flatten_parameters()
 
 
 def _exchange(tensor: Any, contents: torch.Tensor) -> None:
-    """`torch.utils.swap_tensors` would also swap class and attributes, and refuses an RNN's
-    weights for their weak references."""
+    """Swaps what the two hold. `torch.utils.swap_tensors` would also swap class and attributes, and
+    refuses an RNN's weights for their weak references."""
     _torch.swap_contents(tensor, contents)
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if hooks := getattr(tensor, name):
@@ -105,7 +107,7 @@ def _exchange(tensor: Any, contents: torch.Tensor) -> None:
 def _tie_again(modules: list[Module], tensors: set[torch.Tensor]) -> None:
     """`init_empty_weights` makes two Parameters of a tied one. Training needs them to be one."""
     first: dict[Hashable, torch.nn.Parameter] = {}
-    for module in modules if tensors else ():
+    for module in modules:
         for name, own in list(module._parameters.items()):
             if own is not None and own in tensors:
                 tied = first.setdefault((memory_of(own), type(own), own.requires_grad), own)

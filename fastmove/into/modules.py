@@ -15,10 +15,10 @@ import torch
 from torch.nn import Module
 
 from .advice import advice
-from .meta import meta_tensors, not_held
+from .meta import meta_tensors, no_values_message
 from .moves import noting_moves
 from .plan import Pair, Plan, Slot, Stage, Trial, mismatch
-from .renames import bare, grouped, prefixes, renames
+from .renames import by_unwrapped, prefixes, target_keys, unwrapped
 from .ties import memory_of, tied_entries
 
 _COUNTER = "num_batches_tracked"  # which BatchNorm has had since its version 2
@@ -30,15 +30,15 @@ class _ModuleTensors:
     def __init__(self, root: Module) -> None:
         self.modules: dict[str, Module] = {}  # by their prefix
         self.tensors: dict[str, torch.Tensor] = {}  # of the modules that load in torch's way
-        self.custom: dict[str, Module] = {}  # the outermost of the others
+        self.custom: dict[str, Module] = {}  # the outermost modules with loading code of their own
         self.vacant: set[str] = set()  # children that are None, whose keys torch passes over
-        self._enter(root, "", _differs(root, "load_state_dict"))
+        self._enter(root, "", _overrides(root, "load_state_dict"))
         everything = root.state_dict(keep_vars=True) if self.custom else {}
         self.others = {key: value for key, value in everything.items() if self.is_custom(key)}
 
     def _enter(self, module: Module, prefix: str, is_custom: bool) -> None:
         self.modules[prefix] = module
-        if is_custom := is_custom or _has_own_way(module, prefix):
+        if is_custom := is_custom or _has_custom_load(module, prefix):
             if not self.is_custom(prefix):
                 self.custom[prefix] = module
         else:
@@ -55,29 +55,29 @@ class _ModuleTensors:
         return bool(self.custom) and not self.custom.keys().isdisjoint(prefixes(key))
 
 
-def _differs(module: Module, method: str, *bases: type) -> bool:
+def _overrides(module: Module, method: str, *bases: type) -> bool:
     own = getattr(getattr(module, method), "__func__", None)
     return own is not getattr(Module, method) and all(own is not getattr(b, method) for b in bases)
 
 
-def _has_own_way(module: Module, prefix: str) -> bool:
+def _has_custom_load(module: Module, prefix: str) -> bool:
     return bool(
         module._load_state_dict_pre_hooks
         or (prefix and module._load_state_dict_post_hooks)  # the root's run last, as they should
-        or _differs(module, "_load_from_state_dict", torch.nn.BatchNorm1d)
+        or _overrides(module, "_load_from_state_dict", torch.nn.BatchNorm1d)
         or getattr(type(module), "set_extra_state", Module.set_extra_state)
         is not Module.set_extra_state
     )
 
 
 def may_move_entries(module: Module) -> bool:
-    """Whether code of its own gets to see the state dict, and so may give an entry another key."""
-    parts = module.named_modules()
-    return _differs(module, "load_state_dict") or any(_has_own_way(m, name) for name, m in parts)
+    """Whether the module's own code sees the state dict, and so may give an entry another key."""
+    has_custom = any(_has_custom_load(part, name) for name, part in module.named_modules())
+    return has_custom or _overrides(module, "load_state_dict")
 
 
 def plain_tensors_of(module: Module) -> dict[str, torch.Tensor] | None:
-    """Its state dict's tensors, if loading it does nothing but fill them, and leaves none empty."""
+    """The module's tensors by key, or None if a load has more to do than overwrite them."""
     members = _ModuleTensors(module)
     if members.custom or module._load_state_dict_post_hooks:
         return None
@@ -86,9 +86,15 @@ def plain_tensors_of(module: Module) -> dict[str, torch.Tensor] | None:
 
 
 def plan_module(plan: Plan, module: Module, given: Mapping[Any, Any], path: str) -> None:
+    """Adds the load of one module to the plan. `path` leads to it, and ends with a dot.
+
+    Keys and shapes are checked here, as far as no custom code could change the outcome. If the
+    module has such code and its keys do not simply fit, only running it can tell. The load is then
+    *unsure*, and becomes a `Trial` that can be rolled back.
+    """
     members = _ModuleTensors(module)
     wanted = members.tensors | members.others
-    state = _renamed(given, wanted, members)
+    state = _rekeyed(given, wanted, members)
     state.update(tied_entries(wanted, state))
     if plan.is_renamed:
         ours = [k for k, v in wanted.items() if k in state and isinstance(v, torch.nn.Parameter)]
@@ -185,30 +191,34 @@ def _add_slots(
 
 
 def _check_filled(plan: Plan, wanted: dict[str, Any], loaded: set[str], path: str) -> None:
+    """Refuses a tensor that came from the meta device and was never written, so holds garbage."""
     fresh = {k: v for k, v in wanted.items() if isinstance(v, torch.Tensor) and v in plan.fresh}
     if not fresh.keys() <= loaded:
         filled = {memory_of(own) for key, own in fresh.items() if key in loaded or own._version}
         if names := [path + key for key, own in fresh.items() if memory_of(own) not in filled]:
-            raise RuntimeError(not_held(names))
+            raise RuntimeError(no_values_message(names))
 
 
 def _is_optional(key: str, state: Any, members: _ModuleTensors) -> bool:
+    """Whether the key is a BatchNorm's counter, and the state is from before it had one."""
     prefix = key.removesuffix(_COUNTER)
     owner = members.modules.get(prefix)
-    is_norm = owner is not None and _differs(owner, "_load_from_state_dict")
+    is_norm = owner is not None and _overrides(owner, "_load_from_state_dict")
     return is_norm and (state._metadata.get(prefix[:-1], {}).get("version") or 0) < 2
 
 
-def _renamed(given: Mapping[Any, Any], wanted: dict[str, Any], members: _ModuleTensors) -> Any:
+def _rekeyed(given: Mapping[Any, Any], wanted: dict[str, Any], members: _ModuleTensors) -> Any:
     """A copy of the state, with the target's names for its keys and for its modules' versions."""
-    names = renames(given, wanted)
+    names = target_keys(given, wanted)
     metadata = dict(getattr(given, "_metadata", None) or {})
-    ours = grouped(members.modules if names or members.custom else ())
+    ours = by_unwrapped(members.modules if names or members.custom else ())
     if names:
-        metadata = _moved(metadata, {key: names.get(key, key) for key in given}, wanted, ours)
+        metadata = _move_versions(
+            metadata, {key: names.get(key, key) for key in given}, wanted, ours
+        )
     for key in given if members.custom else ():
         if isinstance(key, str) and key not in names and key not in wanted:
-            names[key] = _for_a_hook(key, ours, members)
+            names[key] = _key_for_hook(key, ours, members)
     if len({names.get(key, key) for key in given}) < len(given):
         names = {}
     state: Any = collections.OrderedDict(
@@ -222,19 +232,22 @@ def _renamed(given: Mapping[Any, Any], wanted: dict[str, Any], members: _ModuleT
     return state
 
 
-def _moved(
+def _move_versions(
     metadata: dict[str, Any],
     names: dict[Any, Any],
     wanted: dict[str, Any],
     ours: dict[str, list[str]],
 ) -> dict[str, Any]:
-    """A module with tensors of its own follows them. Of the others that have one bare path, the
-    innermost go together, leaving out the wrappers of `torch.compile`."""
+    """A state dict's `_metadata`, which has each module's version, under the target's paths.
+
+    A module with tensors follows their keys. The others go by their unwrapped path, which a wrapper
+    shares with what it wraps. So those are paired from the inside, skipping `torch.compile`'s.
+    """
 
     def inner_first(paths: Collection[str]) -> list[str]:
         return sorted((p for p in paths if f"{p}_orig_mod." not in paths), key=len, reverse=True)
 
-    theirs = grouped(f"{name}." if name else "" for name in metadata)
+    theirs = by_unwrapped(f"{name}." if name else "" for name in metadata)
     origins = {
         new[:-1]: old[:-1]
         for name, paths in ours.items()
@@ -245,10 +258,11 @@ def _moved(
     return {new: metadata[old] for new, old in origins.items() if old in metadata}
 
 
-def _for_a_hook(key: str, paths: dict[str, list[str]], members: _ModuleTensors) -> str:
-    """A key that the target lacks may be an older name, which the hook of its module knows."""
+def _key_for_hook(key: str, paths: dict[str, list[str]], members: _ModuleTensors) -> str:
+    """A key that the target lacks may be an older name, which its module's hook knows. The hook
+    sees only keys under the module's path, so this gives the key the wrappers of that path."""
     for prefix in reversed(list(prefixes(key))):
-        if (found := paths.get(bare(prefix))) is not None:
+        if (found := paths.get(unwrapped(prefix))) is not None:
             is_chain = all(found[-1].startswith(path) for path in found)
             is_meant = is_chain and members.is_custom(found[-1]) and not members.is_custom(key)
             return found[-1] + key[len(prefix) :] if is_meant else key

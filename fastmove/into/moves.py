@@ -23,7 +23,8 @@ from .ties import is_plain, memory_of
 def noting_moves(
     moves: Moves | None, root: Module, wanted: Mapping[str, Any], state: dict[str, Any], path: str
 ) -> Iterator[None]:
-    """The block loads `state` into `root`, whose own state dict is `wanted`."""
+    """Adds to `moves` the parameters that the block fills from another key than their own. The
+    block loads `state` into `root`, whose own state dict is `wanted`."""
     if moves is None:
         yield
         return
@@ -32,7 +33,7 @@ def noting_moves(
     for key, entry in state.items():
         keys_of[id(entry)].append(key)
     sources: dict[torch.Tensor, list[str]] = {}
-    # Those that get nothing, or a tensor which a hook has made, or whose module copies by itself.
+    # A parameter stays unseen if it gets nothing or a hook's new tensor, or its module fills it.
     unseen = dict.fromkeys(root.parameters())
 
     def look(module: Module, entries: Mapping[str, Any], prefix: str, *_: Any) -> None:
@@ -59,8 +60,9 @@ def noting_moves(
     def has_moved(parameter: torch.Tensor) -> bool:
         return set(own_keys.get(memory_of(parameter), ())).isdisjoint(sources[parameter])
 
-    # Only their values can tell. Equal ones leave a doubt, unless all else has stayed in its place.
-    # One that no state dict shows, such as FSDP's flat parameter, has nothing but its name.
+    # An unseen parameter's source can be told only by its values. Two entries may be equal, so if
+    # anything has moved, the match must be the only one in the state. A parameter that no state
+    # dict shows, such as FSDP's flat one, goes by its name.
     compared = [p for p in unseen if p.requires_grad and is_plain(p) and memory_of(p) in own_keys]
     for parameter in compared:
         sources[parameter] = _equal_to(parameter, state, own_keys[memory_of(parameter)])
@@ -73,7 +75,7 @@ def noting_moves(
 
 
 def _equal_to(parameter: torch.Tensor, state: Mapping[str, Any], keys: list[str]) -> list[str]:
-    """Those of the keys whose entries have the values that the parameter has got."""
+    """The keys whose entries have the values that the parameter has got."""
     own = parameter.detach().cpu()
     alike = (key for key in keys if is_plain(state.get(key)) and state[key].shape == own.shape)
     return [key for key in alike if own.equal(state[key].detach().cpu().to(own.dtype))]

@@ -19,7 +19,7 @@ from ..errors import warn
 from ..tensors.containers import Search, dotted, object_items
 from . import numpy_values
 from .plan import Plan, Slot, Stage
-from .renames import renames
+from .renames import target_keys
 from .sharing import fill_arrays
 from .targets import is_owner, is_stateful, is_target, plan_object, plan_tensor, target_items
 from .ties import is_plain, memory_of, tied_entries
@@ -53,6 +53,9 @@ def plan_any(plan: Plan, target: Any, given: Any) -> None:
 
 
 class _Walk:
+    """Plans a container and all below it. Objects are known by their id, because shared parts and
+    cycles have to come out of the load as they were saved."""
+
     def __init__(self, plan: Plan, root: Any) -> None:
         self._plan = plan
         search = Search(root, lambda _, value: is_target(value), target_items)
@@ -90,7 +93,8 @@ class _Walk:
             plan.errors.append("Plain values cannot be replaced in a tuple. Use a list or a dict.")
 
     def _plan_item(self, own: Any, entry: Any, name: str, put: Put, is_firm: bool) -> None:
-        """`is_firm` says whether its container is."""
+        """Plans to fill `own` from `entry` in place, or else to replace it through `put`. `is_firm`
+        is said of the container that holds it."""
         plan = self._plan
         if isinstance(own, torch.Tensor):
             if (is_firm and not self._gives_way(own, entry)) or self._can_fill(own, entry):
@@ -105,7 +109,7 @@ class _Walk:
         elif isinstance(own, torch.Generator):
             puts = self._puts[id(own), id(entry)] = [put]
             if self._entries.setdefault(id(own), entry) is not entry and plan.is_exact:
-                own = torch.Generator(own.device)  # two were saved
+                own = torch.Generator(own.device)  # one in the target, but saved as two
                 plan.steps[Stage.ITEMS].append(functools.partial(_put_all, puts, own))
             return plan_object(plan, own, entry, f"{name}.")
         elif is_firm and id(own) in self._firm:
@@ -130,7 +134,7 @@ class _Walk:
         return is_alike and is_writable and self._plan.has_values(entry)
 
     def _plan_numpy(self, own: Any, entry: Any, put: Put) -> bool:
-        """Returns whether it is an array or a generator that can take the entry."""
+        """Plans to fill an array or a random generator. Returns whether it can take the entry."""
         puts = [put]
         if numpy_values.is_array(own) and numpy_values.is_array(entry):
             if not own.flags.writeable or (own.dtype, own.shape) != (entry.dtype, entry.shape):
@@ -152,12 +156,13 @@ class _Walk:
         return id(own) in self._holders and type(own) is type(entry)
 
     def _plan_container(self, own: Any, entry: Any, path: str, put: Put, is_firm: bool) -> None:
-        """`path` leads to it from the outermost one, and ends with a dot."""
+        """Plans the items in a scratch dict, which a last step copies into the container. `path`
+        leads to the container, and ends with a dot."""
         plan, is_mapping = self._plan, isinstance(own, Mapping)
         if not isinstance(entry, Mapping if is_mapping else (Mapping, list, tuple)):
             return plan.refuse_as_state_dict(entry, path)
         puts = self._puts[id(own), id(entry)] = [put]
-        is_taken = self._entries.setdefault(id(own), entry) is not entry  # two were saved
+        is_taken = self._entries.setdefault(id(own), entry) is not entry  # it was saved as two
         if is_taken and (plan.is_exact or not is_firm) and isinstance(own, (dict, list)):
             own = copy.copy(own)
             plan.steps[Stage.ITEMS].append(functools.partial(_put_all, puts, own))
@@ -175,12 +180,12 @@ class _Walk:
 
     def _matched(self, wanted: dict[Any, Any], given: dict[Any, Any], path: str) -> dict[Any, Any]:
         """The entries under the target's keys, with what does not match noted in the plan."""
-        plan, names = self._plan, renames(given, wanted)
+        plan, names = self._plan, target_keys(given, wanted)
         state = {names.get(key, key): value for key, value in given.items()}
         if not plan.is_exact:  # a run's checkpoint has every key
             state |= tied_entries(wanted, state)
         needed: Any = wanted
-        if not path:  # a step that matches is not yet a load
+        if not path:  # a plain value that matches, such as the step, does not make a load
             firm = (k for k, own in wanted.items() if id(own) in self._firm or is_target(own))
             needed = list(firm) or wanted
         if state.keys().isdisjoint(needed) and (wanted or given):
@@ -193,7 +198,8 @@ class _Walk:
         return state
 
     def _plan_loose_tensors(self) -> None:
-        """Last, because one object cannot take two entries, and a module's claim to it is best."""
+        """One tensor cannot take two entries, and a module's claim to it comes first. So this runs
+        after all modules are planned, and replaces a loose tensor that is already taken."""
         entries = {id(slot.tensor): slot.entry for slot in self._plan.slots if not slot.is_guess}
         for slot, put in self._loose:
             first = entries.setdefault(id(slot.tensor), slot.entry)
@@ -204,7 +210,8 @@ class _Walk:
                 plan_tensor(self._plan, slot)
 
     def _replace(self) -> None:
-        """A value that leads to an entry which is filled in place leads to that place instead."""
+        """Puts in the replaced items. Where one refers to an entry that was filled in place, it
+        gets the target's object instead, so that what was shared stays shared."""
         entries = [entry for entry, _ in self._replaced]
         search = Search(entries, lambda _, value: id(value) in self._filled, object_items)
         values = search.replaced(lambda _, entry: self._filled[id(entry)])

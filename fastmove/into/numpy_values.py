@@ -27,7 +27,7 @@ _NUMBERS = "?bBhHiIlLqQefdFD"  # the types that torch has too, and that Python's
 
 
 def _numpy() -> Any:
-    """Nothing can be one of its values before it has been imported."""
+    """NumPy, or None. It is optional, and no value can be its own before it is imported."""
     return sys.modules.get("numpy")
 
 
@@ -48,7 +48,7 @@ def _bits_of(generator: Any) -> Any:
 
 
 def copy_generator(target: Any, source: Any) -> None:
-    """For two of the same kind."""
+    """Gives `target` the state of `source`, for two that `are_alike`."""
     if type(target) is random.Random:
         target.setstate(source.getstate())
     elif hasattr(target, "set_state"):  # a RandomState, which may hold half a pair of numbers

@@ -11,8 +11,8 @@ from .plan import Plan, Slot
 from .ties import is_plain, values_of
 
 
-def narrowed(plan: Plan) -> list[Slot]:
-    """Those whose dtypes allow an overflow."""
+def narrowed_slots(plan: Plan) -> list[Slot]:
+    """The slots whose tensor has a dtype of smaller range than its entry."""
     slots = [slot for slot in plan.slots if _is_narrowed(plan, slot)]
     # A run keeps moments that were wider than their parameter, so only a converted one counts.
     converted = {slot.tensor for slot in slots}
@@ -20,9 +20,10 @@ def narrowed(plan: Plan) -> list[Slot]:
     return slots + [slot for slot in moments if _is_narrowed(plan, slot)]
 
 
-def in_doubt(plan: Plan) -> Iterator[Slot]:
-    """The same after the writes, which have looked at the floats that they converted."""
-    for slot in narrowed(plan):
+def suspect_slots(plan: Plan) -> Iterator[Slot]:
+    """The narrowed slots that still need a look after the writes. A write checks the floats that it
+    converts, so those that passed are left out."""
+    for slot in narrowed_slots(plan):
         stored = plan.deferred.behind(slot.entry)
         if not (stored and slot.are_floats()) or stored in plan.suspects:
             yield slot
@@ -40,7 +41,7 @@ def _is_narrowed(plan: Plan, slot: Slot) -> bool:
 
 
 def overflowing(plan: Plan, slots: Iterable[Slot], checksum: bool) -> list[str]:
-    """The names of those that do overflow. An entry that is still in the file is read for this."""
+    """The names of the slots that do overflow. An entry that is still in the file is read."""
     names = []
     for slot in slots:
         entry = slot.entry.to_local() if hasattr(slot.entry, "to_local") else slot.entry

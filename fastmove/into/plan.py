@@ -16,6 +16,8 @@ from ..reading.deferred import Deferred, Stored
 # For a parameter that a module's own code did not load from its own key: the full names of the
 # entries that it got instead. There are none if that is not known.
 Moves = dict[torch.Tensor, list[str]]
+# By an optimizer's id, a function from its saved entry to the state dict that it is to load. It is
+# called after the modules are loaded, when their moves are known.
 Arrangers = Mapping[int, Callable[[Any], Any]]
 
 
@@ -50,7 +52,7 @@ class Pair(NamedTuple):
     state: MutableMapping[Any, Any] | None = None
     key: Any = None
     device: torch.device = torch.device("cpu")
-    is_replaced: bool = False  # by `load_state_dict`, which would not write into it
+    is_replaced: bool = False  # `load_state_dict` puts the entry in its place, and does not copy
 
 
 class Slot(NamedTuple):
@@ -83,11 +85,10 @@ class Plan:
     is_exact: bool = False  # all tensors adapt to their entries, as when a run is restored
     fresh: set[torch.Tensor] = field(default_factory=set)  # were on the meta device until now
     moves: Moves | None = None  # if it is given, each module adds to it when it is loaded
-    # By an optimizer's id, what makes its state dict of its entry once the modules are loaded.
     arrangers: Arrangers = field(default_factory=dict)
     keywords: tuple[str, ...] = ()  # which of `select` and `rename` an error may suggest
     select: tuple[Any, ...] = ()  # the caller's, which advice has to add to
-    is_renamed: bool = False  # by the caller, likewise
+    is_renamed: bool = False  # whether the caller passed `rename`
     # The parameters that, after `rename`, have another position than their entries.
     displaced: set[torch.Tensor] = field(default_factory=set)
     errors: list[str] = field(default_factory=list)
@@ -96,7 +97,7 @@ class Plan:
     keys: Keys = field(default_factory=lambda: Keys([], []))
     # All tensors that have an entry or are on the meta device, to be checked against each other.
     slots: list[Slot] = field(default_factory=list)
-    moments: list[Slot] = field(default_factory=list)  # each gets the dtype of that parameter
+    moments: list[Slot] = field(default_factory=list)  # optimizer state, by its parameter
     modules: list[torch.nn.Module] = field(default_factory=list)  # at any depth
     pairs: list[Pair] = field(default_factory=list)  # in the order in which they are written
     # Values that others get to see, and so must be real: on a device, or as `load` gives them.

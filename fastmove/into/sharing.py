@@ -18,9 +18,9 @@ from .plan import Plan, Slot
 from .ties import extent_of, has_memory, is_plain, memory_of, overlapping
 
 
-def to_renew(plan: Plan) -> dict[torch.Tensor, torch.dtype]:
-    """The tensors that need new memory, with its dtype. The others that have another dtype than
-    their entries keep it, because the program has chosen it, and are noted if that loses digits."""
+def plan_renewals(plan: Plan) -> dict[torch.Tensor, torch.dtype]:
+    """The tensors that need new memory, each with its dtype. Any other whose dtype is not its
+    entry's keeps it, as the program's choice, and goes into `plan.rounded` if that loses digits."""
     if not (plan.is_exact or any(slot.adapts for slot in plan.slots)):
         return {}
     first: dict[int, Slot] = {}  # for each object
@@ -73,7 +73,7 @@ def _is_comparable(plan: Plan, slot: Slot) -> bool:
 
 
 def _saved_apart(slots: list[Slot]) -> Iterator[Slot]:
-    """Those that overlap an earlier one, or themselves, in a way that their entries do not."""
+    """The slots whose tensor overlaps an earlier one, or itself, as its entry does not."""
     slots = [slot for slot in slots if has_memory(slot.tensor)]
     for first, *others in overlapping([extent_of(slot.tensor) for slot in slots]):
         yield from (slots[i] for i in others if not _lie_alike(slots[first], slots[i]))

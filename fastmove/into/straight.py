@@ -19,9 +19,8 @@ from ..transfer import engine
 from ..transfer.engine import Pieces
 from ..transfer.spans import Tally, counting_from
 from .modules import plain_tensors_of
+from .ties import STOCK_TYPES
 from .writes import halved, overwriting
-
-_PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
 def fill_straight(target: Any, contents: Contents, options: LoadOptions, atomic: bool) -> bool:
@@ -50,9 +49,9 @@ def _places(
     """The span and the memory of each distinct tensor, if each is one whole span and overlaps no
     other. A tied pair counts once, if the file has it tied too."""
     table = contents.table
-    if not _PLAIN.issuperset(map(type, tensors)):
+    if not STOCK_TYPES.issuperset(map(type, tensors)):
         return None
-    kinds = [_kind_of(view) for view in table.views]
+    kinds = [_whole_layout(view) for view in table.views]
     ordinals: dict[torch.device, Any] = {}
     places: dict[int, tuple[int, int]] = {}  # by storage, its address and device
     for tensor, row in zip(tensors, rows):
@@ -76,7 +75,7 @@ def _places(
     return [contents.numbers[storage] for storage in places], Pieces(addresses, sizes, devices)
 
 
-def _kind_of(view: View) -> tuple[Any, ...]:
+def _whole_layout(view: View) -> tuple[Any, ...]:
     """The dtype, shape and bytes of a view whose elements lie in order from its storage's start."""
     is_whole = view[:4] == View.contiguous(view.dtype, view.size)[:4] and view.reach()
     return (

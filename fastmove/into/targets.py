@@ -14,7 +14,7 @@ from ..tensors.containers import Search, without_data
 from .modules import plan_module
 from .numpy_values import is_array, is_generator
 from .plan import Pair, Plan, Slot, Stage
-from .training import can_take, loads_in_torchs_way, plan_optimizer
+from .training import check_scheduler_or_scaler, loads_in_torchs_way, plan_optimizer
 
 
 def check_target(target: object) -> None:
@@ -58,7 +58,7 @@ def target_items(value: Any) -> list[tuple[Any, Any]] | None:
 
 
 def plan_object(plan: Plan, target: Any, given: Any, path: str) -> None:
-    """For a generator, or an object with a state dict. `path` leads to it, and ends with a dot."""
+    """Plans a generator, or an object with a state dict. `path` ends with a dot."""
     is_training = isinstance(target, (LRScheduler, torch.amp.GradScaler))
     is_optimizer = isinstance(target, torch.optim.Optimizer) and loads_in_torchs_way(target)
     is_module = isinstance(target, torch.nn.Module)
@@ -67,20 +67,16 @@ def plan_object(plan: Plan, target: Any, given: Any, path: str) -> None:
     elif (is_module or is_optimizer or is_training) and not isinstance(given, Mapping):
         plan.refuse_as_state_dict(given, path)
     elif id(target) in plan.arrangers:
-        _plan_arranged(plan, target, given, path)
+        arrange = plan.arrangers[id(target)]
+        plan.to_materialize.append((given, None))
+        plan.steps[Stage.OPTIMIZERS].append(lambda: _load_other(plan, target, arrange(given), path))
     elif is_module:
         plan_module(plan, target, given, path)
     elif is_optimizer:
         plan_optimizer(plan, target, given, path)
-    elif not is_training or can_take(plan, target, given, path):
+    elif not is_training or check_scheduler_or_scaler(plan, target, given, path):
         plan.to_materialize.append((given, None))
         plan.steps[Stage.OBJECTS].append(functools.partial(_load_other, plan, target, given, path))
-
-
-def _plan_arranged(plan: Plan, target: Any, given: Any, path: str) -> None:
-    arrange = plan.arrangers[id(target)]
-    plan.to_materialize.append((given, None))
-    plan.steps[Stage.OPTIMIZERS].append(lambda: _load_other(plan, target, arrange(given), path))
 
 
 def _load_other(plan: Plan, target: Any, given: Any, path: str) -> None:
@@ -97,7 +93,6 @@ def plan_tensor(plan: Plan, slot: Slot) -> None:
     plan.slots.append(slot)
     state = {name: given}
     plan.pairs.append(Pair(tensor, state, name))
-
     plan.steps[Stage.WEIGHTS].append(functools.partial(_copy_entry, tensor, state, name))
 
 

@@ -1,4 +1,4 @@
-"""Tied weights: tensors of the target that are the very same memory under several names."""
+"""Where a tensor's memory lies, and tied weights: the very same memory under several names."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from ..tensors.views import View
 from .plan import Plan, Slot
 
 Extent = tuple[str, int, int]  # a device, an address and a size in bytes
-_STOCK = torch.Tensor, torch.nn.Parameter
+STOCK_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 def is_plain(value: Any) -> bool:
     """Whether it is a dense tensor that is nothing more than a view of its own storage."""
-    is_stock = type(value) in _STOCK or (
+    is_stock = type(value) in STOCK_TYPES or (
         isinstance(value, torch.Tensor)
         and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and not torch.nn.parameter.is_lazy(value)
@@ -57,8 +57,8 @@ def overlapping(extents: list[Extent]) -> Iterator[list[int]]:
 
 
 def memory_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied tensors. They need not be one object: `state_dict` detaches each, and
-    accelerate's `init_empty_weights` wraps a Parameter anew whenever it is assigned."""
+    """A key that is equal for tied tensors. They need not be one object: `state_dict` detaches
+    each, and accelerate's `init_empty_weights` wraps a Parameter anew whenever it is assigned."""
     if not is_plain(tensor) or not tensor.numel():
         return id(tensor)
     # A meta tensor has no address, but its storage has an identity.
@@ -80,7 +80,7 @@ def tied_entries(wanted: Mapping[Any, Any], state: Mapping[Any, Any]) -> dict[An
 
 
 def check_ties(plan: Plan, checksum: bool) -> None:
-    """One memory cannot take two values, and whichever came last would win without a word."""
+    """Refuses tied tensors whose entries differ: whichever came last would win silently."""
     groups: dict[Hashable, list[Slot]] = collections.defaultdict(list)
     for slot in plan.slots:
         if not slot.is_guess and is_plain(slot.entry) and plan.has_values(slot.entry):

@@ -47,20 +47,17 @@ def plan_optimizer(plan: Plan, optimizer: Optimizer, given: Mapping[Any, Any], p
         for key, value in state.items():
             if is_torchs and key in _ELEMENTWISE and isinstance(value, torch.Tensor):
                 plan.check_tensor(f"{path}state.{number}.{key}", parameter, value)
-            if key != "step" and parameter.is_floating_point():
+            if is_cast := key != "step" and parameter.is_floating_point():
                 plan.moments.append(Slot(f"{path}state.{number}.{key}", parameter, value))
             if parameter.is_meta and plan.has_values(value):
                 plan.slots.append(Slot(f"the parameter of {path}state.{number}", parameter))
             if not (stored := plan.deferred.behind(value)):
                 plan.to_materialize.append((value, parameter.device))
                 continue
-            dtype = parameter.dtype if parameter.is_floating_point() else value.dtype
-            device = parameter.device
-            if key == "step":  # which torch leaves as it is, unless the step runs on the device
-                dtype, device = (
-                    value.dtype,
-                    torch.device("cpu") if stored.location == "cpu" else device,
-                )
+            # torch leaves a step as it is, so one that was saved from the host stays there.
+            is_on_host = key == "step" and stored.location == "cpu"
+            device = torch.device("cpu") if is_on_host else parameter.device
+            dtype = parameter.dtype if is_cast else value.dtype
             own = optimizer.state.get(parameter, {}).get(key)
             if (
                 type(own) is type(value) is torch.Tensor
@@ -81,7 +78,8 @@ def plan_optimizer(plan: Plan, optimizer: Optimizer, given: Mapping[Any, Any], p
 
 
 def _with_range(group: Mapping[str, Any]) -> Mapping[str, Any]:
-    """torch searches a group's numbers once for each tensor. In a range that takes no time."""
+    """The group with its parameters' numbers as a range, if they are consecutive. torch searches
+    them once for each tensor, which in a list takes quadratic time."""
     numbers = group["params"]
     first = numbers[0] if numbers and type(numbers[0]) is int else 0
     run = range(first, first + len(numbers))
@@ -95,8 +93,8 @@ def loads_in_torchs_way(optimizer: Optimizer) -> bool:
     )
 
 
-def can_take(plan: Plan, target: Any, given: Mapping[Any, Any], path: str) -> bool:
-    """For a scheduler or a scaler, which would take any state without a word."""
+def check_scheduler_or_scaler(plan: Plan, target: Any, given: Mapping[Any, Any], path: str) -> bool:
+    """A scheduler or a scaler would take any state silently. Returns whether to load it."""
     wanted = target.state_dict()
     if isinstance(target, torch.amp.GradScaler) and bool(wanted) != bool(given):
         cause = "is disabled, as it is without its device" if given else "was saved while disabled"

@@ -31,7 +31,11 @@ class Write(NamedTuple):
 
 
 def choose_writes(plan: Plan) -> list[Write]:
-    """Takes the pairs whose bytes can go straight in, and has the others materialized."""
+    """Returns the pairs whose bytes can go straight in, and has the others materialized.
+
+    Tensors that overlap go straight in only if all of them can and they cover the same bytes.
+    Otherwise the order of the copies matters, and is left to `load_state_dict`.
+    """
     writes = []
     entries: list[Any] = [
         None if pair.state is None else pair.state[pair.key] for pair in plan.pairs
@@ -89,7 +93,7 @@ def _overlapping(pairs: list[Pair]) -> Iterator[tuple[list[int], bool]]:
 
 
 def _can_write(tensor: torch.Tensor, entry: torch.Tensor) -> bool:
-    """For a tensor that has memory: whether a copy from the entry would only fill one run of it."""
+    """Whether copying the entry into this tensor, which has memory, only fills one run of bytes."""
     return (
         _copies_in_torchs_way(type(tensor))
         and tensor.shape == entry.shape
@@ -120,7 +124,7 @@ def has_layout(tensor: torch.Tensor, view: View) -> bool:
     )
 
 
-def by_file(writes: list[Write]) -> dict[Spans, list[Write]]:
+def _by_file(writes: list[Write]) -> dict[Spans, list[Write]]:
     files: dict[Spans, list[Write]] = {}
     for write in writes:
         files.setdefault(write.stored.spans, []).append(write)
@@ -128,8 +132,8 @@ def by_file(writes: list[Write]) -> dict[Spans, list[Write]]:
 
 
 def write_all(plan: Plan, writes: list[Write], checksum: bool, progress: Progress) -> int:
-    """Returns the bytes read."""
-    files = by_file(writes)
+    """Carries out the writes, and notes which may have overflowed. Returns the bytes read."""
+    files = _by_file(writes)
     reads = [_read_for(spans, own) for spans, own in files.items()]
     for own, overflowed in zip(files.values(), read_converting(reads, checksum, progress)):
         doubtful = overflowed | _reorder(own, checksum)
@@ -138,8 +142,8 @@ def write_all(plan: Plan, writes: list[Write], checksum: bool, progress: Progres
 
 
 def verify_all(writes: list[Write], progress: Progress) -> int:
-    """Looks for damage in all that they would read. Returns the bytes read."""
-    numbers = {spans: {w.stored.number for w in own} for spans, own in by_file(writes).items()}
+    """Looks for damage in all that the writes would read. Returns the bytes read."""
+    numbers = {spans: {w.stored.number for w in own} for spans, own in _by_file(writes).items()}
     read_all(reads := [spans.checking(own) for spans, own in numbers.items()], True, progress)
     for spans, own in numbers.items():
         spans.locate(own)
@@ -162,18 +166,18 @@ def changing(tensors: list[torch.Tensor], work: Callable[[], T]) -> T:
 
 
 def overwriting(tensors: list[torch.Tensor], work: Callable[[], object]) -> None:
-    """The same for tensors whose values a failure would lose, which its error then says."""
+    """As `changing`, for tensors whose values a failure would lose. The error then says so."""
     with remarking(_PARTLY, (CorruptDataError, OSError)):
         changing(tensors, work)
 
 
 def halved(progress: Progress) -> Progress:
-    """For a load that reads everything twice."""
+    """Progress at half speed, for a load that reads everything twice."""
     return progress and (lambda done: progress(done // 2))
 
 
 def _read_for(spans: Spans, writes: list[Write]) -> ConvertingRead:
-    """Of the tensors whose elements lie in the same order as in the file."""
+    """One read for the tensors whose elements lie in the same order as in the file."""
     whole, numbers, casts = Pieces(), list[int](), list[Cast]()
     converted: dict[int, tuple[torch.dtype, torch.dtype]] = {}
     for tensor, (_, number, _), view in writes:
@@ -199,7 +203,7 @@ def _read_for(spans: Spans, writes: list[Write]) -> ConvertingRead:
 
 
 def _reorder(writes: list[Write], checksum: bool) -> set[int]:
-    """Fills the others through the host, one storage at a time. Returns their spans."""
+    """Fills the tensors that `_read_for` leaves, a storage at a time. Returns their spans."""
     by_span: dict[int, list[Write]] = {}
     for write in writes:
         if not has_layout(write.tensor, write.view):
@@ -218,7 +222,7 @@ def _place_of(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def _copy(tensor: torch.Tensor, source: torch.Tensor) -> None:
-    """torch would reorder the elements on the device, in memory of its own."""
+    """Copies through the host. torch would reorder on the device, in extra memory there."""
     staged = tensor if tensor.is_cpu else torch.empty_like(tensor, device=CPU)
     staged.copy_(source)
     if staged is not tensor:

@@ -10,16 +10,16 @@ from torch.nn import Module
 from torch.utils.data import DataLoader
 
 from ..into import numpy_values
-from ..into.filling import RUN_KEY
 from ..into.targets import is_stateful, is_target, target_items
+from ..reading.optimizer_state import RUN_KEY
 from ..tensors.containers import Path, Search, dotted
 from . import gradients, loaders, optimizers, randomness
 from .state import State, StateParts
 
 
 def state_dicts(value: Any, parameters: list[Any] | None = None) -> Any:
-    """What `load_into` takes back. The tensors are the live ones. Adds to `parameters` those that
-    only the objects' state dicts show."""
+    """The value with each object replaced by its state dict, whose tensors are the live ones. Adds
+    to `parameters` those that are hidden inside the objects."""
     taken: dict[int, Any] = {}
 
     def state_of(_: Path, target: Any) -> Any:
@@ -44,7 +44,8 @@ def _state_of(target: Any) -> Any:
 
 
 def _parameters_behind(target: Any, saved: Any) -> Iterator[Any]:
-    """A module may save copies of its parameters, and another object those of its attributes."""
+    """The tensors to check for divergence that `StateParts` cannot see: the copies that a module
+    saves of its parameters, and the parameters of another object's modules."""
     if not isinstance(target, Module):
         for value in getattr(target, "__dict__", {}).values():
             yield from value.parameters() if isinstance(value, Module) else ()

@@ -25,11 +25,11 @@ from ..files.saving import StorageOptions
 from ..reading.renaming import Rename
 from ..snapshots.overlap import Optimizers
 from . import restoring
-from .folder import MOST_RETRIES, Entry, Folder, best_first, by_step, name_for, outrun
+from .folder import MOST_RETRIES, Entry, Folder, best_first, by_step, name_for, outrun_error
 from .header import RunHeader
 from .preemption import Preemption, checked_signals
 from .rotation import Rotation
-from .state import RestoreCall, checked
+from .state import RestoreCall, checked_state
 from .writing import Writing
 
 _TURN_S = 0.5
@@ -90,12 +90,12 @@ class Checkpoints:
         states and any pending gradients go with it. `overlap` is as for `snapshot`.
         """
         ranks = self._meet("save")
-        state, step = checked(state), _at_least(0, "step", step)
+        state, step = checked_state(state), _at_least(0, "step", step)
         value = None if loss is None else float(getattr(loss, "item", lambda: loss)())
         if self._is_joint:
             self._connect_writers()
         elif step in (*self._pending.values(), self._latest and self._latest.step):
-            self._block()
+            self._await_pending()
         header = self._admit(step, value, ranks)
 
         def capture() -> Callable[[], None]:
@@ -120,6 +120,7 @@ class Checkpoints:
         return outcome
 
     def _meet(self, call: str) -> Ranks:
+        """Checks that all ranks are making this call, and waits for their pending saves."""
         if not self._is_joint and is_distributed() and dist.get_world_size() > 1:
             raise RuntimeError(
                 "this Checkpoints was made before the process group, so the ranks would overwrite "
@@ -128,23 +129,25 @@ class Checkpoints:
             )
         # Each pending save holds a rank's whole state, so they end first. The ranks wait in short
         # turns: one whose storage has stalled would otherwise let the others' meeting time out.
-        while self._ranks.meet(call, self._is_joint and not self._block(_TURN_S)):
+        while self._ranks.meet(call, self._is_joint and not self._await_pending(_TURN_S)):
             pass
         return self._ranks
 
     def _connect_writers(self) -> None:
-        """Anew after a save that failed on any rank, whose messages may still be under way."""
+        """Connects the background threads' group: at first, and again after a save that failed on
+        any rank, whose messages may still be under way."""
         if self._ranks.meet("save", not (self._writers.group and self._writing.has_succeeded)):
             self._writers.close()
             self._writers.meet("save")
 
     def _admit(self, step: int, loss: float | None, ranks: Ranks) -> RunHeader:
+        """The header of the new checkpoint, with the mean of the ranks' losses."""
         steps, losses = zip(*ranks.each(lambda: (step, loss)))
         if len(set(steps)) > 1:
             raise ValueError(f"the ranks are saving different steps: {list(steps)}.")
         if given := [each for each in losses if each is not None]:
             loss = sum(given) / len(given)
-        elif self._latest and self._latest.step == step:  # it may be the best
+        elif self._latest and self._latest.step == step:  # keep its loss: it may be the best
             loss = self._latest.loss
         return ranks.first(lambda: self._rotation.admit(step, loss))
 
@@ -164,16 +167,17 @@ class Checkpoints:
         parameter's optimizer state and gradient follow its new name.
         """
         ranks = self._meet("restore")
-        call = RestoreCall(checked(state), rename, strict, weights_only, ranks)
+        call = RestoreCall(checked_state(state), rename, strict, weights_only, ranks)
         self.wait()
         if len(set(ranks.each(lambda: step))) > 1:
             raise ValueError("the ranks are restoring different steps.")
         for _ in range(MOST_RETRIES):
             with contextlib.suppress(_RotatedError):
                 return self._restore(call, step)
-        raise outrun(self._place)
+        raise outrun_error(self._place)
 
     def _restore(self, call: RestoreCall, step: int | None) -> int | None:
+        """Tries the checkpoints of one listing of the folder, the newest first."""
         ranks = self._ranks
         entries = ranks.first(self._folder.entries)
 
@@ -222,8 +226,8 @@ class Checkpoints:
         )
 
     def steps(self) -> list[int]:
-        """Those that have a finished checkpoint, in ascending order. Pending saves end first."""
-        self._block()
+        """The steps with a finished checkpoint, in ascending order. Pending saves end first."""
+        self._await_pending()
         return sorted({entry.step for entry in self._folder.entries() if not entry.problem})
 
     def best(self) -> int | None:
@@ -231,7 +235,7 @@ class Checkpoints:
 
         None only if there are no steps, because `restore` takes None to mean the newest.
         """
-        self._block()
+        self._await_pending()
         entries = self._folder.entries()
         if best := best_first(entries):
             return best[0].step
@@ -248,19 +252,19 @@ class Checkpoints:
         return self._ranks.meet("due", time.monotonic() - self._saved_at >= seconds)
 
     def path(self, step: int) -> pathlib.Path | str:
-        """Of a step's file, or under torch.distributed its folder, whether or not it exists."""
+        """A step's file, or under torch.distributed its folder, whether or not it exists."""
         step = _at_least(0, "step", step)
-        self._block()
+        self._await_pending()
         names = (e.name for e in self._folder.entries() if e.step == step and not e.problem)
         path = (self._place / next(names, name_for(step, self._is_joint))).path
         return path if is_url(path) else pathlib.Path(path)
 
     def wait(self) -> None:
         """Blocks until the pending saves are over, and raises any error that nobody has seen."""
-        self._block()
+        self._await_pending()
         self._raise_unseen()
 
-    def _block(self, timeout: float | None = None) -> bool:
+    def _await_pending(self, timeout: float | None = None) -> bool:
         """Returns whether the pending saves are over. Their errors stay unseen."""
         if self._process != os.getpid():  # the parent's saves never end in a forked child
             self._process, self._pending = os.getpid(), {}

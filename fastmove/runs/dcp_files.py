@@ -16,7 +16,8 @@ from ..transfer.checksum import crc32
 
 
 class Files(FileSystem):
-    """A folder that exists and is empty. Each file is synced, and appears only when it is whole."""
+    """DCP's file system for a folder that exists and is empty. Each file is synced, and appears
+    only when it is whole."""
 
     metadata_crc: int | None = None  # on the rank that writes it
 
@@ -25,7 +26,7 @@ class Files(FileSystem):
         self._place, self._size = place, size
 
     def writer(self) -> FileSystemWriter:
-        # To copy ahead, it would initialise a GPU. It gets no path, which it would store.
+        # Copying ahead would initialise a GPU, and a real path would be stored in the metadata.
         writer = FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
         writer.fs, writer.path = self, ""  # type: ignore[assignment]
         return writer
@@ -52,7 +53,7 @@ class Files(FileSystem):
 
 
 class _Stream(io.RawIOBase):
-    """It knows its position, and closing it leaves the file open."""
+    """A file as DCP needs it: one that knows its position, and stays open when DCP closes it."""
 
     def __init__(self, file: Any, checksum: bool) -> None:
         self._file, self._position = file, 0

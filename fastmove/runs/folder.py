@@ -21,7 +21,7 @@ from ..files.reading import opened
 from ..formats.dcp.reader import MARK, METADATA, OUTLINE
 from ..formats.sniff import format_of
 from ..formats.torchzip.reader import ZipReader
-from ..into.filling import RUN_KEY
+from ..reading.optimizer_state import RUN_KEY
 from .header import RunHeader, read_header
 
 _NAME = re.compile(r"step-(\d{8,})(?:-\d+)?(\.pt)?")
@@ -44,7 +44,7 @@ class Entry(NamedTuple):
 
     @property
     def identity(self) -> Identity:
-        """Headers cannot be compared instead, because a loss may be NaN."""
+        """What tells one save from another. Headers will not do, because a loss may be NaN."""
         return self.name, self.serial
 
     @property
@@ -75,12 +75,12 @@ def name_for(step: int, is_sharded: bool, number: int | None = None) -> str:
 
 
 def best_first(entries: Iterable[Entry]) -> list[Entry]:
-    """Of entries `in_order`, those that can be the best, by their loss."""
+    """The entries that can be the best, lowest loss first. They are given `in_order`."""
     return sorted((e for e in by_step(entries) if e.is_sound), key=lambda entry: entry.loss or 0)
 
 
 def by_step(entries: Iterable[Entry]) -> list[Entry]:
-    """Of entries `in_order`, the one that `restore` would take for each step."""
+    """For each step, the entry that `restore` would take. They are given `in_order`."""
     found: dict[int, Entry] = {}
     for entry in entries:
         if not entry.problem:
@@ -88,7 +88,7 @@ def by_step(entries: Iterable[Entry]) -> list[Entry]:
     return list(found.values())
 
 
-def outrun(place: Place) -> RuntimeError:
+def outrun_error(place: Place) -> RuntimeError:
     return RuntimeError(
         f"a live run removes the checkpoints in {shown(place.path)} faster than they can be read. "
         "Give that run a larger keep, or let it save less often."
@@ -121,11 +121,11 @@ class Folder:
             is_complete = whole and not any(map(_NAME.fullmatch, versions.keys() - whole))
             if is_complete or versions == (versions := self.place.versions()):
                 return self.in_order(entry for _, entry in known.values())
-        raise outrun(self.place)
+        raise outrun_error(self.place)
 
     def in_order(self, entries: Iterable[Entry]) -> list[Entry]:
-        """Best to resume from first. That is the last one written, unless the run has since gone
-        back to an earlier step: what it has left behind comes after all the others."""
+        """The entries, best to resume from first. That is the order of writing, backwards, except
+        that steps which the run has left behind by going back to an earlier one come last."""
         found = [e._replace(problem=self._damaged.get(e.identity, e.problem)) for e in entries]
         found.sort(key=lambda e: (e.serial, e.step), reverse=True)
         current, left_behind, lowest = list[Entry](), list[Entry](), math.inf
@@ -170,10 +170,11 @@ class Folder:
         return entry._replace(header=header, problem=problem)
 
     def note_damage(self, entry: Entry, problem: str) -> None:
-        """So that it does not take the place of a whole one."""
+        """Remembers damage that the header does not show, so that a whole step is kept instead."""
         self._damaged[entry.identity] = problem
 
     def mark(self, entry: Entry, **changes: Any) -> Entry:
+        """Writes a sharded checkpoint's header, with these changes."""
         assert entry.header
         header, file = entry.header._replace(**changes), self.place / entry.name / MARK
         save(
@@ -215,7 +216,7 @@ def _has_our_keys(folder: Place) -> bool:
 
 
 def _began_as_a_zip(file: Place) -> bool:
-    """A crash can leave a file empty, or full of zeros."""
+    """Whether the file starts as a zip does, or is empty or zeros, as a crash can leave it."""
     with contextlib.suppress(FileNotFoundError), opened(file.path, file.options) as source:
         head = source.read_at(0, 4).strip(b"\0")
         return not head or format_of(head) is ZipReader

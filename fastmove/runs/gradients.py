@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..into.renames import renames
+from ..into.renames import target_keys
 from ..reading.casts import may_overflow
 from ..tensors.containers import dotted
 from .state import StateParts
@@ -34,7 +34,8 @@ def captured(parts: StateParts) -> dict[str, Any]:
 def plan(
     parts: StateParts, extras: Mapping[str, Any], lost: list[str]
 ) -> Callable[[StateParts], None]:
-    """Returns what puts them back, given the parts after the load, which may replace tensors.
+    """Returns a function that puts the saved gradients back. It takes the state's parts as they are
+    after the load, which may replace tensors.
 
     Gradients that have no place in the state are added to `lost`.
     """
@@ -59,8 +60,9 @@ def plan(
         owners = now.find(saved := extras["gradients"])
         gradients = {id(owners[name]): grad for name, grad in saved.items() if name in owners}
         for parameter in now.parameters.values():
-            grad = gradients.get(id(parameter))
-            parameter.grad = None if grad is None else grad.to(parameter.device, _dtype(parameter))
+            if (grad := gradients.get(id(parameter))) is not None:
+                grad = grad.to(parameter.device, _grad_dtype(parameter))
+            parameter.grad = grad
         for name, group in groups.items():
             _put_back_unreduced(group, [unreduced.get(names[id(r)]) for r in group.fsdp_params])
             group._partial_reduce_output = sums[name].to(group.device) if name in sums else None
@@ -77,18 +79,18 @@ def narrowed(parts: StateParts, extras: Mapping[str, Any]) -> dict[str, Any]:
     return {
         f"{name}.grad": (saved[name], dtype)
         for name, parameter in parts.find(saved).items()
-        if (dtype := _dtype(parameter)) and may_overflow(saved[name].dtype, dtype)
+        if (dtype := _grad_dtype(parameter)) and may_overflow(saved[name].dtype, dtype)
     }
 
 
-def _dtype(parameter: torch.Tensor) -> torch.dtype | None:
-    """That of its gradient. None means any."""
+def _grad_dtype(parameter: torch.Tensor) -> torch.dtype | None:
+    """The dtype of the parameter's gradient. None means any."""
     return getattr(parameter, "grad_dtype", parameter.dtype)
 
 
 def _put_back_unreduced(group: Any, gradients: list[torch.Tensor | None]) -> None:
-    """Up to torch 2.14 FSDP2 has a place of its own for them. In 2.16 they are the `grad` of the
-    gathered parameters, which exist only once they have been gathered."""
+    """Up to torch 2.14 FSDP2 has an attribute for unreduced gradients. In 2.16 they are the `grad`
+    of the gathered parameters, which exist only once they have been gathered."""
     kinds = (getattr(type(each), "unsharded_accumulated_grad", None) for each in group.fsdp_params)
     is_in_grad = any(isinstance(kind, property) for kind in kinds)
     if is_in_grad and any(grad is not None for grad in gradients):
@@ -108,7 +110,7 @@ def _put_back_unreduced(group: Any, gradients: list[torch.Tensor | None]) -> Non
 def _matched(
     given: Mapping[str, Any], wanted: Mapping[str, Any], lost: list[str]
 ) -> dict[str, Any]:
-    names = renames(given, wanted)
+    names = target_keys(given, wanted)
     found = {names.get(name, name): value for name, value in given.items()}
     lost += (f"the pending gradient of {name}" for name in found if name not in wanted)
     return found
@@ -156,6 +158,6 @@ def _pending_in(record: Any) -> torch.Tensor | None:
 
 
 def _layout_of(group: Any) -> dict[int, Any] | None:
-    """By the position of each parameter in its group."""
+    """Where each parameter lies in the half-reduced gradient, by its position in the group."""
     layout = getattr(group, _LAYOUT, None) or {}
     return {group.fsdp_params.index(record): place for record, place in layout.items()} or None

@@ -13,8 +13,8 @@ from ..errors import damaged
 from ..files.places import Place
 from ..files.reading import opened
 from ..formats.torchzip.layout import LOCAL_MAGIC
-from ..into.filling import RUN_KEY
 from ..loading import load
+from ..reading.optimizer_state import RUN_KEY
 from ..transfer.checksum import crc32
 from ..unpickling.opcodes.decoding import decode
 from ..unpickling.opcodes.symbols import Machine
@@ -39,8 +39,8 @@ class RunHeader(NamedTuple):
     def replacing(self, captured: RunHeader, graph: bytes) -> bytes:
         """A pickle that starts with the captured header, with this one's `is_finite` instead.
 
-        That is known only once the pickle has been made. Protocol 2 has no frames, so a value's
-        opcode can be exchanged for one of another length.
+        The background thread finds that out only after the pickle has been made. Protocol 2 has no
+        frames, so a value's opcode can be exchanged for one of another length.
         """
         old, new = captured.stored(), self.stored()
         for key in ("is_finite", "crc") if old != new else ():
@@ -58,7 +58,7 @@ def _crc_of(fields: dict[str, Any]) -> int:
 
 
 def read_header(file: Place) -> RunHeader | None:
-    """None if it is of a later version. For somebody else's file this may raise anything."""
+    """Returns None for a header of a later version. Somebody else's file may raise anything."""
     stored = _first_dict(file) or load(
         file.path, select=(RUN_KEY, "header"), storage_options=file.options
     )
@@ -74,7 +74,7 @@ def _first_dict(file: Place) -> dict[str, Any] | None:
     with opened(file.path, file.options) as source:
         head = source.read_at(0, _HEAD_BYTES)
         end = source.read_at(max(source.measure() - _ZIP_END_BYTES, 0), len(_ZIP_END))
-        # What stands there instead could pass for the start of somebody else's file.
+        # Damaged first bytes could otherwise make our file pass for somebody else's.
         if end == _ZIP_END and not head.startswith(LOCAL_MAGIC):
             raise damaged(source.name, "it ends as a zip does, but its first bytes are wrong")
     with contextlib.suppress(Exception):

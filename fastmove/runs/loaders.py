@@ -24,8 +24,8 @@ _FORGETFUL = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 def state_of(loader: Any) -> Any:
-    """Its own `state_dict` would make an iterator if it has none, too early for `set_epoch`."""
-    if not is_stateful(_unwrapped(loader)):
+    """The loader's state. Its `state_dict` would make an iterator, too early for `set_epoch`."""
+    if not is_stateful(_inner_loader(loader)):
         raise TypeError(
             "the state has a plain DataLoader, which cannot say how far it has come. Use "
             "torchdata.stateful_dataloader.StatefulDataLoader (`pip install torchdata`; under "
@@ -47,15 +47,16 @@ def captured(parts: StateParts) -> dict[str, Any]:
             "epoch": None if part is loader else part.iteration + _is_at_last_batch(part),
         }
         for path, part in parts.loaders.items()
-        if _is_torchdatas(loader := _unwrapped(part))
+        if _is_torchdatas(loader := _inner_loader(part))
     }
     return {"loaders": records} if records else {}
 
 
 def put_back(parts: StateParts, extras: Mapping[str, Any]) -> None:
-    """After `load_state_dict`, and before the global random states are put back."""
+    """Makes each loader resume at its next `iter`. Call it after `load_state_dict`, and before the
+    global random states are put back."""
     for path, part in parts.loaders.items():
-        if not _is_torchdatas(loader := _unwrapped(part)):
+        if not _is_torchdatas(loader := _inner_loader(part)):
             continue
         record = extras.get("loaders", {}).get(dotted(path), {})
         states = record.get("generators", [])
@@ -85,7 +86,7 @@ def put_back(parts: StateParts, extras: Mapping[str, Any]) -> None:
 def _resumed_iterator(loader: Any, generators: list[torch.Generator]) -> Any:
     del loader._get_iterator  # which uncovers the method
     states = [generator.get_state() for generator in generators]
-    with randomness.undrawn():
+    with randomness.preserving_host_states():
         iterator = loader._get_iterator()
         if iterator._finished:
             next(iterator._sampler_iter, None)
@@ -94,13 +95,14 @@ def _resumed_iterator(loader: Any, generators: list[torch.Generator]) -> Any:
     return iterator
 
 
-def _unwrapped(loader: Any) -> Any:
-    return vars(loader).get("base_dataloader", loader)  # of Accelerate's
+def _inner_loader(loader: Any) -> Any:
+    return vars(loader).get("base_dataloader", loader)  # which Accelerate's wrapper has
 
 
 def _is_at_last_batch(loader: Any) -> bool:
-    """Accelerate's reads one batch ahead, so its state says too early that the epoch is over, and
-    the resumed loop would go through it again. The one that dispatches cannot resume there."""
+    """Whether a loader of Accelerate's has just given an epoch's last batch. It reads one ahead, so
+    its state says too early that the epoch is over, and the resumed loop would go through it again.
+    The kind that dispatches batches cannot resume there."""
     if type(loader).__name__ != "DataLoaderShard" or not vars(loader).get("end_of_dataloader"):
         return False
     return any(each is loader for each in loader.gradient_state.dataloader_references)

@@ -50,7 +50,7 @@ def _shard_of(zero: Any) -> list[int]:
 
 
 def _kind_of(optimizer: Optimizer) -> str:
-    """ZeRO's and Accelerate's wrappers, among others, have the real one in an attribute."""
+    """The name of the algorithm's class, also inside a wrapper such as ZeRO's or Accelerate's."""
     for name in ("optim", "optimizer"):
         if isinstance(inner := vars(optimizer).get(name), Optimizer):
             return _kind_of(inner)
@@ -101,7 +101,7 @@ class Match:
         self.is_as_saved = is_whole and all(a == b for a, b in self.sources.items())
 
     def _follow_names(self, names: list[str | None]) -> None:
-        """A name is None if `rename` has dropped that parameter."""
+        """Sets `sources` and `unmatched`. A saved name is None if `rename` has dropped it."""
         found = self._parts.find(filter(None, names))
         saved: dict[int, list[int]] = {}  # a list, because torch tolerates a parameter given twice
         for number, name in reversed(list(enumerate(names))):
@@ -188,8 +188,8 @@ class Match:
         return RuntimeError(f"{dotted(self.path)} {cause}. {cure}.")
 
     def narrowed(self, arranged: Any) -> dict[str, Any]:
-        """The moments that may overflow, each with the dtype that it will get. The load looks at
-        those of the parameters that it fills, so these are of the others."""
+        """The moments that may overflow, each with the dtype that it will get. Only parameters that
+        the optimizer alone holds count, because the load checks those that it fills."""
         found = {}
         keys = [key for group in arranged["param_groups"] for key in group["params"]]
         for number, source in self.sources.items():
@@ -204,6 +204,7 @@ class Match:
         return found
 
     def undo_casts(self) -> None:
+        """Puts back the moments that `load_state_dict` has rounded to their parameter's dtype."""
         for number, source in self.sources.items():
             for key, value in self._uncast.get(dotted((*self.path, source)), {}).items():
                 own = self.optimizer.state.get(self._parameters[number], {})

@@ -67,7 +67,8 @@ class Preemption:
 
 
 def _before_fork() -> None:
-    """Only multiprocessing's forks are workers. Signals wait until the child has its handler."""
+    """Blocks the caught signals until a worker has its shield. Only multiprocessing's forks count
+    as workers."""
     _forking.blocked = set()
     is_worker = sys._getframe(1).f_globals.get("__name__") == "multiprocessing.popen_fork"
     if is_worker and (numbers := {number for each in _catching for number in each.earlier}):

@@ -20,7 +20,7 @@ _HOST = ("python", "cpu", "numpy")
 
 
 def captured(parts: StateParts) -> dict[str, Any]:
-    """Of the devices with parameters, and of the GPUs that already have a context."""
+    """The states of the host, of devices with parameters, and of GPUs that have a context."""
     residents = _residents(parts)
     devices = set(map(torch.device, residents))
     if torch.cuda.is_initialized():
@@ -40,7 +40,7 @@ def _host_states() -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def undrawn() -> Iterator[None]:
+def preserving_host_states() -> Iterator[None]:
     """Takes back what the block draws on the host."""
     states = _host_states()
     try:
@@ -50,7 +50,8 @@ def undrawn() -> Iterator[None]:
 
 
 def _residents(parts: StateParts) -> dict[str, str]:
-    """For each device that has parameters, the name of one. It shows where the others have gone."""
+    """For each device that has parameters, the name of one. Where that parameter is at the restore
+    shows which device takes over the random state."""
     first = {parameter.device: name for name, parameter in reversed(parts.parameters.items())}
     return {str(d): name for d, name in first.items() if d.type not in ("cpu", "meta")}
 
@@ -67,12 +68,12 @@ def _set_host_states(states: Mapping[str, Any]) -> None:
 def put_back(parts: StateParts, extras: Mapping[str, Any]) -> None:
     _set_host_states(states := extras["random"])
     saved = [name for name in states if name not in _HOST]
-    moves = _moves(parts, saved, extras.get("residents"))
-    for name in sorted(saved, key=moves.__contains__):  # so that one which follows its tensors wins
+    moves = _device_moves(parts, saved, extras.get("residents"))
+    for name in sorted(saved, key=moves.__contains__):  # a state that moves is set last, to win
         _set_device_state(moves.get(name, name), states[name].cpu())
 
 
-def _moves(
+def _device_moves(
     parts: StateParts, saved: list[str], residents: Mapping[str, str] | None
 ) -> dict[str, str]:
     """For each saved device, the one of its kind on which its parameters now are."""
@@ -91,6 +92,6 @@ def _set_device_state(name: str, state: torch.Tensor) -> None:
     if not (module and module.is_available() and int(index or 0) < module.device_count()):
         warn(f"{name} does not exist here, so its random state is not restored.")
         return
-    # Otherwise torch puts this off, and then lets an earlier `manual_seed` win.
+    # Until it is initialised torch only queues the call, and lets an earlier `manual_seed` win.
     getattr(module, "init", int)()
     module.set_rng_state(state, torch.device(name))

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..into import numpy_values
-from ..into.filling import RUN_KEY
-from ..into.renames import bare, grouped
+from ..into.renames import by_unwrapped, unwrapped
 from ..into.training import is_optimizers_state
+from ..reading.optimizer_state import RUN_KEY
 from ..reading.renaming import Rename, RenameError, Renaming
 from ..tensors.containers import Search, dotted, object_items
 
@@ -32,12 +32,12 @@ def renamed(saved: dict[Any, Any], rule: Rename) -> dict[Any, Any]:
     follow = _follower(renaming)
     parameters = list(extras["requires_grad"])
     for kind in extras.keys() & _BY_POSITION:
-        extras[kind] = _rekeyed(extras[kind], lambda name: _position(name, parameters, follow))
+        extras[kind] = _rekeyed(extras[kind], lambda name: _follow_module(name, parameters, follow))
     for kind in extras.keys() & _BY_NAME:
         extras[kind] = _rekeyed(extras[kind], follow)
     residents = extras.get("residents", {}).items()
     extras["residents"] = {device: new for device, name in residents if (new := follow(name))}
-    extras["uncast"] = _rekeyed(extras["uncast"], lambda name: _numbered(name, follow))
+    extras["uncast"] = _rekeyed(extras["uncast"], lambda name: _follow_optimizer(name, follow))
     for record in extras["optimizers"].values():
         record["parameters"] = list(map(follow, record["parameters"]))
     _drop_moments(saved, extras)
@@ -45,13 +45,14 @@ def renamed(saved: dict[Any, Any], rule: Rename) -> dict[Any, Any]:
 
 
 def _follower(renaming: Renaming) -> _Follow:
-    """A parameter's name may have wrappers in it that its key in the state dict lacks."""
-    unwrapped = grouped(renaming.paths)
+    """Returns what gives a saved name its new one. A parameter's name may have wrappers in it that
+    its key in the state dict lacks."""
+    by_name = by_unwrapped(renaming.paths)
 
     def follow(name: str) -> str | None:
         if name in renaming.paths:
             return renaming.paths[name]
-        if len(keys := unwrapped.get(bare(name), [])) == 1:
+        if len(keys := by_name.get(unwrapped(name), [])) == 1:
             return name if renaming.paths[keys[0]] == keys[0] else renaming.paths[keys[0]]
         return renaming.name_for(name)
 
@@ -62,20 +63,21 @@ def _rekeyed(entries: Mapping[str, Any], follow: _Follow) -> dict[str, Any]:
     return {new: value for name, value in entries.items() if (new := follow(name)) is not None}
 
 
-def _numbered(name: str, follow: _Follow) -> str | None:
-    """For an optimizer's name and the number of one of its parameters."""
+def _follow_optimizer(name: str, follow: _Follow) -> str | None:
+    """Renames an optimizer's name that is followed by the number of one of its parameters."""
     optimizer, _, number = name.rpartition(".")
     return (new := follow(optimizer)) and f"{new}.{number}"
 
 
-def _position(name: str, parameters: list[str], follow: _Follow) -> str | None:
-    """For a module's name and a number. The number holds only if the module moves as a whole."""
+def _follow_module(name: str, parameters: list[str], follow: _Follow) -> str | None:
+    """Renames a module's name that is followed by a number of FSDP2's. The number is a position in
+    the module, so it holds only if all its parameters move together."""
     module, _, number = name.rpartition(".")
-    start, homes = bare(f"{module}."), set[str | None]()
+    start, homes = unwrapped(f"{module}."), set[str | None]()
     for parameter in parameters:
-        if (old := bare(parameter)).startswith(start):
+        if (old := unwrapped(parameter)).startswith(start):
             new = follow(parameter)
-            homes.add(new and bare(new).removesuffix(old[len(start) :]))
+            homes.add(new and unwrapped(new).removesuffix(old[len(start) :]))
     if homes <= {start}:
         return name
     if len(homes) > 1:

@@ -32,7 +32,7 @@ _HORIZONS = ("T_max", "total_steps", "total_iters")
 
 
 class _PassedOverError(Exception):
-    """Damage that was found before anything changed, so that an older checkpoint may be tried."""
+    """Undoes this rank's preparations when any rank has found damage."""
 
 
 def restore(call: RestoreCall, place: Place, entry: Entry) -> str:
@@ -50,17 +50,14 @@ def restore(call: RestoreCall, place: Place, entry: Entry) -> str:
             return str(error)
         return ""
 
-    try:
-        with stack:
-            with remarking(_UNCHANGED):
-                problem = max(call.ranks.each(prepare))
-            if problem:
-                raise _PassedOverError(problem)
-            with remarking(_CHANGED):
-                call.ranks.each(steps.pop())
-    except _PassedOverError as error:
-        return str(error)
-    return ""
+    with contextlib.suppress(_PassedOverError), stack:
+        with remarking(_UNCHANGED):
+            problem = max(call.ranks.each(prepare))
+        if problem:
+            raise _PassedOverError
+        with remarking(_CHANGED):
+            call.ranks.each(steps.pop())
+    return problem
 
 
 @contextlib.contextmanager

@@ -53,6 +53,7 @@ class Rotation:
         return RunHeader(step, self._serial, loss)
 
     def _take_over(self) -> None:
+        """Claims the folder, and inherits its checkpoints unless another run seems to be live."""
         entries = self._folder.entries()
         self._folder.place.make_folder()
         self._claim = Claim(self._folder.place.path)
@@ -104,6 +105,7 @@ class Rotation:
         return entry
 
     def _make_way(self, taken: Entry, new: Entry) -> bool:
+        """Whether `new` may have the name of `taken`. Removes an unfinished save of our own."""
         if taken.header is None:
             return taken.is_wreck and not (taken.is_sharded or taken.is_link)
         is_worse = taken.is_finite > new.is_finite or (taken.is_sound and _is_diverged(new.loss))
@@ -138,7 +140,7 @@ class Rotation:
         finite = [entry for entry in entries if entry.is_finite]
         sound = [entry for entry in finite if entry.is_sound and self._has_diverged]
         best = best_first(entries)[: self._keep_best]
-        return {*whole[: self._keep], *best, *finite[:1], *sound[:1], *_unpassed(whole)}
+        return {*whole[: self._keep], *best, *finite[:1], *sound[:1], *_line_ends(whole)}
 
     def _remove(self, entry: Entry) -> None:
         try:
@@ -151,9 +153,9 @@ class Rotation:
             del self._owned[entry.name]
 
 
-def _unpassed(entries: list[Entry]) -> Iterator[Entry]:
-    """Those that are further on than all that were written after them: the newest, and the end of
-    each line that the run has left by going back. Such an end may be the finished run."""
+def _line_ends(entries: list[Entry]) -> Iterator[Entry]:
+    """The entries with a higher step than all that were written after them: the newest, and the end
+    of each line that the run has left by going back. Such an end may be the finished run."""
     highest = -1
     for entry in sorted(entries, key=lambda entry: entry.serial, reverse=True):
         if entry.step > highest:

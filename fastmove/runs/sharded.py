@@ -40,9 +40,10 @@ from ..files.places import Place
 from ..files.reading import opened
 from ..formats.dcp.metadata import Region, SavedTensor
 from ..formats.dcp.reader import COPIES, METADATA, OUTLINE, DcpReader
-from ..into.filling import RUN_KEY
-from ..into.renames import bare
+from ..into.renames import unwrapped
+from ..into.ties import STOCK_TYPES, is_plain
 from ..loading import load
+from ..reading.optimizer_state import RUN_KEY
 from ..snapshots import Snapshot
 from ..tensors.containers import Path, Search, dotted
 from ..tensors.placement import Placement
@@ -54,8 +55,6 @@ from .capture import state_dicts
 from .dcp_files import Files
 from .renaming import renamed
 from .state import RestoreCall, State, StateParts, stepped_by
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def _tensors_in(root: Any) -> Search:
@@ -70,12 +69,11 @@ def _as_tensor(data: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    return type(tensor) in _PLAIN and is_dense
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    return type(tensor) in STOCK_TYPES and is_plain(tensor) and not tensor.is_quantized
 
 
-def _dressed(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def _with_flags_of(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """DCP keeps only a tensor's data, so its hole keeps `requires_grad` and being a Parameter."""
     if type(like) is torch.nn.Parameter:
         return torch.nn.Parameter(data, like.requires_grad)
@@ -103,12 +101,12 @@ def flattened(dicts: dict[Any, Any], rank: int) -> tuple[dict[str, torch.Tensor]
         return key
 
     def take(path: Path, tensor: torch.Tensor) -> torch.Tensor:
-        if not (isinstance(tensor, DTensor) or _is_plain(tensor)):
+        if not (isinstance(tensor, DTensor) or _is_ordinary(tensor)):
             return tensor
         if id(tensor) not in keys:
             keys[id(tensor)] = key_for(path, tensor)
         holes[path] = keys[id(tensor)], str(tensor.device)
-        return _dressed(torch.empty(0, device="cpu"), tensor)
+        return _with_flags_of(torch.empty(0, device="cpu"), tensor)
 
     # The extras go last, so that a tensor which is also in the state has its name from there.
     dicts[RUN_KEY] = dicts.pop(RUN_KEY)
@@ -124,7 +122,7 @@ def _views_among(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[Any, ..
     users = collections.defaultdict(list)
     for key, tensor in tensors.items():
         is_signed = tensor.is_conj() or tensor.is_neg()  # its values are not those in the storage
-        if _is_plain(tensor) and tensor.numel() and 0 not in tensor.stride() and not is_signed:
+        if _is_ordinary(tensor) and tensor.numel() and 0 not in tensor.stride() and not is_signed:
             users[tensor.untyped_storage()].append(key)
     return {
         key: (keys[0], storage.nbytes(), tensors[key].storage_offset(), tensors[key].stride())
@@ -140,7 +138,7 @@ def write(snapshot: Snapshot, place: Place, ranks: Ranks) -> int | None:
 
     def digests() -> dict[str, bytes]:
         tensors.update(snapshot._staged())
-        own = (key for key, tensor in tensors.items() if _is_plain(tensor) and ranks.count > 1)
+        own = (key for key, tensor in tensors.items() if _is_ordinary(tensor) and ranks.count > 1)
         return {key.removeprefix(prefix): _digest(tensors[key]) for key in own}
 
     found = ranks.each(digests)
@@ -162,7 +160,7 @@ def write(snapshot: Snapshot, place: Place, ranks: Ranks) -> int | None:
 
 
 def _digest(tensor: torch.Tensor) -> bytes:
-    """Not a CRC: if two ranks' were equal by chance, one would resume with the other's values."""
+    """SHA-256. Two ranks' CRCs may be equal by chance, and one would get the other's values."""
     dense = tensor.resolve_conj().resolve_neg().contiguous()
     digest = hashlib.sha256(repr((dense.dtype, dense.shape)).encode())
     if dense.nbytes:
@@ -180,12 +178,12 @@ def read(call: RestoreCall, place: Place) -> dict[Any, Any]:
         reader = DcpReader(source)
         if not reader.ranks:
             raise damaged(source.name, "it has none of a run's own keys")
-        dicts, tensors = _allocated(call, reader)
+        dicts, tensors = _allocate(call, reader)
         _fill(reader, tensors)
-    return _for_ranks(dicts, place, reader.ranks, call.ranks)
+    return _fit_to_ranks(dicts, place, reader.ranks, call.ranks)
 
 
-def _allocated(
+def _allocate(
     call: RestoreCall, reader: DcpReader
 ) -> tuple[dict[Any, Any], dict[str, torch.Tensor]]:
     """This rank's saved state with unfilled tensors, and those by their keys in the checkpoint."""
@@ -195,7 +193,7 @@ def _allocated(
     places = outline["holes"]
     holes = {id(hole): places.get(path) for path, hole in _tensors_in(outline["state"])}
     saved = renamed(outline["state"], call.rename)
-    like_at, placement = _likes(call.state, saved[RUN_KEY]), Placement(None)
+    like_at, placement = _like_finder(call.state, saved[RUN_KEY]), Placement(None)
     tensors: dict[str, torch.Tensor] = {}
     storages: dict[str, torch.UntypedStorage] = {}
 
@@ -216,7 +214,7 @@ def _allocated(
             tensor.set_(storages[first], offset, facts.shape, stride)
         else:
             tensor = _empty(facts, like, location)
-        tensors[written] = _dressed(tensor, hole)
+        tensors[written] = _with_flags_of(tensor, hole)
         return tensors[written]
 
     return _tensors_in(saved).replaced(fill), tensors
@@ -250,6 +248,8 @@ def _fill(reader: DcpReader, tensors: dict[str, torch.Tensor]) -> None:
 
 
 def _empty(facts: SavedTensor, like: Any, device: Any) -> torch.Tensor:
+    """A tensor for a saved one: sharded as the DTensor `like` if it has that shape, and else
+    replicated on its mesh. A lone number, such as an optimizer's step, stays plain."""
     size, dtype = facts.shape, facts.dtype
     if not isinstance(like, DTensor) or (like.shape != size and not size):
         return torch.empty(size, dtype=dtype, device=device)
@@ -260,13 +260,13 @@ def _empty(facts: SavedTensor, like: Any, device: Any) -> torch.Tensor:
 
 
 def read_file(call: RestoreCall, place: Place) -> dict[Any, Any]:
-    """The same from the file of a single process, all of which each rank reads."""
+    """As `read`, from the file of a single process, all of which each rank reads."""
     whole = load(place.path, "cpu", weights_only=call.weights_only, storage_options=place.options)
     whole = renamed(whole, call.rename)
-    like_at, shards = _likes(call.state, whole[RUN_KEY]), dict[int, torch.Tensor]()
+    like_at, shards = _like_finder(call.state, whole[RUN_KEY]), dict[int, torch.Tensor]()
     search = _tensors_in(whole)
     for path, tensor in search:
-        if isinstance(like := like_at(path), DTensor) and type(tensor) in _PLAIN:
+        if isinstance(like := like_at(path), DTensor) and type(tensor) in STOCK_TYPES:
             mesh, is_alike = like.device_mesh, like.shape == tensor.shape
             if is_alike or tensor.dim():  # an optimizer's step stays plain
                 placements = like.placements if is_alike else [Replicate()] * mesh.ndim
@@ -274,23 +274,23 @@ def read_file(call: RestoreCall, place: Place) -> dict[Any, Any]:
                     tensor.detach(), mesh, placements, src_data_rank=None
                 )
     dicts = search.replaced(lambda _, tensor: shards.get(id(tensor), tensor))
-    return _for_ranks(dicts, place, 1, call.ranks)
+    return _fit_to_ranks(dicts, place, 1, call.ranks)
 
 
-def _for_ranks(dicts: dict[Any, Any], place: Place, count: int, ranks: Ranks) -> dict[Any, Any]:
-    """`count` is the number of ranks that saved them."""
+def _fit_to_ranks(dicts: dict[Any, Any], place: Place, count: int, ranks: Ranks) -> dict[Any, Any]:
+    """Warns if `count`, the number of ranks that saved the dicts, is not today's."""
     if count != ranks.count:
         warn(
             f"{shown(place.path)} was saved by {count} ranks, and there are now {ranks.count}. The "
             "weights and the optimizers' state are resharded, but each rank's data position and "
             "unreduced gradients are those of one earlier rank, so the run will differ."
         )
-    if ranks.rank >= count:  # or two ranks would draw the same numbers
+    if ranks.rank >= count:  # a new rank keeps its own, or two would draw the same numbers
         dicts[RUN_KEY]["random"] = {}
     return dicts
 
 
-def _likes(state: State, extras: Mapping[str, Any]) -> Callable[[Path], torch.Tensor | None]:
+def _like_finder(state: State, extras: Mapping[str, Any]) -> Callable[[Path], torch.Tensor | None]:
     """Returns what finds, by the path of a saved tensor, the live one whose layout it gets."""
     found: dict[Path, torch.Tensor] = {}
     # First, because this makes FSDP2 put back the shards, which an evaluation leaves gathered.
@@ -306,5 +306,5 @@ def _likes(state: State, extras: Mapping[str, Any]) -> Callable[[Path], torch.Te
             found[path := (*match.path, "state", source)] = parameters[number]
             own = _tensors_in(match.optimizer.state.get(parameters[number]))
             found |= {(*path, *inner): tensor for inner, tensor in own}
-    likes = {bare(dotted(path)): tensor for path, tensor in found.items()}
-    return lambda path: likes.get(bare(dotted(path)), likes.get(bare(dotted(path[:-1]))))
+    likes = {unwrapped(dotted(path)): tensor for path, tensor in found.items()}
+    return lambda path: likes.get(unwrapped(dotted(path)), likes.get(unwrapped(dotted(path[:-1]))))

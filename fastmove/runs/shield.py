@@ -41,7 +41,7 @@ def _note(pid: int, number: int) -> bytes:
 
 @functools.cache
 def note_kills() -> mmap.mmap:
-    """In the parent. From now on, the result has the latest signals that it has sent."""
+    """Wraps the parent's `os.kill`. Returns shared memory with the latest signals that it sent."""
     notes, count, kill = mmap.mmap(-1, _NOTES * _NOTE_BYTES), itertools.count(), os.kill
     parent = os.getpid()
 
@@ -59,8 +59,8 @@ def note_kills() -> mmap.mmap:
 
 @functools.cache
 def prolong_pause() -> None:
-    """Python resumes every wait after a handler but `signal.pause`, which a postponed signal would
-    so end. It is replaced in the parent, where it may be chosen as a worker's target."""
+    """Makes `signal.pause` go on waiting after a postponed signal, as Python's other waits do. It
+    is replaced in the parent, because a worker's target may be `signal.pause` itself."""
     pause = signal.pause
 
     @functools.wraps(pause)
@@ -90,7 +90,7 @@ class Shield:
         _thread.start_new_thread(self._watch, ())
 
     def remove(self) -> None:
-        """In a child of the worker, which the watching thread does not follow."""
+        """Undoes the shield in a child of the worker, which has no watching thread."""
         signal.signal, signal.getsignal = self._set, self._get
         _torch.replace("set_worker_handlers", self._set_torchs)
         while self._behind:
@@ -117,7 +117,7 @@ class Shield:
         return earlier
 
     def _set_torchs_handlers(self) -> None:
-        """A DataLoader's worker calls it first, and it replaces the handler of SIGTERM."""
+        """A DataLoader's worker starts by setting torch's handlers, which would replace ours."""
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._behind)
         self._set_torchs()
         if signal.SIGTERM in self._behind:
@@ -129,7 +129,7 @@ class Shield:
         return self._notes.find(_note(os.getpid(), number), 0)
 
     def _is_awaited(self, number: int) -> bool:
-        """By a run of the worker's own, which has to hear of the signal in order to save."""
+        """Whether a run of the worker's own has to hear of the signal, in order to save."""
         return getattr(self._behind[number], "is_preemption", False)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
@@ -146,7 +146,8 @@ class Shield:
             _die_of(number)
 
     def _watch(self) -> None:
-        """Also ends a worker whose main thread is stuck in native code, and so runs no handler."""
+        """Delivers the postponed signals once they are due. Also ends a worker whose main thread is
+        stuck in native code, and so runs no handler."""
         while True:
             time.sleep(_RECHECK_S)
             # The parent's exit ends a daemon, which may be of use until then, and awaits any other.

@@ -19,8 +19,8 @@ _STEP_ELEMENTS = 1 << 20
 
 
 class RunSnapshot(Snapshot):
-    """It notes where the parameters lie. Looking at their values is left to the background thread,
-    which has the host copy, so that the training loop waits for no device."""
+    """A snapshot that notes where the parameters lie. Looking at their values is left to the
+    background thread, which has the host copy, so that the training loop waits for no device."""
 
     def __init__(
         self, obj: object, parameters: Iterable[torch.Tensor], protocol: int, overlap: Optimizers

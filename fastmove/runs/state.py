@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from ..distributed.ranks import Ranks
-from ..into.filling import RUN_KEY
 from ..into.plan import Moves
-from ..into.renames import bare, grouped, renames
+from ..into.renames import by_unwrapped, target_keys, unwrapped
 from ..into.targets import is_stateful, target_items
 from ..into.ties import memory_of
+from ..reading.optimizer_state import RUN_KEY
 from ..reading.renaming import Rename
 from ..tensors.containers import Path, Search, dotted
 
@@ -32,7 +32,7 @@ class RestoreCall(NamedTuple):
     ranks: Ranks
 
 
-def checked(state: Any) -> State:
+def checked_state(state: Any) -> State:
     if is_stateful(state):
         return {"state": state}
     if not isinstance(state, MutableMapping):
@@ -91,15 +91,15 @@ class StateParts:
 
     def find(self, names: Any) -> dict[str, torch.Tensor]:
         """The parameters that had these names when they were saved, as far as they are here."""
-        renamed = renames(names := dict.fromkeys(names), self.parameters)
+        renamed = target_keys(names := dict.fromkeys(names), self.parameters)
         found = ((name, self.parameters.get(renamed.get(name, name))) for name in names)
         stayed = {name: p for name, p in found if p is not None and p not in self.moves}
-        saved = grouped(names) if self.moves else {}
+        saved = by_unwrapped(names) if self.moves else {}
         moved = {
             candidates[0]: parameter
             for parameter, keys in self.moves.items()
             for key in keys
-            if len(candidates := [key] if key in names else saved.get(bare(key), [])) == 1
+            if len(candidates := [key] if key in names else saved.get(unwrapped(key), [])) == 1
         }
         return moved | stayed
 

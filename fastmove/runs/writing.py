@@ -30,7 +30,8 @@ _UNRESTRICTED = {"POP", "POP_MARK", "LONG4"}  # the opcodes of protocol 2 that w
 
 
 class Writing:
-    """Each way to capture returns what writes the checkpoint and then removes the needless ones."""
+    """Each `capture_` method returns a function for the background thread, which writes the
+    checkpoint and then removes the needless ones."""
 
     def __init__(self, folder: Folder, rotation: Rotation) -> None:
         self._folder, self._rotation = folder, rotation
@@ -95,7 +96,7 @@ class Writing:
         return write
 
     def _warn_if_it_needs_trust(self, graph: bytes) -> None:
-        """At the save that first holds such a value, and not days later when the run resumes."""
+        """Warns at the first save that `weights_only` would refuse, not days later at a resume."""
         if (found := scan(graph)).simple:
             return
         try:
