@@ -32,8 +32,6 @@ from .targets import check_target
 from .ties import check_ties
 from .writes import Write, changing, choose_writes, halved, overwriting, verify_all, write_all
 
-__all__ = ["RUN_KEY", "IncomingState", "Keys", "fill"]
-
 _TOO_LARGE = "The checkpoint's values for {} are too large for the dtype that the target has there."
 _WIDER = "Build the target in a dtype with a wider range"
 _REORDERED = (

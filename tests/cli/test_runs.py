@@ -76,7 +76,8 @@ def test_the_manuals_export_opens_with_from_pretrained(is_distributed):
     nn.init.normal_(model.lm_head.weight)
     wrapped = nn.parallel.DistributedDataParallel(model) if is_distributed else model
     with fastmove.Checkpoints("run") as checkpoints:
-        checkpoints.save({"model": torch.compile(wrapped), "ema": ema}, 800, loss=1.0)
+        compiled = torch.compile(wrapped, backend="eager")
+        checkpoints.save({"model": compiled, "ema": ema}, 800, loss=1.0)
     for line in blocks(ROOT / "docs" / "command-line.md", "sh")[1].strip().splitlines():
         program, *arguments = shlex.split(line.replace(".pt", "") if is_distributed else line)
         for folder in arguments if program == "mkdir" else ():

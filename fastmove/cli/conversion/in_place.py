@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ...files.names import is_url, path_of, shown
 from ...formats.legacy import LegacyReader
 from ...formats.torchzip.reader import ZipReader
-from ...into.filling import RUN_KEY
+from ...reading.optimizer_state import RUN_KEY
 from ..listing.key_paths import children
 from ..listing.survey import Survey
 from .tree import Omissions, TreeBuilder
