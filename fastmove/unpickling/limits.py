@@ -166,6 +166,9 @@ class Limited:
         elif function in (set, collections.Counter) and type(arguments[0]) in (list, dict):
             self._charge(_ITEM_BYTES * len(arguments[0]))  # the items stay as they are
             self._charge_hashes(arguments[0])
+        elif function is collections.OrderedDict and _are_pairs(arguments[0]):
+            self._charge(_ITEM_BYTES * len(arguments[0]))
+            self._charge_hashes(key for key, _ in arguments[0])
         else:
             if isinstance(function, type) and function is not complex:  # numbers may be a shape
                 shape = arguments[0] if type(arguments[0]) is torch.Size else arguments[:64]
@@ -209,6 +212,11 @@ def _check_the_hook() -> None:
 def _is_latin(arguments: tuple[Any, ...]) -> bool:
     """How protocol 2 writes bytes."""
     return [*map(type, arguments)] == [str, str] and arguments[1] == "latin1"
+
+
+def _are_pairs(items: Any) -> bool:
+    """Whether these are an OrderedDict's items as Python 2 wrote them, in its one argument."""
+    return type(items) is list and all(type(i) in (list, tuple) and len(i) == 2 for i in items)
 
 
 @functools.cache

@@ -46,6 +46,8 @@ GREEDY = {
     "rows": Calling(set, VAST),
     "repeated set": repeated(set, list(range(20_000))),
     "repeated Counter": repeated(collections.Counter, dict.fromkeys(range(20_000), 1)),
+    "repeated pairs": repeated(collections.OrderedDict, [[n, 1] for n in range(20_000)]),
+    "tensors as pairs": Calling(collections.OrderedDict, [VAST]),
     "repeated bytes": repeated(_codecs.encode, "x" * 250_000, "latin1"),
     "repeated bytearray": repeated(bytearray, bytes(250_000)),
     "nested lists": Calling(torch.FloatTensor, nested(5)),
@@ -90,6 +92,12 @@ def test_a_tensor_is_charged_only_where_it_is_taken_apart():
         fastmove.save(obj, file := io.BytesIO())
         with torch.serialization.safe_globals([Holder]):
             assert len(fastmove.load(io.BytesIO(file.getvalue()))) == len(obj)
+
+
+def test_a_state_dict_as_python_2_pickled_it_is_not_charged_for_its_tensors():
+    state = torch.nn.Linear(1000, 1000).state_dict()
+    torch.save(Calling(collections.OrderedDict, [*map(list, state.items())]), file := io.BytesIO())
+    assert_same(dict(fastmove.load(io.BytesIO(file.getvalue()))), dict(state))
 
 
 @pytest.mark.slow
