@@ -28,7 +28,8 @@ _PLAIN_BASES = (dict, collections.OrderedDict, object)
 def cut_to_selection(graph: bytes, options: LoadOptions, name: str) -> tuple[bytes, Path]:
     """A pickle of the part that some of the first keys lead to, and the keys that are left."""
     path = options.select
-    if (outline := Outline.of(graph)) is None:
+    # Out-of-band buffers are taken in turn, so a part would get those of the values before it.
+    if "buffers" in options.keywords or (outline := Outline.of(graph)) is None:
         return graph, path
     part, depth, places = outline.root, 0, None
     while depth < len(path) and (value := _unwrapped(outline, part)) is not None:

@@ -13,7 +13,7 @@ from .._compat import _torch
 from ..reading.contents import LoadOptions, Path
 from ..reading.optimizer_state import optimizer_keys
 from ..reading.selection import indexed
-from ..tensors.containers import ATOMS, Search
+from ..tensors.containers import ATOMS, Search, without_data
 from ..tensors.placement import Placement
 from ..tensors.table import Allocation, Table
 from ..tensors.views import PARAMETER, REQUIRES_GRAD
@@ -168,7 +168,7 @@ def _parts_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
         attributes = getattr(value, "__dict__", None)  # such as a state dict's versions
         return chain(dict.items(value), zip(repeat(_FIXED), (*keys, attributes)))
     if isinstance(value, list):
-        return enumerate(value)
+        return without_data(enumerate(value))
     return zip(repeat(_FIXED), value) if isinstance(value, (tuple, set)) else None
 
 

@@ -288,6 +288,13 @@ def test_one_pickle_is_taken_from_a_stream(protocol):
     assert [fastmove.load(stream, weights_only=False, select="a") for _ in range(2)] == [1, 2]
 
 
+def test_a_part_gets_its_own_out_of_band_buffer():
+    buffers = []
+    data = pickle.dumps({"a": np.zeros(3), "b": np.ones(3)}, 5, buffer_callback=buffers.append)
+    part = fastmove.load(io.BytesIO(data), weights_only=False, buffers=buffers, select="b")
+    assert part.tolist() == [1, 1, 1]
+
+
 @pytest.mark.compiled
 @pytest.mark.parametrize("wrap", [list, tuple, lambda items: dict.fromkeys(items)])
 def test_a_simple_graph_is_not_cut(monkeypatch, wrap):
@@ -318,3 +325,12 @@ class PartlyByArguments(dict):
 def test_a_key_that_only_the_class_knows(kind, cls, key):
     data = io.BytesIO(WRITERS[kind]({"out": cls(a=5, b=6)}))
     assert fastmove.load(data, select=("out", key), weights_only=False) == 5
+
+
+def test_a_tensor_is_found_anywhere_in_a_long_list_of_plain_rows():
+    noted = collections.OrderedDict(step=1)
+    noted.note = torch.ones(2)
+    plain = [{"step": step} for step in range(32)]
+    rows = [*plain, noted, *plain, {torch.ones(3): 0}, *plain, [(torch.ones(4),)], *plain]
+    part = loaded("torch", {"rows": rows}, select="rows")
+    assert [len(t) for t in (part[32].note, *part[65], part[98][0][0])] == [2, 3, 4]
