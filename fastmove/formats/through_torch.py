@@ -58,7 +58,9 @@ def placed(source: Source, options: LoadOptions, graph: bytes | None = None) -> 
         storage = finish(storage) if finish else default_restore_location(storage, str(device))
         return placement.note(storage)
 
-    where = place if callable(placement.where) or options.dtype else DeviceMap(placement)
+    # A trusted load converts only the storages that `place` has noted.
+    will_convert = options.dtype or options.later_dtype
+    where = place if callable(placement.where) or will_convert else DeviceMap(placement)
     run = functools.partial(load, source, where, options)
     return Contents(lambda *_: substitutes.run(run, options.weights_only), options.select)
 

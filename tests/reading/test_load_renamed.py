@@ -4,6 +4,7 @@ import argparse
 import io
 import json
 import pickle
+import struct
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import fastmove
 from ..files_of import RESTRICTED, WRITERS, flipped, loaded
 from ..formats.distributed import save_sharded
 from ..support import assert_same, shares
+from ..test_load import rezip, saved
 
 
 def layers(*names):
@@ -188,3 +190,11 @@ def test_an_optimizers_state_never_reaches_other_parameters(tmp_path):
     assert_same(target["optimizer"].state_dict()["state"], saved["optimizer"]["state"])
     with pytest.raises(RuntimeError, match=r"goes by position.*Checkpoints\.restore"):
         fastmove.load_into(trained("b", "c"), path, rename=rename)
+
+
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_a_file_that_torch_reads_is_renamed_and_converted(weights_only):
+    swapped = {"byteorder": b"big", "data/0": struct.pack(">2f", 1, 2)}
+    file = io.BytesIO(rezip(saved({"a": torch.zeros(2)}), edit=swapped.get))
+    state = fastmove.load(file, weights_only=weights_only, rename={"a": "b"}, dtype=torch.half)
+    assert_same(state, {"b": torch.tensor([1, 2], dtype=torch.half)})
