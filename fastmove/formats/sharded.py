@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -77,7 +78,11 @@ class ShardedReader(Reader):
         )
 
     def measure(self) -> int:
-        return sum(reader.measure() for reader in self.shards().values())
+        size = 0
+        for file in sorted(set(self._files.values())):
+            with contextlib.suppress(FileNotFoundError):  # `select` may not need this shard
+                size += self._shard(file).measure()
+        return size
 
     def contents(self, options: LoadOptions) -> Contents:
         files, error = self._listed(options)

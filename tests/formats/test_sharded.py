@@ -48,6 +48,7 @@ def test_select_opens_only_its_shard_and_a_missing_one_is_named(sharded):
     state, index, files = sharded
     (index.parent / files["0.weight"]).unlink()
     assert_same(fastmove.load(index, select="0.bias"), state["0.bias"])
+    assert_same(fastmove.load(index, select="0.bias", progress=max), state["0.bias"])
     with pytest.raises(FileNotFoundError, match=rf"shard that is missing.*{files['0.weight']}"):
         fastmove.load(index)
     with pytest.raises(KeyError, match=r"'1\.bias'"):
