@@ -14,7 +14,10 @@ Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 _DROPPED = object()
 _MOST_DEPTH = 100  # a container below that is a value like any other
-_MOST_PATHS = 64  # to one container, or a small file could have more paths than can be walked
+# A shared container is walked once for each path to it, and a small file can have more paths than
+# could ever be walked. So repeated entries are limited to a free number, and more for each new one.
+_FREE_REPEATS = 1 << 16
+_REPEATS_PER_ENTRY = 63
 
 
 class RenameError(ValueError):
@@ -39,7 +42,8 @@ class Renaming:
         self._function = None if isinstance(rule, Mapping) else rule
         self._prefixes = dict(sorted(pairs, key=lambda pair: -len(pair[0])))
         self._unused = set(self._prefixes)
-        self._visits = collections.Counter[int]()
+        self._visited: set[int] = set()
+        self._repeats_left = _FREE_REPEATS
         self._open: set[int] = set()  # the containers on the current path
         self._names: list[str] = []
         self.moves: dict[str, str | None] = {}  # of the values whose path has changed, or is gone
@@ -82,8 +86,10 @@ class Renaming:
 
     def _entries(self, container: Any, old_start: str, new_start: str) -> Any:
         """The starts are the container's path with a dot, before and after."""
-        self._visits[id(container)] += 1
-        if self._visits[id(container)] > _MOST_PATHS:
+        is_repeat = id(container) in self._visited
+        self._visited.add(id(container))
+        self._repeats_left += len(container) * (-1 if is_repeat else _REPEATS_PER_ENTRY)
+        if self._repeats_left < 0:
             raise RenameError(
                 f"{old_start[:-1]} is reached by too many paths. Select a part of it."
             )

@@ -72,3 +72,8 @@ def test_cycles_end_and_shared_parts_are_bounded():
         doubling = {"l": doubling, "r": doubling}
     with pytest.raises(ValueError, match="too many paths"):
         renamed(doubling, str)
+
+
+def test_a_small_dict_may_be_shared_by_many_entries():
+    config = {"lr": 1}
+    assert renamed({"a": [config] * 1000}, {"a": "b"}) == {"b": [config] * 1000}
