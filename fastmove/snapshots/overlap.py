@@ -23,7 +23,6 @@ from torch.utils.hooks import RemovableHandle
 
 from .._compat import _torch
 from ..pickling.explain import path_to
-from ..tensors.containers import instances_in
 from ..transfer.boxes import Box
 from ..transfer.hostcopy import HostCopy
 
@@ -188,12 +187,16 @@ def _promised(
     return {key: ps for key, ps in kept.items() if ps}
 
 
-def _dense(values: list[Any]) -> Iterator[tuple[torch.Tensor, ...]]:
+def _dense(values: Iterable[Any]) -> Iterator[tuple[torch.Tensor, ...]]:
     """The GPU tensors without gaps among the values, each followed by the wrappers around it, such
     as a DTensor, which count their versions apart."""
-    for value in instances_in(values, torch.Tensor):
-        if hasattr(value, "__tensor_flatten__"):
-            inner = _dense([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+    for value in values:  # a `Search` for each parameter would keep training waiting longer
+        if isinstance(value, (dict, list, tuple)):
+            yield from _dense(value.values() if isinstance(value, dict) else value)
+        elif not isinstance(value, torch.Tensor):
+            continue
+        elif hasattr(value, "__tensor_flatten__"):
+            inner = _dense(getattr(value, name) for name in value.__tensor_flatten__()[0])
             yield from ((*found, value) for found in inner)
         elif value.is_cuda and value.layout is torch.strided and not value.is_inference():
             formats = torch.contiguous_format, torch.channels_last
