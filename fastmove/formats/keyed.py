@@ -25,7 +25,7 @@ from ..unpickling.opcodes.decoding import check_depth
 from ..unpickling.opcodes.outline import Outline, Value
 from ..unpickling.opcodes.scan import TEXT_ID, Scan, StorageId, scan, storage_dtype
 from ..unpickling.substitutes import Substitutes
-from ..unpickling.trust import PROTOCOL, SELECT, TRUST, check_globals
+from ..unpickling.trust import PROTOCOL, SELECT, TRUST, check_globals, is_restrictable
 from ..unpickling.unpickler import unpickler_for
 from . import through_torch
 from .reader import Reader
@@ -71,8 +71,8 @@ class KeyedReader(Reader):
             kept = part.optimizer_storages() if seeks_optimizer else ()
             return Contents(part.build, part.unfollowed, *where, fixed=kept, rows=part.rows())
         if options.weights_only:
-            check_globals(found.globals, self.name, graph is not self.graph)
-            if not _is_restrictable(graph):  # so nothing is read ahead of the refusal
+            check_globals(found.globals, self.name, is_selected=graph is not self.graph)
+            if not is_restrictable(graph):  # torch will refuse it, so list no storages to read
                 found = Scan(found.end)
         where = found.table, self.spans, self._checked_spans(found.keys, found.table)
         if simple.can_run(found, options):
@@ -153,7 +153,7 @@ class KeyedReader(Reader):
         except pickle.UnpicklingError as error:
             if not options.weights_only or type(error) is not pickle.UnpicklingError:
                 raise
-            cure = SELECT if _is_restrictable(self.graph) else PROTOCOL
+            cure = SELECT if is_restrictable(self.graph) else PROTOCOL
             message = f"Weights only load failed for {self.name}: {error}\n{cure}\n{TRUST}"
             raise pickle.UnpicklingError(message) from None
         except EOFError:
@@ -176,11 +176,6 @@ class KeyedReader(Reader):
 
     def _overrun(self, key: str) -> Exception:
         return damaged(self.name, f"a tensor reaches past the end of record data/{key}")
-
-
-def _is_restrictable(graph: bytes) -> bool:
-    """Whether torch's restricted unpickler knows most opcodes of the graph's protocol."""
-    return graph.startswith((b"\x80\x02", b"\x80\x03"))
 
 
 def _fixed(graph: bytes, found: Scan, options: LoadOptions) -> Container[int]:

@@ -18,7 +18,7 @@ from ..transfer.spans import Spans, read_at
 from ..unpickling.opcodes.decoding import check_depth
 from ..unpickling.opcodes.scan import Scan, StorageId, scan
 from ..unpickling.opcodes.symbols import Machine, made_by
-from ..unpickling.trust import PROTOCOL, TRUST
+from ..unpickling.trust import PROTOCOL, TRUST, is_restrictable
 from . import through_torch
 from .keyed import KeyedReader
 from .reader import Reader
@@ -66,7 +66,7 @@ class LegacyReader(KeyedReader):
         return self._found
 
     def contents(self, options: LoadOptions) -> Contents:
-        if options.weights_only and not self._pickles[0].startswith((b"\x80\x02", b"\x80\x03")):
+        if options.weights_only and not is_restrictable(self._pickles[0]):
             raise pickle.UnpicklingError(
                 f"Weights only load failed for {self.name}: {PROTOCOL}\n{TRUST}"
             )

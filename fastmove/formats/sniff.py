@@ -15,8 +15,8 @@ from .dcp.reader import METADATA, DcpReader
 from .legacy import LegacyReader, TarReader, is_legacy
 from .pickles import PickleReader, Replay
 from .reader import Reader
-from .record.layout import ENVELOPE_OPENINGS, OPENING_BYTES, is_record, may_be_record
-from .record.reader import RecordReader, in_envelope
+from .record.layout import OPENING_BYTES, is_record, may_be_record
+from .record.reader import RecordReader, open_record
 from .safetensors import MAX_HEADER_BYTES, SafetensorsReader
 from .sharded import ShardedReader, weight_map
 from .torchzip.layout import LOCAL_MAGIC
@@ -35,7 +35,7 @@ def _is_safetensors(head: bytes) -> bool:
 # How each format begins. The first that matches wins: several are pickles too.
 _BEGINNINGS: dict[type[Reader], Callable[[bytes], object]] = {
     ZipReader: lambda head: head and LOCAL_MAGIC.startswith(head[:4]),  # it may be cut short
-    RecordReader: lambda head: is_record(head) or head.startswith(ENVELOPE_OPENINGS),
+    RecordReader: is_record,
     SafetensorsReader: _is_safetensors,
     LegacyReader: is_legacy,
     PickleReader: re.compile(rb"\x80[\x02-\x05]").match,
@@ -56,9 +56,9 @@ def reader_for(source: Source) -> Reader:
         return DcpReader(source)
     if not head:
         raise not_checkpoints.empty(source.name)
-    if head.startswith(ENVELOPE_OPENINGS):
-        return in_envelope(source, head[:OPENING_BYTES])
-    if (reader := format_of(head)) and reader is not PickleReader:
+    if (reader := format_of(head)) is RecordReader:
+        return open_record(source, head[:OPENING_BYTES])
+    if reader and reader is not PickleReader:
         return reader(source)
     if head[:1] == pickle.PROTO:  # whose number may be damaged
         return PickleReader(source, head[:OPENING_BYTES])
@@ -74,9 +74,7 @@ def pickle_in(data: Any) -> Reader:
     view = as_bytes_view(data)
     head = bytes(view[:OPENING_BYTES])
     if is_record(head):
-        return RecordReader(MemorySource(view, "the pickle"))
-    if head in ENVELOPE_OPENINGS:
-        return in_envelope(MemorySource(view, "the pickle"), head)
+        return open_record(MemorySource(view, "the pickle"), head)
     source = Source(io.BytesIO(data if type(data) is bytes else view), "the pickle")
     return PickleReader(source, head, view)
 
@@ -87,9 +85,7 @@ def next_pickle(file: Any) -> Reader:
         raise TypeError("file must have 'read' and 'readline' attributes")
     head, taken = _look(file)
     if is_record(head):
-        return RecordReader(open_source(file, taken))
-    if head in ENVELOPE_OPENINGS:
-        return in_envelope(open_source(file, taken), head)
+        return open_record(open_source(file, taken), head)
     return PickleReader(Source(Replay(file, taken) if taken else file, name_of(file)), head)
 
 

@@ -139,8 +139,9 @@ def _read(rooms: list[_Room], options: LoadOptions) -> list[list[object]]:
             contents.read(allocation.destinations)
         elif contents.spans:
             reads[index] = ConvertingRead(contents.spans, contents.numbers, allocation.destinations)
-            for i, old in old_dtypes.items() if dtype else ():
-                reads[index].convert(i, old, dtype or old)
+            if dtype:
+                for i, old in old_dtypes.items():
+                    reads[index].convert(i, old, dtype)
     checksum = options.checksum and bool(options.dtype or not options.mmap)
     found = dict(zip(reads, read_converting(list(reads.values()), checksum, options.progress)))
     overflows: list[list[object]] = []

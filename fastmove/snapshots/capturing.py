@@ -157,7 +157,7 @@ class Snapshot:
         closed or broken by then is sent as such, and raises where it is used."""
         try:
             graph, copy = self._complete()
-        except (_ClosedError, RuntimeError) as error:
+        except RuntimeError as error:
             return {"closed": f"{error}, and was so when it was pickled"}
         return handover.by_value(graph, self._unpickler_name(), copy)
 
@@ -186,7 +186,7 @@ class _ClosedError(ValueError, RuntimeError):
 
 
 def _reduce_for_a_process(snapshot: Snapshot) -> Any:
-    with contextlib.suppress(_ClosedError, RuntimeError):  # which `__getstate__` will report
+    with contextlib.suppress(RuntimeError):  # which `__getstate__` will report
         if isinstance(copy := snapshot._open()[1], Shared):
             return copyreg.__newobj__, (Snapshot,), {"message": copy.message()}  # type: ignore[attr-defined]
     return snapshot.__reduce_ex__(2)

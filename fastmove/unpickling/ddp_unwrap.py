@@ -37,7 +37,8 @@ class Unwrapper:
             self._classes[found] = _stand_in(found, self._wrappers)
         return self._classes[found]
 
-    def unwrapped(self, result: Any) -> Any:
+    def finished(self, result: Any) -> Any:
+        """The loaded object, with each wrapper that could not be set up replaced by its module."""
         if not self._classes:
             return result
         new = {id(stand_in): real for real, stand_in in self._classes.items()}

@@ -36,11 +36,8 @@ def is_plainly_native(data: bytes | memoryview) -> bool:
     return not is_foreign and (has_numpy_2 or b"numpy." not in data)
 
 
-class Foreign:
+class Foreign(Unwrapper):
     """Adapts one load to a pickle from elsewhere. Its result has to pass through `finished`."""
-
-    def __init__(self) -> None:
-        self._unwrapper = Unwrapper()
 
     def find_class(self, find: Callable[[str, str], Any], module: str, name: str) -> Any:
         """Only `find` looks names up, so a caller's own restrictions hold."""
@@ -50,10 +47,7 @@ class Foreign:
             if (older := _older_module(module)) is None:
                 raise
             found = find(older, name)
-        return _PURE_PATH if found is _ALIEN_PATH else self._unwrapper.class_for(found)
-
-    def finished(self, result: Any) -> Any:
-        return self._unwrapper.unwrapped(result)
+        return _PURE_PATH if found is _ALIEN_PATH else self.class_for(found)
 
 
 def _older_module(module: str) -> str | None:

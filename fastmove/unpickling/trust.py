@@ -18,6 +18,11 @@ PROTOCOL = "weights_only needs a file that was saved with pickle_protocol=2."
 _LISTED = 200
 
 
+def is_restrictable(graph: bytes) -> bool:
+    """Whether torch's restricted unpickler knows most opcodes of the graph's protocol."""
+    return graph.startswith((b"\x80\x02", b"\x80\x03"))
+
+
 def check_globals(names: Iterable[str], file: str, is_selected: bool) -> None:
     """Each name is a module, a newline and a name in it. torch's own unpickler is asked."""
     allowed, refused, remarks = _torch.allowed_globals(), dict[str, str](), dict[str, None]()

@@ -42,7 +42,9 @@ _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def is_record(head: bytes) -> bool:
-    return head[:1] == pickle.PROTO and head[2:OPENING_BYTES] == SIGNATURE
+    """Whether a record, or the envelope around one, begins with these bytes."""
+    is_bare = head[:1] == pickle.PROTO and head[2:OPENING_BYTES] == SIGNATURE
+    return is_bare or head.startswith(ENVELOPE_OPENINGS)
 
 
 def may_be_record(head: bytes) -> bool:

@@ -29,10 +29,11 @@ from . import envelope
 from .layout import BODY_START, ENVELOPE_OPENINGS, SIGNATURE, Header, Index, lay_out
 
 
-def in_envelope(source: Source, head: bytes) -> RecordReader:
-    """Reads the whole envelope, which begins with `head`."""
-    record = envelope.read(source, ENVELOPE_OPENINGS.index(head))
-    return RecordReader(MemorySource(record, source.name))
+def open_record(source: Source, head: bytes) -> RecordReader:
+    """`head` is the source's first `OPENING_BYTES`. An envelope is read whole, into memory."""
+    if head in ENVELOPE_OPENINGS:
+        source = MemorySource(envelope.read(source, ENVELOPE_OPENINGS.index(head)), source.name)
+    return RecordReader(source)
 
 
 def unwrap(label: str, parts: Sequence[Any], options: LoadOptions) -> Any:
@@ -144,7 +145,7 @@ class RecordReader(Reader):
         if unfollowed:
             start = self.source.position
             self.source.seek(start + self.header.data_bytes)
-            self.read_trailer(options.checksum)  # or damage might look like a missing key
+            self._read_trailer(options.checksum)  # or damage might look like a missing key
             self.source.seek(start)
             graph, unfollowed = cut_to_selection(bytes(graph), options, self.name)
             table = _needed_by(graph, table)
@@ -183,11 +184,11 @@ class RecordReader(Reader):
             for storage, crc in zip(outside, buffers.fill(others, views, check)):
                 crcs[storage] = crc
 
-        stored = self.read_trailer(options.checksum)
+        stored = self._read_trailer(options.checksum)
         if stored is not None and crcs != stored:
             self._blame(crcs, stored, wanted, dict(zip(outside, views)))
 
-    def read_trailer(self, checksum: bool = True) -> list[int] | None:
+    def _read_trailer(self, checksum: bool) -> list[int] | None:
         """Reads what follows the data, and checks the graph. Returns the storages' CRCs."""
         header = self.header
         trailer = self._read(header.checksum_bytes, "its checksums")
@@ -228,7 +229,7 @@ class RecordReader(Reader):
         """Says where the storages lie, and leaves the source after the record."""
         start = self.source.position
         self.source.seek(start + self.header.data_bytes)
-        crcs, offsets = self.read_trailer() or (), [start + offset for offset in self._offsets]
+        crcs, offsets = self._read_trailer(True) or (), [start + at for at in self._offsets]
         origin = getattr(self.source, "origin", 0)
         where = f" of the record at byte {origin:,}" if origin else ""
         return Spans(self.source, offsets, self._sizes, lambda n: f"storage {n}{where}", crcs)
