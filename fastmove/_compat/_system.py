@@ -26,13 +26,13 @@ _HUGE_PAGE_BYTES = 2 << 20
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:
-    """A system without the hooks has no fork."""
+    """`os.register_at_fork`, which a system without fork lacks."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)
 
 
 def unlock_in_child(lock: Any) -> None:
-    """The thread that holds it at a fork does not exist in the child."""
+    """Frees a lock in each forked child, where the thread that held it does not exist."""
     at_fork(after_in_child=lambda: lock._at_fork_reinit())
 
 
@@ -55,7 +55,7 @@ def advise_huge_pages(address: int, size: int) -> None:
 
 
 def is_positioned(file: io.FileIO) -> bool:
-    """Whether it reads and writes any number of bytes at any position."""
+    """Whether a file reads and writes any number of bytes at any position."""
     if fcntl is None:
         return "a" not in file.mode
     return not fcntl.fcntl(file, fcntl.F_GETFL) & (os.O_APPEND | getattr(os, "O_DIRECT", 0))
@@ -85,7 +85,7 @@ def unlock(descriptor: int) -> None:
 
 
 def hold_folder(folder: str) -> tuple[bool, Callable[[], None]]:
-    """Whether nobody else was holding the folder, and what lets go of it. So does a kill.
+    """Returns whether nobody else was holding the folder, and what lets go of it, as a kill does.
 
     Windows cannot lock a folder. There the holders share a byte of memory that is named after it.
     That starts as zero, and is gone with the last of them.
@@ -134,7 +134,7 @@ def inherit(file: BinaryIO, path: str, old: os.stat_result) -> None:
 
 
 def is_open_here(file: os.stat_result) -> bool:
-    """Whether this process has a descriptor of it, where those can be listed."""
+    """Whether this process has a descriptor of the file, where those can be listed."""
     with contextlib.suppress(OSError):
         for number in os.listdir(OWN_DESCRIPTORS if os.path.isdir(OWN_DESCRIPTORS) else "/dev/fd"):
             with contextlib.suppress(OSError):

@@ -43,7 +43,7 @@ _BUILDERS = {
 
 
 class KeyedReader(Reader):
-    """A subclass sets `graph` and `spans`, and says which span a key stands for."""
+    """Reads such a graph. A subclass sets `graph` and `spans`, and gives the span of each key."""
 
     graph: bytes
     spans: Spans
@@ -52,12 +52,18 @@ class KeyedReader(Reader):
     def span_of(self, key: str) -> int | None: ...
 
     def scanned(self) -> Scan:
-        """Refuses a graph that is nested too deeply."""
+        """The scan of the graph. Raises if the graph is nested too deeply."""
         if not (found := scan(self.graph)).end:  # an unpickler may get further than the scan did
             check_depth(self.graph)
         return found
 
     def contents(self, options: LoadOptions) -> Contents:
+        """Picks the quickest way to build the object.
+
+        A graph that is not simple is first cut to the selected part, which may be simple. A simple
+        graph runs on the standard unpickler: ahead of the read if that depends on where its tensors
+        lie in the object, and otherwise after it. Any other graph goes to `_build`.
+        """
         graph, found, unfollowed = self.graph, self.scanned(), options.select
         if unfollowed and not simple.can_run(found, options):
             graph, unfollowed = cut_to_selection(graph, options, self.name)
@@ -78,7 +84,7 @@ class KeyedReader(Reader):
         if simple.can_run(found, options):
             return Contents(simple.builder(graph, options.placement), unfollowed, *where)
         build = functools.partial(self._build, graph, found, options)
-        fixed = _fixed(graph, found, options)
+        fixed = _fixed_storages(graph, found, options)
         return Contents(build, unfollowed, *where, takes_tensors=False, fixed=fixed)
 
     def _checked_spans(self, keys: Sequence[str], table: Table) -> list[int]:
@@ -94,7 +100,7 @@ class KeyedReader(Reader):
         allocation: Allocation,
         old: OldDtypes,
     ) -> Any:
-        """For a graph that is not simple, and so runs on torch's or the caller's unpickler."""
+        """Runs a graph that is not simple, on torch's unpickler or the caller's."""
         indices = {key: index for index, key in enumerate(found.keys)}
         given: dict[str, tuple[torch.TypedStorage, int]] = {}  # with the size that each had
 
@@ -111,7 +117,7 @@ class KeyedReader(Reader):
             if index is None or found.table.sizes[index] != saved.size:  # the scan lost track of it
                 table = Table([saved.size], [saved.location])
                 numbers = self.spans_of([saved.key], table.sizes)
-                storage = steps.fetched(table, self.spans, numbers, options).storage(0)
+                storage = steps.read_late(table, self.spans, numbers, options).storage(0)
             else:
                 storage = allocation.storage(index)
                 if options.dtype and old.get(index) == dtype:
@@ -132,7 +138,8 @@ class KeyedReader(Reader):
             how = options, find_class, persistent_load, self.source
             result = self._run(unpickler_for(graph, *how, encoding="utf-8"), options)
             through_torch.check_sparse_tensors(graph, options.weights_only)
-            # A view that is too large grows its storage. torch refuses it, since its own cannot.
+            # torch.load refuses a view that is too large, because its storages cannot grow. Ours
+            # can, and a view that made one do so would show memory that was never filled.
             for key, (typed, size) in given.items():
                 if typed._untyped_storage.nbytes() > size:
                     raise self._overrun(key)
@@ -178,18 +185,25 @@ class KeyedReader(Reader):
         return damaged(self.name, f"a tensor reaches past the end of record data/{key}")
 
 
-def _fixed(graph: bytes, found: Scan, options: LoadOptions) -> Container[int]:
-    """The storages that a graph which is not simple needs as they are stored."""
+def _fixed_storages(graph: bytes, found: Scan, options: LoadOptions) -> Container[int]:
+    """`Contents.fixed` for a graph that is not simple: the storages that cannot be left in the file
+    or, with `dtype`, cannot be converted as they are read."""
     if options.dtype is None:
-        return () if options.deferred is None else _reached(graph, found, _other_calls)
+        return () if options.deferred is None else _storages_reached(graph, found, _other_calls)
     if any(word in graph for word in _BUILT_FROM_OTHERS):
         return range(len(found.keys))
     pairs = zip(found.table.tensor_storages, found.table.tensor_views)
     typed = {storage for storage, view in pairs if view in found.typed_views}
-    return typed | _reached(graph, found, _optimizer_state) if may_hold_optimizer(graph) else typed
+    return (
+        typed | _storages_reached(graph, found, _optimizer_state)
+        if may_hold_optimizer(graph)
+        else typed
+    )
 
 
-def _reached(graph: bytes, found: Scan, pick: Callable[[Outline], list[Value]]) -> set[int]:
+def _storages_reached(
+    graph: bytes, found: Scan, pick: Callable[[Outline], list[Value]]
+) -> set[int]:
     """The storages that some of a graph's values reach, or all if that cannot be told."""
     keys = set(found.keys)
     if outline := Outline.of(graph):

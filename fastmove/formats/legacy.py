@@ -25,7 +25,7 @@ from .reader import Reader
 
 _COUNT_BYTES = 8
 _MAGIC = 0x1950A86A20F9469CFC6C
-# Its pickle is in binary from protocol 2 on, in a frame from 4 on, and in digits before.
+# The magic number is in binary from protocol 2 on, in a frame from 4 on, and in digits before.
 _OPENING = re.compile(
     rb"\x80.(.{9})?\x8a\x0a%b|L%dL?\n\." % (re.escape(_MAGIC.to_bytes(10, "little")), _MAGIC),
     re.DOTALL,
@@ -37,8 +37,8 @@ def is_legacy(head: bytes) -> bool:
 
 
 class LegacyReader(KeyedReader):
-    """Five pickles: a magic number, a version, facts about the system, the graph, and the keys of
-    the storages. Then comes each storage, after the count of its elements."""
+    """A legacy file has five pickles: a magic number, a version, facts about the system, the graph,
+    and the keys of the storages. Then comes each storage, after the count of its elements."""
 
     format = "torch legacy"
     end: int | None = None  # of the object, once it is located
@@ -75,7 +75,8 @@ class LegacyReader(KeyedReader):
         if through_torch.skips_data():
             through_torch.check_limits(self.graph, self.source, options)
             return through_torch.placed(self.source, options, self.graph)
-        # torch judges the pickles around the graph, and whether it takes the format at all.
+        # Only torch knows which versions it takes, and whether it takes the format at all under
+        # `weights_only`. So it is given this file with None in place of the graph.
         hollow = b"".join(self._pickles[:3]) + pickle.dumps(None, 2) + pickle.dumps([], 2)
         through_torch.load(Source(io.BytesIO(hollow), self.name), "cpu", options)
         self.locate()
@@ -122,7 +123,8 @@ class LegacyReader(KeyedReader):
 
 
 def _five_pickles(source: Source) -> tuple[list[bytes], Scan]:
-    """With the scan of the graph. Nothing gives their length, so ever more of the file is tried."""
+    """The pickles that begin the file, and the scan of the graph among them. Nothing gives their
+    length, so ever more of the file is tried."""
     wanted = 1 << 16
     while True:
         source.seek(0)
@@ -130,9 +132,8 @@ def _five_pickles(source: Source) -> tuple[list[bytes], Scan]:
         pickles, scans = list[bytes](), list[Scan]()
         is_binary = rest.startswith(pickle.PROTO)
         while len(pickles) < 5:
-            if not (
-                found := scan(rest, is_legacy=True) if is_binary else _scan_text(rest, source.name)
-            ).end:
+            found = scan(rest, is_legacy=True) if is_binary else _scan_text(rest, source.name)
+            if not found.end:
                 break
             pickles.append(rest[: found.end])
             scans.append(found)

@@ -21,7 +21,7 @@ from .torchzip.layout import LOCAL_MAGIC
 
 
 class PickleReader(Reader):
-    """It reads the source's file itself, and exactly one pickle of it."""
+    """Hands the source's file to an unpickler, which takes exactly one pickle from it."""
 
     format = "pickle"
 
@@ -56,9 +56,10 @@ class PickleReader(Reader):
             raise _diagnosed(error, head, self.name) from error.__cause__
 
     def check_head(self) -> None:
-        """A record with a damaged signature may still be a well-formed pickle."""
-        innocent = Exception()
-        if (error := _diagnosed(innocent, self._head, self.name)) is not innocent:
+        """Raises if the first bytes alone show that this is no ordinary pickle. A record with a
+        damaged signature may still be a well-formed one, so an unpickler might not notice."""
+        no_error = Exception()
+        if (error := _diagnosed(no_error, self._head, self.name)) is not no_error:
             raise error
 
 
@@ -94,7 +95,7 @@ def ran_out(error: Exception) -> bool:
 
 
 def _diagnosed(error: Exception, head: bytes, name: str) -> Exception:
-    """What an unpickler's error means, given how the data began."""
+    """The error to raise for an unpickler's, given how the data began. It may be the same one."""
     if head and len(head) < OPENING_BYTES and may_be_record(head):
         return cut_short(name, "its header", OPENING_BYTES, len(head))
     if head.startswith(LOCAL_MAGIC):

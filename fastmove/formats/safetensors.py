@@ -42,7 +42,7 @@ class TensorKind(NamedTuple):
     shape: tuple[int, ...]
 
     def fits(self, size: int) -> bool:
-        """Any size will do for a dtype that is not known."""
+        """Whether the tensor has this many bytes. Any size will do for an unknown dtype."""
         if self.dtype not in DTYPES:
             return True
         whole = math.prod(self.shape) * DTYPES[self.dtype].itemsize
@@ -89,7 +89,7 @@ def _parse(text: bytes) -> tuple[dict[str, Any], list[TensorKind]]:
 
 
 class SafetensorsReader(Reader):
-    """For each span it has a name, and the number of a kind. All of one kind have one size."""
+    """Each span is one tensor, with its name in `names` and its kind's number in `kind_numbers`."""
 
     format = "safetensors"
     can_map = True

@@ -26,7 +26,7 @@ _PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 def can_hold(view: View) -> bool:
-    """Packed 4-bit pairs are counted along the last dimension, so they need one."""
+    """Whether the format has a view's dtype. Packed 4-bit pairs also need a last dimension."""
     return view.dtype in _CODES and bool(view.size or _CODES[view.dtype] != "F4")
 
 
@@ -76,7 +76,7 @@ def _view_of(tensor: torch.Tensor) -> View:
 
 
 def _obstacle(value: Any) -> str:
-    """What the value is, unless it is a dense tensor with data."""
+    """Describes a value that cannot be saved, for an error. Empty for a dense tensor with data."""
     if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
         return f"of type {type(value).__name__}"
     if type(value).__torch_dispatch__ != torch.Tensor.__torch_dispatch__:
@@ -134,7 +134,7 @@ class SafetensorsFile:
         self.size = len(self._header) + sum(box.size for box in self._boxes)
 
     def plain_tensors(self) -> dict[str, torch.Tensor]:
-        """On the same memory, without the classes and attributes that the file does not keep."""
+        """The tensors on the same memory, without the classes and attributes that a file drops."""
         return dict(zip(self._names, map(View.over, self._views, self.storages)))
 
     def write(self, sink: Sink, progress: engine.Progress) -> None:

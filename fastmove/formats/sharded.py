@@ -21,7 +21,7 @@ _MAX_INDEX_BYTES = 100_000_000
 
 
 def weight_map(source: Source) -> dict[str, str] | None:
-    """None if the source is other JSON."""
+    """The file of each name in an index, or None if the source is other JSON."""
     data = bytes(source.read(_MAX_INDEX_BYTES))
     if b'"weight_map"' not in data:
         return None
@@ -85,16 +85,17 @@ class ShardedReader(Reader):
         return size
 
     def contents(self, options: LoadOptions) -> Contents:
-        files, error = self._listed(options)
+        files, error = self._shards_selected(options)
         # Each shard is a load of its own, which leaves this one nothing to convert.
         own, options.dtype = dataclasses.replace(options), None
         if not options.select:
             return Contents(lambda *_: self.joined(self._load_all(own)), ())
         return Contents(lambda *_: self._load_part(own, files, error), ())
 
-    def _listed(self, options: LoadOptions) -> tuple[set[str], KeyError]:
-        """The shards that the index gives for `select`, and the error if none holds the part. Only
-        the whole index shows whether that is an optimizer's state, which `options` hears here."""
+    def _shards_selected(self, options: LoadOptions) -> tuple[set[str], KeyError]:
+        """The shards that the index gives for `select`, and the error to raise if none holds the
+        part. Only the whole index shows whether the part is an optimizer's state, so this is also
+        where `options.follow` is called."""
         try:
             files, depth = follow_prefixes(self._files, options, self.name)
         except KeyError as error:
@@ -103,7 +104,8 @@ class ShardedReader(Reader):
         return {files[options.select[depth]]} if is_whole else set(files.values()), KeyError()
 
     def _load_part(self, options: LoadOptions, wanted: set[str], error: KeyError) -> Any:
-        """Each shard follows `select` by itself. Only a key that the index lacks opens them all."""
+        """Lets each `wanted` shard follow `select` by itself, and joins the results. If the index
+        lacks the key, none is wanted, and all the shards that exist are tried."""
         path, parts = ".".join(map(str, options.select)), {}
         for file in sorted(wanted or set(self._files.values())):
             try:
@@ -130,8 +132,8 @@ class ShardedReader(Reader):
         return dict(zip(shards, steps.load_all(loads, options)))
 
     def joined(self, parts: dict[str, Any], start: str = "") -> dict[str, Any]:
-        """In the index's order. What a shard has beyond the index comes last. `start` is the
-        prefix that `select` has cut off the names in the parts.
+        """The shards' dicts as one, in the index's order, with what the index does not list last.
+        `start` is the prefix that `select` has cut off the names in the parts.
 
         An index may list a tied weight that was left out. But a weight in another shard than the
         listed one, or a shard with only others than its own, means that files were mixed up.

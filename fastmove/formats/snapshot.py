@@ -24,8 +24,8 @@ class SnapshotReader(KeyedReader):
         with_children: bool = True,
         is_idle: bool = False,
     ) -> None:
-        """Of the storages that it maps, `with_children` says whether forked children need them,
-        and `is_idle` whether they are safe from copies on a stream."""
+        """With `mmap`, storages use the copy's own memory. `with_children` says whether forked
+        children need those, and `is_idle` that no copy on a stream will be writing to them."""
         super().__init__(AddressSource(None, "the snapshot"))
         self.graph, self.spans = graph, _CopiedSpans(self.source, copy, with_children, is_idle)
 
@@ -49,7 +49,8 @@ class _CopiedSpans(Spans):
         checksum: bool,
         progress: Progress,
     ) -> list[int]:
-        """What lies in pinned memory need not pass through the ring. There are no checksums."""
+        """Uploads straight from the copy what lies in pinned memory, and leaves only the rest to
+        the engine's buffers. A snapshot has no checksums."""
         offsets = self._request(numbers, starts, pieces, False).pieces.offsets
         checks = [0] * len(offsets)
         rest = self._copy.upload(pieces) if isinstance(self._copy, HostCopy) else range(len(checks))

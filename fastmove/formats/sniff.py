@@ -49,7 +49,7 @@ def format_of(head: bytes) -> type[Reader] | None:
 
 
 def reader_for(source: Source) -> Reader:
-    """For a source that can seek. Raises for what is known to be no checkpoint."""
+    """The reader for a source that can seek. Raises for what is known to be no checkpoint."""
     head = bytes(source.read(HEAD_BYTES))
     source.seek(0)
     if source.beside and (re.split(r"[/\\]", source.name)[-1] == METADATA or _DCP.match(head)):
@@ -70,7 +70,7 @@ def reader_for(source: Source) -> Reader:
 
 
 def pickle_in(data: Any) -> Reader:
-    """For the bytes of what the caller says is a pickle, and so is a record or else ordinary."""
+    """The reader for bytes that the caller says are a pickle: a record, or else an ordinary one."""
     view = as_bytes_view(data)
     head = bytes(view[:OPENING_BYTES])
     if is_record(head):
@@ -80,17 +80,18 @@ def pickle_in(data: Any) -> Reader:
 
 
 def next_pickle(file: Any) -> Reader:
-    """The same for a file. It never reads past the pickle, so a pipe neither blocks nor loses."""
+    """As `pickle_in`, for a file. Nothing past the pickle is read, so a pipe neither blocks nor
+    loses the start of the next."""
     if not (hasattr(file, "read") and hasattr(file, "readline")):
         raise TypeError("file must have 'read' and 'readline' attributes")
-    head, taken = _look(file)
+    head, taken = _peek_head(file)
     if is_record(head):
         return open_record(open_source(file, taken), head)
     return PickleReader(Source(Replay(file, taken) if taken else file, name_of(file)), head)
 
 
-def _look(file: Any) -> tuple[bytes, bytes]:
-    """The first bytes, and those of them that had to be taken from the file."""
+def _peek_head(file: Any) -> tuple[bytes, bytes]:
+    """Enough of the first bytes to tell a record by, and those that could not be put back."""
     head = b""
     if type(file) is io.BytesIO:
         head = file.read(OPENING_BYTES)
@@ -100,7 +101,7 @@ def _look(file: Any) -> tuple[bytes, bytes]:
         head = bytes(file.peek(OPENING_BYTES)[:OPENING_BYTES])
         if len(head) == OPENING_BYTES or not may_be_record(head):
             return head, b""
-    # No pickle ends inside the opening of a record, so each of these bytes is due.
+    # No pickle ends inside the opening of a record, so reading one byte more is always safe.
     head = b""
     while len(head) < OPENING_BYTES and may_be_record(head) and (byte := file.read(1)):
         head += byte

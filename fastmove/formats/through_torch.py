@@ -40,6 +40,7 @@ def load(source: Source, where: Any, options: LoadOptions) -> Any:
 
 
 def whole(source: Source, where: Any, options: LoadOptions) -> Contents:
+    """Contents that torch.load builds in one step, with `where` as its `map_location`."""
     return Contents(lambda *_: load(source, where, options), options.select)
 
 
@@ -66,7 +67,8 @@ def placed(source: Source, options: LoadOptions, graph: bytes | None = None) -> 
 
 
 def check_limits(graph: bytes, source: Source, options: LoadOptions) -> None:
-    """torch sets no limits under `weights_only`. So the graph first runs on unfilled storages."""
+    """Raises if an untrusted graph would take too much memory. torch.load sets no limits itself, so
+    the graph first runs under ours, on unfilled storages."""
     if not options.weights_only:
         return
     storages: dict[str, torch.TypedStorage] = {}
@@ -90,7 +92,7 @@ def check_limits(graph: bytes, source: Source, options: LoadOptions) -> None:
 
 
 def check_sparse_tensors(graph: bytes, weights_only: bool) -> None:
-    """torch's rebuilding functions leave them in a list, for the loader to check at the end."""
+    """Checks the sparse tensors that torch's rebuilding functions have listed for the loader."""
     if b"sparse" in graph:
         check = _torch.check_sparse_tensors
         takes_trust = "weights_only" in inspect.signature(check).parameters

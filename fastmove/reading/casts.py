@@ -49,7 +49,7 @@ def has_overflowed(source: torch.Tensor, target: torch.Tensor) -> bool:
     if target.element_size() == 1:  # torch clips some of these types at their largest value
         wide = source.double()
         return bool((wide.isfinite() & (wide.abs() > torch.finfo(target.dtype).max)).any())
-    if all(map(math.isfinite, target.aminmax())):  # the quick way
+    if all(map(math.isfinite, target.aminmax())):  # which needs no temporary tensors
         return False
     return bool((source.double().isfinite() & ~target.double().isfinite()).any())
 
@@ -78,7 +78,8 @@ class ConvertingRead:
         self.casts: list[Cast] = []
 
     def convert(self, index: int, source: torch.dtype, target: torch.dtype) -> None:
-        """For a piece that takes all of its span, unless it is empty."""
+        """Has a piece, which takes all of its span or is empty, converted as it is read. If the
+        engine cannot do that, the piece is emptied and a `Cast` takes its place."""
         spans, numbers, pieces = self.plain
         if not pieces.conversions:
             pieces.sizes, pieces.conversions = list(pieces.sizes), [0] * len(pieces.sizes)
@@ -109,8 +110,12 @@ def read_converting(
 def _read_casts(
     spans: Spans, casts: Iterable[Cast], checksum: bool, progress: Progress
 ) -> set[int]:
-    """Each span is read once, whole. The host converts, so a device needs no room and no kernel.
-    Returns the spans in which a finite value has become infinite."""
+    """Streams each span once through a host buffer, and converts the ranges that the casts want.
+
+    A cast is `waiting` until the stream reaches its start, and `active` until it passes its end.
+    The host converts, so a device needs no room and no kernel. Returns the spans in which a finite
+    value has become infinite.
+    """
     overflowed = set()
     waiting: dict[int, list[Cast]] = {}
     for cast in sorted(casts, key=lambda cast: -cast.start):
@@ -127,7 +132,7 @@ def _read_casts(
                 count = min(last - first, step) // width
                 address = cast.address + (first - cast.start) // width * new_width
                 if cast.device != HOST:
-                    address = outbox.room(address, count * new_width, cast.device)
+                    address = outbox.reserve(address, count * new_width, cast.device)
                 source = _elements(base + first - start, count, cast.source)
                 if copy_overflows(source, _elements(address, count, cast.target)):
                     overflowed.add(number)
@@ -151,8 +156,8 @@ class _Outbox:
         self._pieces, self._used = Pieces(), 0
         self._views: list[memoryview] = []
 
-    def room(self, address: int, size: int, device: int) -> int:
-        """Where on the host to put the bytes that are meant for this address."""
+    def reserve(self, address: int, size: int, device: int) -> int:
+        """Returns a place on the host for bytes that `send` will copy to the device's `address`."""
         self._buffer = self._buffer or buffers.scratch(BATCH_BYTES)
         if self._used + size > BATCH_BYTES:
             self.send()

@@ -37,8 +37,9 @@ class LoadOptions:
     deferred: Deferred | None = None  # gets the storages that can be left in the file
 
     def follow(self, key: Any, keys: Collection[Any]) -> None:
-        """Hears that `select` takes this one of a dict's keys, or this prefix of them. Inside an
-        optimizer's state there is nothing to convert, and the part alone would not show that."""
+        """Called as `select` takes one of a dict's keys, or a prefix of them. An optimizer's state
+        keeps its dtype, but is recognised by the keys around it, which the selected part lacks. So
+        if the key leads into such a state, this turns the conversion off."""
         if (self.dtype or self.later_dtype) and isinstance(key, str):
             spared = optimizer_keys(keys)
             cuts_state = key not in keys and ".state." in f".{key}."

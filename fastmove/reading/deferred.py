@@ -20,6 +20,8 @@ from .dtypes import objects_in
 
 
 class Stored(NamedTuple):
+    """Where in a file a deferred storage's bytes are, and the device that it was saved from."""
+
     spans: Spans
     number: int
     location: str
@@ -40,7 +42,7 @@ def view_of(tensor: torch.Tensor) -> View:
 
 
 class Deferred(dict[torch.UntypedStorage, Stored]):
-    """By the meta storage that stands for each."""
+    """The storages that are still in the file, by the meta storage that stands for each."""
 
     def behind(self, value: Any) -> Stored | None:
         """Where a placeholder's bytes are. None for anything else."""
@@ -72,12 +74,12 @@ class Deferred(dict[torch.UntypedStorage, Stored]):
                     if storage not in batches.setdefault(spans, {}):
                         batches[spans][storage] = str(device or placement.device(location))
                     holders.append((obj, storage))
-        real, own = {}, Placement(None)
+        real, as_named = {}, Placement(None)
         allocations, reads = [], []
         for spans, locations in batches.items():
             numbers = [self[storage].number for storage in locations]
             sizes = [spans.sizes[number] for number in numbers]
-            allocations.append(Allocation(Table(sizes, list(locations.values())), own))
+            allocations.append(Allocation(Table(sizes, list(locations.values())), as_named))
             reads.append(Read(spans, numbers, allocations[-1].destinations))
         read_all(reads, checksum)
         for allocation, locations in zip(allocations, batches.values()):

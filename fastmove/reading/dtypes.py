@@ -32,9 +32,12 @@ def can_convert(dtype: torch.dtype) -> bool:
 def retyped(
     table: Table, dtype: torch.dtype, fixed: Container[int]
 ) -> tuple[Table, dict[int, torch.dtype]]:
-    """The table after the conversion, and the old dtype of each storage that changes. One that is
-    seen through several dtypes stays as it is, and so does one with a tensor of no dimensions,
-    which the table cannot tell from a Parameter."""
+    """The table after the conversion, and the old dtype of each storage that changes.
+
+    A storage that is seen through several dtypes is left to `convert_in_place`. So is one with a
+    tensor of no dimensions, which is converted only if it is a Parameter: the table may not know.
+    """
+    # A view that is to be left alone counts as having the new dtype already.
     owns = [v.dtype if v.size and can_convert(v.dtype) else dtype for v in table.views]
     seen: dict[int, torch.dtype] = {}
     for storage, own in zip(table.tensor_storages, map(owns.__getitem__, table.tensor_views)):
@@ -55,7 +58,7 @@ def retyped(
 
 
 def objects_in(root: object, seen: dict[int, object]) -> list[Any]:
-    """Like `walk`, with the attributes of ordered dicts."""
+    """Like `walk`, which passes over an OrderedDict's attributes, but with what those hold."""
     found = walk(root, seen)
     ordered = [value for value in seen.values() if type(value) is collections.OrderedDict]
     return found + walk(list(map(vars, ordered)), seen)
@@ -67,8 +70,8 @@ def convert_in_place(
     """Converts the tensors that are not yet in the dtype. Those that shared a storage still do.
     Returns the new storages, or sparse tensors, in which a finite value did not fit.
 
-    A pickle that runs code may link its object to tensors that are not ours to change. Then
-    `allocated` has the keys of the storages that are.
+    A pickle that runs code may link its object to tensors that existed before, which must not
+    change. For such a load, `allocated` has the keys of the storages that it made.
     """
     tensors, kept = tensors_and_optimizer_state(root)
     # What a wrapper is made of, such as a quantized weight's scales, is for it to convert.
@@ -86,7 +89,7 @@ def convert_in_place(
                 converted = tensor.to(dtype)
                 if not _is_wrapper(tensor) and has_overflowed(*map(_values, (tensor, converted))):
                     overflowed.append(tensor)
-                _replace(tensor, converted, _is_wrapper(tensor))
+                _swap_in(tensor, converted, _is_wrapper(tensor))
             else:
                 groups.setdefault((tensor.untyped_storage(), tensor.dtype), []).append(tensor)
         while groups:  # one by one, so that each old storage is freed before the next is converted
@@ -141,7 +144,8 @@ def _values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._values() if tensor.is_sparse else tensor.values()
 
 
-def _replace(tensor: torch.Tensor, converted: torch.Tensor, is_wrapper: bool) -> None:
+def _swap_in(tensor: torch.Tensor, converted: torch.Tensor, is_wrapper: bool) -> None:
+    """Gives a tensor the converted contents. It keeps its identity, class and attributes."""
     if not is_wrapper and type(tensor) is not torch.Tensor:
         converted = _torch.make_subclass(type(tensor), converted)
     for name, value in vars(tensor).items():

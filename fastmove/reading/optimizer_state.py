@@ -11,7 +11,7 @@ from typing import Any
 
 RUN_KEY = "_fastmove"  # of a run's checkpoint, with pending gradients and more optimizer state
 _ENTRIES = ("state", "param_groups")
-# What torch's optimizers keep for a parameter has one of these among it.
+# The state that torch's optimizers keep for a parameter includes one of these.
 _TELLTALES = (".step", ".exp_avg", ".momentum_buffer")
 
 
@@ -31,5 +31,5 @@ def optimizer_keys(keys: Collection[Any]) -> set[str]:
 
 
 def may_hold_optimizer(graph: bytes) -> bool:
-    """A quick look at a pickle, which spares most files the search."""
+    """False if a pickle's text rules out an optimizer's state, which spares most the search."""
     return any(word.encode() in graph for word in ("param_groups", "state.", RUN_KEY))

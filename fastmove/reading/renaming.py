@@ -28,7 +28,7 @@ class Renaming:
     """One use of a rule, which is given each entry's dotted path.
 
     A function is given only those of values. A prefix may also match the path of a container, which
-    is then renamed or dropped with all that is in it. One that loses all its entries goes too.
+    is then renamed or dropped with all that is in it. A container that is left empty is dropped.
     """
 
     def __init__(self, rule: Any) -> None:
@@ -54,7 +54,7 @@ class Renaming:
         if not self._is_container(root):
             kind = type(root).__name__
             raise RenameError(f"rename needs a dict, and this is a {kind}. Pass select to get one.")
-        result = self._entries(root, "", "")
+        result = self._rename_entries(root, "", "")
         if self._unused:
             raise RenameError(
                 f"rename has {listed(sorted(self._unused))}, with which no name begins. After "
@@ -63,7 +63,8 @@ class Renaming:
         return type(root)() if result is _DROPPED else result
 
     def _is_container(self, value: Any) -> bool:
-        """An empty dict is a value, and so is a list of nothing but values."""
+        """Whether renaming looks inside a value. It does not for an empty dict other than the root,
+        for a list of nothing but values, or where a cycle closes."""
         if id(value) in self._open or len(self._open) == _MOST_DEPTH:
             return False
         if type(value) in (list, tuple):
@@ -84,8 +85,9 @@ class Renaming:
         replacement = self._prefixes[matching[0]]
         return None if replacement is None else replacement + name[len(matching[0]) :]
 
-    def _entries(self, container: Any, old_start: str, new_start: str) -> Any:
-        """The starts are the container's path with a dot, before and after."""
+    def _rename_entries(self, container: Any, old_start: str, new_start: str) -> Any:
+        """The container with its entries renamed: itself if none changes, or `_DROPPED` if all are
+        dropped. The starts are its path and a dot, before and after the renaming."""
         is_repeat = id(container) in self._visited
         self._visited.add(id(container))
         self._repeats_left += len(container) * (-1 if is_repeat else _REPEATS_PER_ENTRY)
@@ -101,7 +103,7 @@ class Renaming:
         for key, value in before:
             new_key = key
             if old_start or key != RUN_KEY:  # a run's own entry is not a part of the state
-                new_key, value = self._entry(key, value, old_start, new_start)
+                new_key, value = self._rename_entry(key, value, old_start, new_start)
             if value is _DROPPED:
                 continue
             if new_key in after:
@@ -120,14 +122,19 @@ class Renaming:
             )
         if list(after) == [key for key, _ in before] and all(after[k] is v for k, v in before):
             return container
-        return _refilled(container, after, origins) if is_dict else type(container)(after.values())
+        return (
+            _with_entries(container, after, origins) if is_dict else type(container)(after.values())
+        )
 
-    def _entry(self, key: Any, value: Any, old_start: str, new_start: str) -> tuple[Any, Any]:
+    def _rename_entry(
+        self, key: Any, value: Any, old_start: str, new_start: str
+    ) -> tuple[Any, Any]:
+        """The new key and value of one entry. The value is `_DROPPED` if the entry is."""
         old, is_container = f"{old_start}{key}", self._is_container(value)
         new = self.name_for(old, is_container)
         if is_container:  # even a dropped one is entered, since a longer prefix may keep a part
             new = f"{new_start}{key}" if new is None else new
-            value = self._entries(value, f"{old}.", f"{new}.")
+            value = self._rename_entries(value, f"{old}.", f"{new}.")
         else:
             self._names.append(old)
             if new != old:
@@ -143,8 +150,11 @@ class Renaming:
         return (key if new == f"{new_start}{key}" else new[len(new_start) :]), value
 
 
-def _refilled(original: dict[Any, Any], entries: dict[Any, Any], origins: dict[Any, Any]) -> Any:
-    """A copy with other entries. A state dict has the version of each module, which follows it."""
+def _with_entries(
+    original: dict[Any, Any], entries: dict[Any, Any], origins: dict[Any, Any]
+) -> Any:
+    """A copy of a dict with other entries, for whose keys `origins` has the old ones. A state dict
+    keeps each module's version under the module's name, so those names are changed to match."""
     result = copy.copy(original)
     result.clear()
     result.update(entries)

@@ -22,8 +22,8 @@ def path_for(select: Any) -> Path:
 def follow_prefixes(
     entries: Mapping[str, Any], options: LoadOptions, name: str, start: int = 0
 ) -> tuple[Mapping[str, Any], int]:
-    """Follows those keys of `select` that are prefixes in one dict. Returns the entries that are
-    left, and the depth reached. If `select` goes on there, it is with a whole key of these."""
+    """Follows the keys of `select` from `start` on, for as long as they are prefixes in one dict.
+    Returns the entries that are left and the depth reached, where any next key is a whole one."""
     path = options.select
     for depth in range(start, len(path)):
         options.follow(key := path[depth], entries)
@@ -36,8 +36,8 @@ def follow_prefixes(
 
 
 def entries_under(entries: Mapping[Any, Any], prefix: Any) -> dict[str, Any]:
-    """Those whose keys begin with the prefix and a dot, without that beginning. A state dict has
-    the version of each module, which follows it."""
+    """The entries whose keys begin with the prefix and a dot, without that beginning. A state dict
+    keeps each module's version under the module's name, so those names are shortened too."""
     if not isinstance(prefix, str):
         return {}
     part = _shortened(entries, f"{prefix}.")

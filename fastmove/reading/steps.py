@@ -38,23 +38,25 @@ def load(contents: Contents, options: LoadOptions, name: str) -> Any:
 
 
 def load_all(loads: Sequence[Load], shared: LoadOptions) -> list[Any]:
-    """Several at once, as for the shards of a folder, so that their data is read in one pass.
+    """Does several loads at once, as for a folder's shards, so that their data is read in one pass.
     All have the `shared` placement, progress and `checksum`."""
     with noting_storages(shared) if shared.dtype else _NOTHING as allocated:
-        results, overflows = _built(loads, shared)
+        results, overflows = _read_and_build(loads, shared)
     return [_finish(*each, allocated) for each in zip(loads, results, overflows)]
 
 
 def load_parts(root: Any, parts: Sequence[Contents], options: LoadOptions) -> None:
-    """For an object that exists, and whose holes the parts fill. It is converted as a whole."""
-    _, overflows = _built([Load(part, options, "") for part in parts], options)
+    """Fills the holes of an object that is built already, and then applies `dtype` to all of it."""
+    _, overflows = _read_and_build([Load(part, options, "") for part in parts], options)
     whole = Load(Contents(lambda *_: root, ()), options, "")
     _finish(whole, root, [each for own in overflows for each in own], options.placement.allocated)
 
 
-def _built(loads: Sequence[Load], shared: LoadOptions) -> tuple[list[Any], list[list[object]]]:
-    """The objects, and what has overflowed in each. Nothing else keeps their storages alive, so one
-    that is converted afterwards is freed."""
+def _read_and_build(
+    loads: Sequence[Load], shared: LoadOptions
+) -> tuple[list[Any], list[list[object]]]:
+    """Returns the objects, and what has overflowed in each. The allocations end with this call, so
+    that a storage is freed as soon as `_finish` has converted it."""
     with shared.placement:
         rooms = [_allocate(contents, options) for contents, options, _ in loads]
         overflows = _read(rooms, shared)
@@ -62,6 +64,7 @@ def _built(loads: Sequence[Load], shared: LoadOptions) -> tuple[list[Any], list[
 
 
 def _finish(load: Load, result: Any, overflowed: list[object], allocated: set[int] | None) -> Any:
+    """Applies to the built object what is left of `select` and `dtype`."""
     contents, options, name = load
     depth = len(options.select)
     result = indexed(result, options, range(depth - len(contents.unfollowed), depth), name)
@@ -75,7 +78,9 @@ def _finish(load: Load, result: Any, overflowed: list[object], allocated: set[in
     return result
 
 
-def fetched(table: Table, spans: Spans, numbers: Sequence[int], options: LoadOptions) -> Allocation:
+def read_late(
+    table: Table, spans: Spans, numbers: Sequence[int], options: LoadOptions
+) -> Allocation:
     """Allocates and reads storages that the scan missed, and that turn up while the graph runs."""
     options = dataclasses.replace(options, dtype=None, deferred=None)
     room = _allocate(Contents(lambda *_: None, (), table, spans, numbers), options)
@@ -113,7 +118,7 @@ class _Room(NamedTuple):
 
 
 def _allocate(contents: Contents, options: LoadOptions) -> _Room:
-    """What `_table_for` has sent to the meta device is noted as deferred."""
+    """Allocates the storages or maps them, and notes in `deferred` those that stay in the file."""
     table, old_dtypes = _table_for(contents, options)
     placement, spans, numbers = options.placement, contents.spans, contents.numbers
     mapped = {}
@@ -142,6 +147,7 @@ def _read(rooms: list[_Room], options: LoadOptions) -> list[list[object]]:
             if dtype:
                 for i, old in old_dtypes.items():
                     reads[index].convert(i, old, dtype)
+    # A mapped load checks no data, unless a conversion has to read it anyway.
     checksum = options.checksum and bool(options.dtype or not options.mmap)
     found = dict(zip(reads, read_converting(list(reads.values()), checksum, options.progress)))
     overflows: list[list[object]] = []

@@ -80,7 +80,8 @@ class Snapshot:
         return "pickle" if is_stock else unpickler.__module__
 
     def _open(self) -> tuple[Graph, _Memory]:
-        """References of one's own, so that a `close` on another thread frees nothing in use."""
+        """The graph and the memory. While the caller holds them, `close` on another thread cannot
+        free them. Raises if the snapshot is closed."""
         held = self._held
         if held is None:
             raise _ClosedError(self._why_closed)
@@ -182,10 +183,11 @@ class Snapshot:
 
 
 class _ClosedError(ValueError, RuntimeError):
-    """The former as for a closed file, and the latter because the cause may lie elsewhere."""
+    """A ValueError as for a closed file, and a RuntimeError since the sender may be the cause."""
 
 
 def _reduce_for_a_process(snapshot: Snapshot) -> Any:
+    """multiprocessing's reducer, which sends a shared snapshot as its descriptor."""
     with contextlib.suppress(RuntimeError):  # which `__getstate__` will report
         if isinstance(copy := snapshot._open()[1], Shared):
             return copyreg.__newobj__, (Snapshot,), {"message": copy.message()}  # type: ignore[attr-defined]

@@ -58,8 +58,9 @@ def by_value(graph: Graph, unpickler: str, block: Any) -> dict[str, Any]:
     return {"version": _VERSION, "manifest": manifest, "data": data, "crc": crc}
 
 
-def _checked(state: dict[str, Any]) -> tuple[Manifest, bytes]:
-    """Version 1 has the manifest's fields in the state itself, outside the checksum."""
+def _parse_state(state: dict[str, Any]) -> tuple[Manifest, bytes]:
+    """The manifest and the data of a snapshot that came by value. Version 1 has the manifest's
+    fields in the state itself, outside the checksum."""
     check_version(version := state["version"], _VERSION, "the snapshot")
     data, encoded = state["data"], b"" if version == 1 else state["manifest"]
     if crc32(encoded, buffers.crc_of(data)) != state["crc"]:
@@ -74,7 +75,7 @@ def _checked(state: dict[str, Any]) -> tuple[Manifest, bytes]:
 
 def from_value(state: dict[str, Any]) -> tuple[Manifest, HostBlock]:
     try:
-        manifest, data = _checked(state)
+        manifest, data = _parse_state(state)
     except (LookupError, TypeError, ValueError) as error:
         raise damaged("the snapshot", f"its state is malformed ({error!r})") from None
     memory = buffers.scratch(len(data) or 1)  # which, unlike the bytes, tensors may write to
@@ -83,7 +84,10 @@ def from_value(state: dict[str, Any]) -> tuple[Manifest, HostBlock]:
 
 
 class Shared:
-    """Storages in a segment, which ends with the manifest. The same for sender and receivers."""
+    """A snapshot's storages in a segment of shared memory, which ends with the manifest.
+
+    The sender and each receiver hold a *ticket*: a descriptor that keeps the segment from reuse.
+    """
 
     def __init__(self, ticket: Descriptor, size: int, manifest: Manifest) -> None:
         self._copy: Overlap | None = None  # first, so that it has ended before the ticket is closed
@@ -104,7 +108,7 @@ class Shared:
         return shared
 
     def message(self) -> tuple[Any, int]:
-        """For multiprocessing's pickler. It keeps the segment from reuse while it may be read."""
+        """What multiprocessing pickles: a copy of the ticket, and the storages' size."""
         self.complete()
         return messages.attach(self._ticket.fileno()), self._size
 
@@ -136,7 +140,7 @@ class Shared:
 
 
 def _before_fork() -> None:
-    """A child may be a receiver, and could not wait for a GPU."""
+    """Completes all copies. A child may go on to read a segment, and cannot wait for a GPU."""
     for shared in list(_copying):
         with contextlib.suppress(RuntimeError):  # which each use will raise again
             shared.complete()

@@ -36,6 +36,8 @@ _hook: list[RemovableHandle] = []  # empty, or the one
 
 
 class _Promised(NamedTuple):
+    """A tensor that only `step()` may change, and its version when the copy began."""
+
     tensor: torch.Tensor
     version: int
     storage: torch.UntypedStorage
@@ -52,7 +54,7 @@ class Overlap:
         boxes: Sequence[Box] | None = None,
         is_shared: bool = False,
     ) -> None:
-        named = _checked(optimizers)
+        named = _as_optimizers(optimizers)
         # By the id of the parameter whose step may change them.
         self._promised = _promised(named, storages) if named and not _is_inside_step() else {}
         self._parameters = frozenset(self._promised)
@@ -83,6 +85,7 @@ class Overlap:
         return self.copy
 
     def before_step(self, parameters: set[int]) -> None:
+        """Makes a step on the parameters with these ids wait for the copy, and releases them."""
         if self.copy.is_copying and not self._parameters.isdisjoint(parameters):
             self.copy.hold_back()
         # Views of one storage may share a version counter, which this step is about to change.
@@ -94,8 +97,10 @@ class Overlap:
         self._release(parameters)
 
     def _check(self, key: int) -> None:
+        """Notes in `_broken` if a parameter or its state has changed outside a step."""
         for promised in self._promised.get(key, [])[:]:
-            # Asked afterwards, because a step removes what it will change before it does so.
+            # A step on another thread releases a tensor before it changes it. So a new version
+            # breaks the promise only if the tensor is found to be still promised afterwards.
             if _torch.version_of(promised.tensor) != promised.version and self._promised.get(key):
                 shape = f"a tensor of shape {list(promised.tensor.shape)}"
                 self._broken = self._broken or path_to(self._obj, promised.storage) or shape
@@ -131,14 +136,15 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
 
 @functools.cache
 def _untraced_hook() -> Callable[..., None]:
-    """A compiled step has to run the hook, and not trace it. This imports torch's compiler, which
-    takes a second, so it waits for an optimizer to have done that."""
+    """The hook in a form that a compiled step runs, and does not trace. Making it imports torch's
+    compiler, which takes a second, so that is put off until an optimizer has imported it anyway."""
     reason = "fastmove's overlap= needs a graph break here. Leave out overlap or fullgraph=True."
     return torch.compiler.disable(_before_step, reason=reason)
 
 
 def _remove_hook(training_thread: int | None) -> None:
-    """On another thread it could upset torch's loop over other hooks. Then a later step does."""
+    """Removes the hook if no snapshot needs it. The training thread may be in torch's loop over its
+    hooks, which a removal upsets if there are others. So another thread leaves that to a step."""
     if not _lock.acquire(blocking=False):
         return
     try:
@@ -150,12 +156,13 @@ def _remove_hook(training_thread: int | None) -> None:
 
 
 def _is_inside_step() -> bool:
-    """As in a closure. That step is past the hook, so nothing may be left for it to wait for."""
+    """Whether a step is running, as when its closure takes a snapshot. That step is past the hook,
+    and would not wait for the copy, so nothing can overlap."""
     stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return any(frame.f_code is _STEP_CODE for frame in stack)
 
 
-def _checked(optimizers: Any) -> list[Optimizer]:
+def _as_optimizers(optimizers: Any) -> list[Optimizer]:
     given = [] if optimizers is None else optimizers
     given = list(given) if isinstance(given, Iterable) else [given]
     for optimizer in given:
@@ -169,7 +176,8 @@ def _checked(optimizers: Any) -> list[Optimizer]:
 def _promised(
     optimizers: list[Optimizer], storages: Sequence[torch.UntypedStorage]
 ) -> dict[int, list[_Promised]]:
-    """The optimizers' tensors on those GPU storages that hold nothing else."""
+    """By the id of each parameter, its own and its state's tensors among the GPU `storages`. A
+    storage counts only if such tensors cover it, since the promise is about nothing else."""
     saved = set(storages)
     found: dict[int, list[_Promised]] = collections.defaultdict(list)
     spans = collections.defaultdict(set)

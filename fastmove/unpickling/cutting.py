@@ -17,7 +17,7 @@ _WRAPPERS: dict[tuple[str, ...], int] = {
     ("fastmove._wire.objects", "same"): 0,
     ("fastmove._wire.session", "finish"): 1,
 }
-# Through these a dict's subclass can hold other items than its pickle lists.
+# A dict's subclass that overrides one of these may hold other items than its pickle lists.
 _ITEM_METHODS = {
     *("__new__", "__init__", "__reduce__", "__reduce_ex__", "__setstate__"),
     *("__setitem__", "__getitem__", "__missing__"),
@@ -26,7 +26,8 @@ _PLAIN_BASES = (dict, collections.OrderedDict, object)
 
 
 def cut_to_selection(graph: bytes, options: LoadOptions, name: str) -> tuple[bytes, Path]:
-    """A pickle of the part that some of the first keys lead to, and the keys that are left."""
+    """Follows the keys of `select` for as long as the opcodes show where they lead. Returns a
+    pickle of the part that was reached, and the keys that are left for the built object."""
     path = options.select
     # Out-of-band buffers are taken in turn, so a part would get those of the values before it.
     if "buffers" in options.keywords or (outline := Outline.of(graph)) is None:
@@ -35,34 +36,35 @@ def cut_to_selection(graph: bytes, options: LoadOptions, name: str) -> tuple[byt
     while depth < len(path) and (value := _unwrapped(outline, part)) is not None:
         if _may_change_items(outline.callee(value), options.weights_only):
             break
-        if (found := _member(outline, value, options, depth, name)) is None:
+        if (found := _follow_key(outline, value, options, depth, name)) is None:
             break
         if isinstance(found, list):
             part, places = value, found
             break
         part, depth = found
     try:
-        if places:  # the built dict follows the prefix again, which shortens its keys
+        if places:  # the prefix stays among the keys left, to be cut off the built dict's names
             return outline.cut_entries(part, places), path[depth:]
         return (outline.cut([part]) if depth else graph), path[depth:]
-    except KeyError:  # it is not in the memo, where a pickler would have put it
+    except KeyError:  # the cut needs a value from the memo, and this pickler left it out
         return graph, path
 
 
 def _unwrapped(outline: Outline, value: Value) -> Value | None:
+    """The value inside any of fastmove's `_WRAPPERS`, or None if such a call is malformed."""
     while (position := _WRAPPERS.get(outline.callee(value))) is not None:
         arguments = outline.parts[value][1]
         if "TUPLE" not in outline.kind(arguments):
             return None
         if len(outline.parts.get(arguments, ())) <= position:
             return None
-        value = outline.parts[arguments][position]  # an earlier one, so this ends
+        value = outline.parts[arguments][position]  # made before the call, so the loop ends
     return value
 
 
 def _may_change_items(callee: tuple[str, ...], is_restricted: bool) -> bool:
-    """Whether a value is made by code that may change what its keys lead to. Not if that code is
-    missing here or not allowed, because then the stored items are all that can be had."""
+    """Whether the class or function that makes a value may change what its keys lead to. One that
+    is missing here or not allowed cannot run, so the stored items are then all that can be had."""
     if len(callee) != 2 or callee == ("collections", "OrderedDict"):
         return False
     if is_restricted:
@@ -74,21 +76,22 @@ def _may_change_items(callee: tuple[str, ...], is_restricted: bool) -> bool:
             made_by = pkgutil.resolve_name(":".join(callee))
         except (ImportError, AttributeError, ValueError):
             return False
-    own = getattr(made_by, "__mro__", None)
-    if own is None:
+    bases = getattr(made_by, "__mro__", None)
+    if bases is None:  # a function may return anything
         return made_by is not None
-    return any(_ITEM_METHODS & vars(cls).keys() for cls in own if cls not in _PLAIN_BASES)
+    return any(_ITEM_METHODS & vars(cls).keys() for cls in bases if cls not in _PLAIN_BASES)
 
 
 def _name_of(allowed: Any) -> str:
     return f"{allowed.__module__}.{allowed.__qualname__}"
 
 
-def _member(
+def _follow_key(
     outline: Outline, value: Value, options: LoadOptions, depth: int, name: str
 ) -> tuple[Value, int] | list[int] | None:
-    """A member and its depth, or else the places of a dict's entries if `select` ends in a prefix
-    of them. None if only the object itself can say."""
+    """Follows the key of `select` at `depth` into a container. Returns the member, with the depth
+    of the next key. If `select` ends in a prefix, returns the places of the dict's entries under
+    it instead. Returns None if only the built object can say where the key leads."""
     path, key = options.select, options.select[depth]
     kind, parts, added = outline.kind(value), outline.parts.get(value, ()), outline.pairs.get(value)
     if ("TUPLE" in kind or "LIST" in kind) and not added:

@@ -22,7 +22,7 @@ _Swap = Callable[[Any], Any]
 
 
 class Unwrapper:
-    """For one load."""
+    """Gives one load its stand-ins, and exchanges them at its end."""
 
     def __init__(self) -> None:
         self._classes: dict[type, type] = {}  # each real one's stand-in
@@ -43,7 +43,7 @@ class Unwrapper:
             return result
         new = {id(stand_in): real for real, stand_in in self._classes.items()}
         new |= {id(wrapper): wrapper.module for wrapper in self._wrappers}
-        result = _replaced(result, new)
+        result = _replace_everywhere(result, new)
         if self._wrappers:
             self._wrappers.clear()  # a class holds the list, and only the collector frees a class
             warn(
@@ -59,7 +59,7 @@ def _has_group() -> bool:
 
 
 def _stand_in(real: Any, wrappers: list[Any]) -> type:
-    """A subclass whose instances need no group. It adds each of them to `wrappers`."""
+    """A subclass of `real`. An instance whose setup fails for want of a group joins `wrappers`."""
 
     def set_state(self: Any, state: Any) -> None:
         try:
@@ -78,8 +78,9 @@ def _stand_in(real: Any, wrappers: list[Any]) -> type:
     return stand_in
 
 
-def _replaced(root: Any, new: dict[int, Any]) -> Any:
-    """Puts a new value wherever an object with one of these ids is held."""
+def _replace_everywhere(root: Any, new: dict[int, Any]) -> Any:
+    """Wherever the root holds an object whose id is in `new`, puts the value for that id. Tuples
+    are made anew, and all else is changed in place. Returns the root, which may be replaced too."""
     seen: dict[int, Any] = {}
     walk(root, seen)
     tuples: dict[int, Any] = {}
@@ -101,7 +102,7 @@ def _replaced(root: Any, new: dict[int, Any]) -> Any:
             _swap_items(obj, swap)
             _swap_items(_attributes(obj), swap)
             _swap_slots(obj, swap)
-        for obj in compiled:  # its forward is bound to what it was built around
+        for obj in compiled:  # its forward is still bound to the wrapper, until it is set up again
             obj.__setstate__(vars(obj))
         return swap(root)
     finally:  # `swap` refers to itself, so only the collector would free these

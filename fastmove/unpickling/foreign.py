@@ -40,7 +40,7 @@ class Foreign(Unwrapper):
     """Adapts one load to a pickle from elsewhere. Its result has to pass through `finished`."""
 
     def find_class(self, find: Callable[[str, str], Any], module: str, name: str) -> Any:
-        """Only `find` looks names up, so a caller's own restrictions hold."""
+        """Every name is looked up through `find`, so any restrictions of the caller's hold."""
         try:
             found = find(module, name)
         except ModuleNotFoundError:

@@ -21,7 +21,8 @@ class Hole(NamedTuple):
 
 
 def contents_for(root: Any, spans: Spans, holes: Iterable[Hole], kept: Container[int]) -> Contents:
-    """What fills the holes and gives the root. `kept` has the ids of those not to convert."""
+    """Contents whose `build` puts the data into the holes, and returns `root`. `kept` has the ids
+    of the stand-ins that keep their dtype."""
     table, indices, fixed = Table(), dict[int, int](), set[int]()
     views: dict[View, int] = {}
     tensors, storages = [], []

@@ -57,7 +57,8 @@ _VIEWS = "tensor tensor_v2 tensor_v3 parameter meta_tensor_no_storage wrapper_su
 
 
 def check_opcodes(graph: bytes, file_bytes: int, name: str) -> None:
-    """Deflate packs a thousand opcodes into a byte, and each of them can make an object."""
+    """Refuses a pickle with far more opcodes than its file has bytes. Deflate packs a thousand
+    opcodes into a byte, and each of them can make an object."""
     limit = UNPACKED_OPCODES.limit(file_bytes)
     if len(graph) <= limit:
         return
@@ -78,9 +79,12 @@ class TooLargeError(CorruptDataError):
 
 
 class Limited:
-    """torch's restricted unpickler allows calls such as `bytearray(2**40)`. This charges each call
-    before it runs. What a call costs depends on the results of earlier ones, so only torch's live
-    stack can tell. Its loop has no hook, so the charge is made as an opcode is read."""
+    """torch's restricted unpickler, with a budget for memory.
+
+    That unpickler allows calls such as `bytearray(2**40)`, so each call is charged before it runs.
+    What a call costs depends on the results of earlier ones, so only torch's live stack can tell.
+    Its loop has no hook, so its `read` is replaced, and the charge is made as an opcode is read.
+    """
 
     def __init__(self, unpickler: Any, file_bytes: int, name: str) -> None:
         self._unpickler = unpickler
@@ -103,6 +107,7 @@ class Limited:
         argument_bytes, is_length = 0, False
 
         def read_and_charge(size: int) -> bytes:
+            """torch reads opcodes and arguments alike, so the latter are counted off."""
             nonlocal argument_bytes, is_length
             data = read(size)
             if argument_bytes or size != 1:
@@ -125,7 +130,8 @@ class Limited:
             unpickler.read = read
 
     def _charge_hashes(self, keys: Iterable[Any]) -> None:
-        """A tuple does not keep its hash, so one that is repeated in a key is gone through anew."""
+        """Charges for the time that hashing takes. A tuple does not cache its hash, so a small
+        pickle can nest one shared tuple in a key until hashing it takes for ever."""
         pending = [key for key in keys if isinstance(key, tuple)]
         while pending:
             self._charge(_WIDEST_BYTES * len(key := pending.pop()))
@@ -134,11 +140,12 @@ class Limited:
     def _charge_build(self, obj: Any, state: Any) -> None:
         self._charge_state(state)
         cls = type(obj)
-        if id(cls) in _builtins()[1] or not hasattr(cls, "__setstate__"):  # else it is the user's
+        # What the `__setstate__` of a class that the user has allowed does is the user's to judge.
+        if id(cls) in _torchs_own() or not hasattr(cls, "__setstate__"):
             parts = state if type(state) is tuple and not torch.is_tensor(obj) else [state]
             for part in parts:
                 if isinstance(part, (list, torch.Tensor)):  # taken apart as pairs, or as arguments
-                    self._charge_copy(part, False)
+                    self._charge_copy(part, keeps_tensors_whole=False)
 
     def _charge_state(self, state: Any) -> None:
         for part in state[:2] if type(state) is tuple else [state]:
@@ -146,12 +153,13 @@ class Limited:
                 self._charge(_ITEM_BYTES * len(part))
 
     def _charge_call(self, function: Any, arguments: Any) -> None:
-        costs_nothing, is_torchs = _builtins()
-        if type(arguments) is not tuple:
+        """Charges for the most that a call can allocate. The calls that ordinary files make are
+        known, and any other is taken to copy all of its arguments."""
+        if type(arguments) is not tuple:  # torch unpacks any iterable, even a tensor
             if callable(function):
-                self._charge_copy(arguments, False)
+                self._charge_copy(arguments, keeps_tensors_whole=False)
             arguments = tuple(arguments) if type(arguments) is list else ()
-        if id(function) in costs_nothing or id(function) not in is_torchs or not arguments:
+        if not arguments or (key := id(function)) in _view_makers() or key not in _torchs_own():
             return
         if function is _torch.rebuild_from_type_v2 and len(arguments) == 4:
             self._charge(_ITEM_BYTES)
@@ -175,8 +183,9 @@ class Limited:
                 self._charge(_WIDEST_BYTES * math.prod(abs(n) for n in shape if type(n) is int))
             self._charge_copy(arguments, getattr(function, "__module__", "") == "torch._utils")
 
-    def _charge_copy(self, value: Any, as_they_are: bool) -> None:
-        """torch's rebuilding functions at most copy a tensor. Others take it apart."""
+    def _charge_copy(self, value: Any, keeps_tensors_whole: bool) -> None:
+        """Charges for a deep copy. torch's rebuilding functions at most copy a tensor as it is.
+        Any other callable may iterate over it, which makes an object of each element."""
         pending = [value]
         while pending:
             value = pending.pop()
@@ -187,11 +196,12 @@ class Limited:
                 self._charge(_WIDEST_BYTES * len(value))
             elif isinstance(value, torch.Tensor):
                 with _torch.without_subclasses():
-                    each = value.element_size() if as_they_are else _ROW_BYTES
-                    rows = 0 if as_they_are or not value.dim() else value.size(0)
+                    each = value.element_size() if keeps_tensors_whole else _ROW_BYTES
+                    rows = 0 if keeps_tensors_whole or not value.dim() else value.size(0)
                     self._charge(each * max(value.numel(), rows))
             elif isinstance(value, torch.TypedStorage):
-                self._charge(value._untyped_storage.nbytes() * (1 if as_they_are else _ITEM_BYTES))
+                each = 1 if keeps_tensors_whole else _ITEM_BYTES
+                self._charge(each * value._untyped_storage.nbytes())
 
 
 @functools.cache
@@ -210,7 +220,7 @@ def _check_the_hook() -> None:
 
 
 def _is_latin(arguments: tuple[Any, ...]) -> bool:
-    """How protocol 2 writes bytes."""
+    """Whether these are the arguments of `encode` with which protocol 2 writes bytes."""
     return [*map(type, arguments)] == [str, str] and arguments[1] == "latin1"
 
 
@@ -220,8 +230,13 @@ def _are_pairs(items: Any) -> bool:
 
 
 @functools.cache
-def _builtins() -> tuple[set[int], set[int]]:
-    """The ids of what only makes a view, and of all that torch allows. What the user allows too is
-    the user's to judge."""
+def _view_makers() -> set[int]:
+    """The ids of the callables that only make a view, and so cost nothing."""
     views = [torch.nn.Parameter, *(getattr(_torch, f"rebuild_{name}") for name in _VIEWS.split())]
-    return set(map(id, views)), set(map(id, _torch.allowed_globals().values()))
+    return set(map(id, views))
+
+
+@functools.cache
+def _torchs_own() -> set[int]:
+    """The ids of the globals that torch itself allows. Those that the user adds are not charged."""
+    return set(map(id, _torch.allowed_globals().values()))

@@ -21,7 +21,7 @@ from .opcodes.scan import Scan, storage_dtype
 from .unpickler import unpickler_for
 
 
-def _allowed(module: str, name: str) -> Any:
+def _allowed_global(module: str, name: str) -> Any:
     module = "builtins" if module == "__builtin__" else module  # as protocol 2 spells it
     return _torch.allowed_globals().get(f"{module}.{name}")
 
@@ -29,7 +29,9 @@ def _allowed(module: str, name: str) -> Any:
 def can_run(found: Scan, options: LoadOptions) -> bool:
     """Whether the graph is simple, and torch itself allows all of its globals."""
     is_simple = found.simple and options.pickle_module is pickle
-    return is_simple and all(_allowed(*name.split("\n")) is not None for name in found.globals)
+    return is_simple and all(
+        _allowed_global(*name.split("\n")) is not None for name in found.globals
+    )
 
 
 def _run(
@@ -52,12 +54,12 @@ def _run(
     }
 
     def find_class(module: str, name: str) -> Any:
-        # The memo keeps each storage's id. With a class in it, the garbage collector would have to
-        # track that tuple, and thousands of those set off a full pass.
-        return name if storage_dtype(name) else own.get(name) or _allowed(module, name)
+        # A storage class comes back as its name. The memo keeps each storage's id, a tuple, which
+        # the garbage collector tracks if it holds a class. Thousands of those set off a full pass.
+        return name if storage_dtype(name) else own.get(name) or _allowed_global(module, name)
 
     options = LoadOptions(Placement(None), find_class=find_class)
-    # Only those calls get a storage, and they ignore it. So any cheap function may stand for one.
+    # Only the calls in `own` get a storage, and they ignore it. So any cheap value will do for one.
     return unpickler_for(graph, options, persistent_load=len).load()
 
 
@@ -73,10 +75,10 @@ def builder(graph: bytes, placement: Placement) -> Callable[[Allocation, object]
     return lambda allocation, _: _run(graph, allocation.tensors(), parameter, device)
 
 
-# In place of a row of the table, or of the name of a device, until that is needed. No simple graph
-# can make a plain object, and the garbage collector does not track one.
+# A hole stands for a tensor or a device until the part is built. It is a plain object, because no
+# simple graph can make one itself, and the garbage collector does not track one.
 _Hole = object
-_FIXED = object()
+_UNASSIGNABLE = object()  # the key of a place that cannot be assigned to, such as a tuple's item
 
 
 class Selection:
@@ -93,6 +95,7 @@ class Selection:
         self._graph, self._options, self._name = graph, options, name
         self._count, flags = len(table.tensor_storages), dict[Any, int]()
 
+        # What each hole stands for: a row of the whole table, or the name of a device.
         meanings: dict[_Hole, Any] = {_Hole(): row for row in range(self._count)}
         self._meanings = meanings
 
@@ -107,7 +110,7 @@ class Selection:
         whole = _run(graph, list(meanings), parameter, device)
         self._start = self._depth = len(options.select) - len(keys)
         for key in keys:
-            if type(whole) is _Hole or _has_device(key):  # no key is equal to a device's hole
+            if type(whole) is _Hole or _has_device(key):  # these need the real tensor or device
                 break
             whole = indexed(whole, options, range(self._depth, self._depth + 1), name)
             self._depth += 1
@@ -117,7 +120,7 @@ class Selection:
         self._rows = sorted(hole for hole in holes if isinstance(hole, int))
         self._devices = [hole for hole in holes if isinstance(hole, str)]
         self.storages = list(dict.fromkeys(table.tensor_storages[row] for row in self._rows))
-        self.table = _rows_of(table, self._rows, self.storages, flags)
+        self.table = _table_of_rows(table, self._rows, self.storages, flags)
 
     def rows(self) -> dict[Any, int] | None:
         """If the part is a flat dict of tensors, their rows in `table`."""
@@ -143,7 +146,7 @@ class Selection:
         values: dict[Any, Any] = dict(zip(self._rows, allocation.tensors()))
         values |= {name: placement.follow(name, always=False) for name in self._devices}
         found = self._found
-        if any(key is _FIXED for key in found.keys):
+        if any(key is _UNASSIGNABLE for key in found.keys):
             # A hole in a tuple, a set or a key cannot be filled, so the graph runs again.
             tensors = map(values.get, range(self._count))
             whole = _run(self._graph, tensors, lambda data, *_: data, values.get)
@@ -162,17 +165,19 @@ def _holes_in(top: list[Any]) -> Search:
 
 
 def _parts_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """Opens a container. What cannot be assigned to, such as a dict's key, comes under `_FIXED`."""
+    """Opens a container for a `Search`: its items, and a dict's keys and attributes too."""
     if isinstance(value, dict):
         keys = () if ATOMS.issuperset(map(type, value)) else value
         attributes = getattr(value, "__dict__", None)  # such as a state dict's versions
-        return chain(dict.items(value), zip(repeat(_FIXED), (*keys, attributes)))
+        return chain(dict.items(value), zip(repeat(_UNASSIGNABLE), (*keys, attributes)))
     if isinstance(value, list):
         return without_data(enumerate(value))
-    return zip(repeat(_FIXED), value) if isinstance(value, (tuple, set)) else None
+    return zip(repeat(_UNASSIGNABLE), value) if isinstance(value, (tuple, set)) else None
 
 
-def _rows_of(table: Table, rows: list[int], storages: list[int], flags: dict[Any, int]) -> Table:
+def _table_of_rows(
+    table: Table, rows: list[int], storages: list[int], flags: dict[Any, int]
+) -> Table:
     """A table of only these tensors and their storages. `flags` replace a tensor's own."""
     is_whole = len(rows) == len(table.tensor_storages) and storages == [*range(len(table.sizes))]
     if is_whole and not flags:

@@ -54,8 +54,8 @@ class Substitutes:
     def find_class(self, find: Callable[[str, str], Any], module: str, name: str) -> Any:
         found = self._foreign.find_class(find, module, name)
         if found is _torch.load_from_bytes:
-            return self._storage
-        if found is torch.device:
+            return self._load_storage
+        if found is torch.device:  # see `_FollowingDevices._is_unpickler`
             self._unpickling.update(frame for frame, _ in traceback.walk_stack(sys._getframe()))
             self._follow_devices()
         return found
@@ -71,8 +71,8 @@ class Substitutes:
                 mode = _FollowingDevices(self._placement, self._unpickling)
                 self._until_loaded.enter_context(mode)
 
-    def _storage(self, data: bytes) -> Any:
-        """A storage as stock pickle writes it: a whole legacy torch file."""
+    def _load_storage(self, data: bytes) -> Any:
+        """Loads a storage as stock pickle writes it, which is as a whole legacy torch file."""
         file = io.BytesIO(data)
         unpickler = unpickler_for(file, self._names_only, None, tuple)
         # The fourth of its five pickles is the storage's persistent id.
@@ -81,14 +81,15 @@ class Substitutes:
             _, dtype, location, size = StorageId.parse(parts[3][:5])
         except ValueError as error:
             raise damaged("the pickle", str(error)) from None
-        contents = memoryview(data)[file.tell() + 8 :]
+        contents = memoryview(data)[file.tell() + 8 :]  # past the count of its elements
         if location != "meta" and len(contents) < size:
             raise cut_short("the pickle", "a storage", size, len(contents))
         storage = session.storage(self._session, location, size, contents[:size], None)
         return typed_storage(storage, dtype)
 
     def run(self, load: Callable[[], Any], weights_only: bool = False) -> Any:
-        """Calls an unpickler's `load`. torch's restricted one never asks `find_class`."""
+        """Calls an unpickler's `load`, and completes its result. torch's restricted unpickler never
+        asks `find_class`, so with `weights_only` the pickle is searched for `torch.device`."""
         with self._placement, _placing_wrappers(self._placement), self._until_loaded:
             self._until_loaded.callback(self._unpickling.clear)  # frames keep their locals alive
             if weights_only and (self._data is None or re.search(b"torch\ndevice\n", self._data)):
@@ -101,8 +102,8 @@ class Substitutes:
 class _FollowingDevices(TorchFunctionMode):
     """Makes the devices that an unpickler builds exist here.
 
-    It steps into the calls of `torch.device`. A stand-in for the class would end up in the result
-    wherever a pickle holds the class itself.
+    The mode intercepts the calls of `torch.device`. A stand-in from `find_class` would be simpler,
+    but would end up in the result wherever a pickle holds the class itself.
     """
 
     def __init__(self, placement: Placement, unpickling: set[FrameType]) -> None:
@@ -110,9 +111,12 @@ class _FollowingDevices(TorchFunctionMode):
         self._placement, self._unpickling = placement, unpickling
 
     def _is_unpickler(self, caller: FrameType) -> bool:
-        """The C unpickler has no frame, so its calls come from the frame that started it, which
-        was already running when the class was looked up. A `__setstate__` or a reduce function
-        starts later. The unpicklers in Python, pickle's and torch's, each call from one method."""
+        """Whether a call comes from the pickle, and not from code that the pickle has set off.
+
+        The C unpickler has no frame, so its calls come from the frame that started it, which was
+        already running when the class was looked up. A `__setstate__` or a reduce function starts
+        later. The unpicklers in Python, pickle's and torch's, each call from one method.
+        """
         code = caller.f_code
         is_pythons = (
             code.co_name == "load_reduce" or code is _torch.RestrictedUnpickler.load.__code__

@@ -19,7 +19,8 @@ from .holes import Hole, contents_for
 def load_renamed(
     load: Callable[[LoadOptions], Any], options: LoadOptions, renaming: Renaming
 ) -> Any:
-    """`load` is a reader's. The saved names, not the new ones, say what is an optimizer's state."""
+    """Calls a reader's `load` for placeholders, renames the result, and then reads what is left in
+    it. The saved names, not the new ones, say what is an optimizer's state and keeps its dtype."""
     deferred, done = Deferred(), 0
 
     def count(now: int) -> None:
@@ -35,6 +36,7 @@ def load_renamed(
         saved = load(first)
         renamed = renaming.apply(saved)
         progress = counting_from(options.progress, done)
+        # The first pass has cleared `later_dtype` if `select` led into an optimizer's state.
         rest = dataclasses.replace(options, select=(), dtype=first.later_dtype, progress=progress)
         kept = tensors_and_optimizer_state(saved)[1] if rest.dtype else ()
         files = _holes_in(renamed, deferred).items()

@@ -24,7 +24,8 @@ def is_restrictable(graph: bytes) -> bool:
 
 
 def check_globals(names: Iterable[str], file: str, is_selected: bool) -> None:
-    """Each name is a module, a newline and a name in it. torch's own unpickler is asked."""
+    """Raises one error for all the names that torch's restricted unpickler refuses. Each name is a
+    module, a newline and a name in that module."""
     allowed, refused, remarks = _torch.allowed_globals(), dict[str, str](), dict[str, None]()
     for stored in names:
         if stored.replace("\n", ".") in allowed:
@@ -36,10 +37,10 @@ def check_globals(names: Iterable[str], file: str, is_selected: bool) -> None:
             module, name = _torch.read_global(io.BytesIO(lines).readline)  # not Python 2's names
             refused[f"{module}.{name}"] = module
             if "safe_globals" not in str(error):  # it is blocked, or allowed by an import
-                remarks[_shown(str(error).rstrip("."))] = None
+                remarks[_printable(str(error).rstrip("."))] = None
     if not refused:
         return
-    listing = ", ".join(map(_shown, list(refused)[:_LISTED]))
+    listing = ", ".join(map(_printable, list(refused)[:_LISTED]))
     more = f" and {len(refused) - _LISTED:,} more" if len(refused) > _LISTED else ""
     part = "the selected part" if is_selected else "it"
     text = [
@@ -50,15 +51,15 @@ def check_globals(names: Iterable[str], file: str, is_selected: bool) -> None:
     ]
     is_code = all(part.isidentifier() and part.isascii() for n in refused for part in n.split("."))
     if is_code and not (remarks or more):
-        text += "If you trust those names, allow them first:", f"    {_allowing(refused)}"
+        text += "If you trust those names, allow them first:", f"    {_code_to_allow(refused)}"
     raise pickle.UnpicklingError("\n".join([*text, TRUST]))
 
 
-def _shown(text: str) -> str:
+def _printable(text: str) -> str:
     return text[:300] if text.isprintable() else ascii(text[:300])
 
 
-def _allowing(modules: dict[str, str]) -> str:
+def _code_to_allow(modules: dict[str, str]) -> str:
     """Code that allows the names, given the module of each. Nothing is imported to work it out."""
     entries, imports = [], {"torch"}
     for stored, module in modules.items():

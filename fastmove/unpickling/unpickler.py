@@ -47,7 +47,7 @@ def unpickler_for(
 
 
 class _ViewFile(io.RawIOBase):
-    """BytesIO would first copy the whole of a view."""
+    """A file over a memoryview, of which BytesIO would first copy the whole."""
 
     def __init__(self, view: memoryview) -> None:
         self._rest = view
@@ -63,7 +63,8 @@ class _ViewFile(io.RawIOBase):
 
 @functools.lru_cache(maxsize=16)
 def with_find_class_hooks(base: Any) -> Any:
-    """A subclass of an unpickler that obeys its `hooks`: `around`, and a `find` or else None."""
+    """A subclass of an unpickler whose `find_class` obeys its attribute `hooks`. That is a pair of
+    `around`, as for `unpickler_for`, and a replacement for the base's own. Either may be None."""
 
     def find_class(self: Any, module: str, name: str) -> Any:
         around, find = self.hooks
@@ -74,7 +75,8 @@ def with_find_class_hooks(base: Any) -> Any:
 
 
 def check_keywords(options: LoadOptions) -> None:
-    """Not every file reaches an unpickler, and a misspelt argument must not go unnoticed."""
+    """Raises for a misspelt argument of `load`. Those that it does not know go to the unpickler,
+    which would refuse them, but not every file reaches one."""
     if not options.keywords:
         return
     cls = _torch.RestrictedUnpickler if options.weights_only else options.pickle_module.Unpickler

@@ -38,7 +38,7 @@ def _size_in(label: bytes, name: str) -> int:
 
 
 def _framing(protocol: int, size: int) -> tuple[bytes, int, bytes]:
-    """For a slice of this size: what precedes it, its length in the pickle, and what follows."""
+    """What precedes a slice of this size, its length in the pickle, and what follows."""
     if protocol == 3:
         return struct.pack("<cI", pickle.BINBYTES, size), size, b""
     length = (size + 2) // 3 * 4

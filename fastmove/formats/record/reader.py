@@ -90,7 +90,7 @@ def _needed_by(graph: bytes, table: Table) -> Table:
 
 
 class RecordReader(Reader):
-    """It reads forward only, and exactly one record, so that the source may be a pipe. Nothing is
+    """Reads exactly one record, and forward only, so that the source may be a pipe. Nothing is
     allocated before the sizes have been checked."""
 
     format = "fastmove record"
@@ -186,7 +186,7 @@ class RecordReader(Reader):
 
         stored = self._read_trailer(options.checksum)
         if stored is not None and crcs != stored:
-            self._blame(crcs, stored, wanted, dict(zip(outside, views)))
+            self._check_storages(crcs, stored, wanted, dict(zip(outside, views)))
 
     def _read_trailer(self, checksum: bool) -> list[int] | None:
         """Reads what follows the data, and checks the graph. Returns the storages' CRCs."""
@@ -201,9 +201,11 @@ class RecordReader(Reader):
             raise damaged(self.name, "its graph does not match its checksum")
         return crcs
 
-    def _blame(
+    def _check_storages(
         self, crcs: list[int], stored: list[int], sizes: list[int], views: dict[int, memoryview]
     ) -> None:
+        """Raises for the first storage whose CRC is wrong. One that was not read is passed over,
+        and so is a buffer that still aliases its live tensor, which may rightly have changed."""
         for storage, size in enumerate(sizes):
             skipped = size == 0 and self.index.table.sizes[storage] > 0
             if crcs[storage] == stored[storage] or skipped:

@@ -47,8 +47,8 @@ class _Record:
         self._graph = self._splitter.split(obj, **keywords)
 
     def plain_pickle(self) -> list[bytes] | None:
-        """The graph, if it is all there is and has no weights. Below protocol 4 that is written
-        as it is, since those protocols serve readers that cannot have fastmove."""
+        """The graph, if it names nothing of torch's, NumPy's or fastmove's. Below protocol 4 such
+        a graph is written as it is, since those protocols serve readers that lack fastmove."""
         return None if any(map(_MAY_HOLD_WEIGHTS.search, self._graph)) else self._graph
 
     def deliver(self, how: Callable[[_Record], T]) -> T:
@@ -86,6 +86,7 @@ class _Record:
         self.size = self._layout.size
 
     def _offer(self, buffer: pickle.PickleBuffer) -> bool:
+        """Calls the `buffer_callback`, and counts the buffers that it takes out of band."""
         assert self._buffer_callback
         in_band = bool(self._buffer_callback(buffer))
         self._buffer_count += not in_band

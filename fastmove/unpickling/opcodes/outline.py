@@ -41,7 +41,7 @@ class Outline(StackMachine):
     def __init__(self, data: bytes) -> None:
         super().__init__(io.BytesIO(data), len(data))
         self._data = data
-        self.calls: list[Value] = []
+        self.calls: list[Value] = []  # the values that a class or a function makes
         self.parts: dict[Value, tuple[Value, ...]] = {}  # that it was made from
         self.items: dict[Value, list[Value]] = {}  # that were added to it
         self.pairs: dict[Value, list[Value]] = {}  # keys and values in turn
@@ -87,7 +87,8 @@ class Outline(StackMachine):
             self._states.setdefault(target, []).extend(operands)
 
     def drop(self, opcode: Opcode, operands: Any, below: Any, start: int, end: int) -> None:
-        """What picklers drop is the result of a state's setter, which belongs to the object."""
+        """Picklers drop the result of calling a state's setter. That call belongs to the object
+        below it on the stack, so the object's run is extended over it."""
         if below is not None and start <= below:
             self._ends[below] = end
 
@@ -97,7 +98,7 @@ class Outline(StackMachine):
         self._notes += at, end, value
 
     def kind(self, value: Value) -> str:
-        """The name of the opcode that made it."""
+        """The name of the opcode that made a value."""
         return _OPCODES[self._data[value]].name
 
     def _argument(self, value: Value) -> Any:
@@ -143,8 +144,9 @@ class Outline(StackMachine):
         return self._literals[function]
 
     def cut(self, values: Sequence[Value]) -> bytes:
-        """A pickle that builds these values and what they need, and nothing else. Of a single
-        value, it gives that one. Raises KeyError if that would need it to be in the memo."""
+        """A pickle that builds these values and what they need, and nothing else. Given a single
+        value, it loads as that value. If other runs come after the value's own, it is fetched again
+        at the end, and a KeyError means that the pickler never put it in the memo."""
         runs, fetched = self._needs(values)
         wanted = [
             value for value in values[:1] if len(values) == 1 and runs[-1] != self._run_of(value)
@@ -161,15 +163,15 @@ class Outline(StackMachine):
         runs, fetched = self._needs([*items, *states])
         body, numbers = self._rewritten(runs, fetched.union(items, states))
 
-        def again(item: Value) -> bytes:
+        def pushing(item: Value) -> bytes:
             is_one_opcode = item not in self._ends and item not in numbers  # as a number is
             if is_one_opcode:
                 return self._data[item : self._end_of(item)]
             return pickle.LONG_BINGET + numbers[item]
 
         parts = [body, _ORDERED_DICT if is_ordered else pickle.EMPTY_DICT]
-        parts += pickle.MARK, *map(again, items), pickle.SETITEMS
-        parts += (again(state) + pickle.BUILD for state in states)
+        parts += pickle.MARK, *map(pushing, items), pickle.SETITEMS
+        parts += (pushing(state) + pickle.BUILD for state in states)
         return b"".join([*parts, pickle.STOP])
 
     def _rewritten(self, runs: list[_Run], fetched: set[Value]) -> tuple[bytes, dict[Value, bytes]]:
@@ -200,7 +202,11 @@ class Outline(StackMachine):
         return range(*(bisect.bisect_left(self._note_starts, at) for at in run))
 
     def _needs(self, values: Sequence[Value]) -> tuple[list[_Run], set[Value]]:
-        """The outermost runs that the values need, in order, and what those fetch."""
+        """The outermost runs that the values need, in order, and the values that those fetch.
+
+        A run needs the runs of all that it fetches, and those that later change anything it holds.
+        Runs nest, so `done` skips the notes that were visited, which keeps the time linear.
+        """
         runs, fetched, changers = set(map(self._run_of, values)), set[Value](), dict(self._changers)
         pending = list(runs)
         done: dict[int, int] = {}  # from a note that was visited to one that may not have been

@@ -1,6 +1,6 @@
 """csrc/scan.cpp in Python, except that it calls no pickle simple.
 
-So it vouches for nothing, and a restricted load always runs on torch's unpickler.
+Only a simple pickle skips torch's restricted unpickler, so with this scan none does.
 """
 
 from __future__ import annotations
@@ -41,9 +41,10 @@ def scan(graph: bytes) -> tuple[Any, ...]:
 
 
 class _Scanner(StackMachine):
-    """On its stack, text is bytes, and None is any value that does not matter."""
+    """Collects globals, storages and views. On its stack, text is bytes, and None stands for any
+    value that does not matter."""
 
-    # Those of the binary protocols. In these, Python 2 wrote a large int as an INT.
+    # The opcodes of the binary protocols, and INT, with which Python 2 wrote a large int in them.
     opcodes = {  # noqa: RUF012
         code: opcode
         for code, opcode in OPCODES.items()
@@ -68,10 +69,10 @@ class _Scanner(StackMachine):
             return argument
         if name in _TUPLES:
             if len(operands) >= 6 and type(operands[0]) is _NumberedStorage:
-                self._describe(*operands[:7])
+                self._add_tensor(*operands[:7])
             return tuple(operands)
         if name == "BINPERSID":
-            return self._storage(operands[0])
+            return self._add_storage(operands[0])
         if name == "GLOBAL":
             self.globals[lines := self._graph[at + 1 : end - 1]] = None
             return _UndecodedName(lines)
@@ -87,7 +88,7 @@ class _Scanner(StackMachine):
                 raise ValueError("a memo index is out of range")
             self._memo_size = number + 1
 
-    def _storage(self, identifier: Any) -> _NumberedStorage | None:
+    def _add_storage(self, identifier: Any) -> _NumberedStorage | None:
         if type(identifier) is not tuple or len(identifier) < 5 or identifier[0] != b"storage":
             return None
         kind, key, location, count = identifier[1:5]
@@ -98,7 +99,7 @@ class _Scanner(StackMachine):
         row = len(self.storages), _decoded(kind.name), _decoded(key), _decoded(location), count
         return _NumberedStorage(*self.storages.setdefault(key, row)[:2])
 
-    def _describe(
+    def _add_tensor(
         self, storage: _NumberedStorage, offset: Any, size: Any, stride: Any, *rest: Any
     ) -> None:
         if not (_is_size(offset) and _are_sizes(size) and _are_sizes(stride)):
