@@ -62,10 +62,12 @@ def cast(
 
 def sparse(layout: torch.layout, parts: tuple[Any, ...]) -> torch.Tensor:
     """Unlike torch's function, it does not keep the tensor alive in a list of those to check."""
+    # Without a device, these would move the parts to torch's default one.
+    how = {"device": parts[0].device, "check_invariants": False}
     if layout == torch.sparse_coo:
         *arguments, coalesced = parts
-        return torch.sparse_coo_tensor(*arguments, check_invariants=False, is_coalesced=coalesced)
-    return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=False)
+        return torch.sparse_coo_tensor(*arguments, is_coalesced=coalesced, **how)
+    return torch.sparse_compressed_tensor(*parts, layout=layout, **how)
 
 
 def nested(buffer: torch.Tensor, *shapes: list[Any]) -> torch.Tensor:

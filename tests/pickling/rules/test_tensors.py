@@ -224,3 +224,12 @@ def test_a_wrapper_with_a_storage_offset(trip):
     loaded = trip(TwoTensor(torch.arange(4.0)[1:], torch.arange(4.0, 8.0)[1:]))
     assert (loaded.a.tolist(), loaded.b.tolist()) == ([1, 2, 3], [5, 6, 7])
     assert type(loaded) is TwoTensor and loaded.storage_offset() == 1
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_the_default_device_does_not_move_a_sparse_tensor(layout):
+    data = fastmove.pickle.dumps(torch.eye(2).to_sparse(layout=layout))
+    with torch.device("meta"):
+        loaded = fastmove.pickle.loads(data)
+    assert torch.equal(loaded.to_dense(), torch.eye(2))
