@@ -62,6 +62,7 @@ def load(
     options = LoadOptions(placement, weights_only, module, pickle_load_args, checksum=checksum)
     options.select, options.dtype = path_for(select), checked_dtype(dtype)
     check_keywords(options)
+    options.buffers = pickle_load_args.pop("buffers", None)
     is_path = (path := path_of(f)) is not None and not is_url(path)
     if mmap and not is_path:
         raise ValueError("f must be a file path in order to use the mmap argument")

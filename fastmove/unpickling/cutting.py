@@ -30,7 +30,7 @@ def cut_to_selection(graph: bytes, options: LoadOptions, name: str) -> tuple[byt
     pickle of the part that was reached, and the keys that are left for the built object."""
     path = options.select
     # Out-of-band buffers are taken in turn, so a part would get those of the values before it.
-    if "buffers" in options.keywords or (outline := Outline.of(graph)) is None:
+    if options.buffers is not None or (outline := Outline.of(graph)) is None:
         return graph, path
     part, depth, places = outline.root, 0, None
     while depth < len(path) and (value := _unwrapped(outline, part)) is not None:

@@ -288,9 +288,10 @@ def test_one_pickle_is_taken_from_a_stream(protocol):
     assert [fastmove.load(stream, weights_only=False, select="a") for _ in range(2)] == [1, 2]
 
 
-def test_a_part_gets_its_own_out_of_band_buffer():
+@pytest.mark.parametrize("module", [pickle, fastmove.pickle])
+def test_a_part_gets_its_own_out_of_band_buffer(module):
     buffers = []
-    data = pickle.dumps({"a": np.zeros(3), "b": np.ones(3)}, 5, buffer_callback=buffers.append)
+    data = module.dumps({"a": np.zeros(3), "b": np.ones(3)}, 5, buffer_callback=buffers.append)
     part = fastmove.load(io.BytesIO(data), weights_only=False, buffers=buffers, select="b")
     assert part.tolist() == [1, 1, 1]
 
