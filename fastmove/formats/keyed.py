@@ -33,6 +33,9 @@ from .reader import Reader
 _RENAMED = {"torch.tensor": "torch._tensor"}
 # These make a tensor from others, such as a quantized one from its scales, whose dtype must stay.
 _BUILT_FROM_OTHERS = (b"_rebuild_qtensor", b"_rebuild_wrapper_subclass", b"fastmove._wire.tensors")
+# Outlining a byte of a graph takes about as long as converting so many bytes of loaded tensors.
+_OUTLINE_COST = 500
+_SHORT_GRAPH_BYTES = 64 << 10
 _BUILDERS = {
     ("torch._utils", "_rebuild_tensor"),
     ("torch._utils", "_rebuild_tensor_v2"),
@@ -194,11 +197,11 @@ def _fixed_storages(graph: bytes, found: Scan, options: LoadOptions) -> Containe
         return range(len(found.keys))
     pairs = zip(found.table.tensor_storages, found.table.tensor_views)
     typed = {storage for storage, view in pairs if view in found.typed_views}
-    return (
-        typed | _storages_reached(graph, found, _optimizer_state)
-        if may_hold_optimizer(graph)
-        else typed
-    )
+    if not may_hold_optimizer(graph):
+        return typed
+    if len(graph) > max(_SHORT_GRAPH_BYTES, sum(found.table.sizes) // _OUTLINE_COST):
+        return range(len(found.keys))  # converting the built object gives the same result sooner
+    return typed | _storages_reached(graph, found, _optimizer_state)
 
 
 def _storages_reached(

@@ -135,3 +135,11 @@ def test_the_weights_beside_it_are_still_converted_as_they_are_read(extra, monke
     optimizer = {"state": {0: {"sum": torch.ones(10)}}, "param_groups": []}
     loaded("torch", [torch.ones(100), optimizer, extra], dtype=torch.half)
     assert sizes == [200, 40]
+
+
+def test_a_graph_too_long_to_outline_gives_the_same():
+    model, optimizer = trained()
+    state = {"model": model, "optimizer": optimizer, "notes": "x" * 100_000}
+    found = fastmove.load(io.BytesIO(WRITERS["torch"](state)), weights_only=False, dtype=torch.half)
+    assert_same(found["optimizer"].state[found["model"].weight], optimizer.state[model.weight])
+    assert_same(found["model"].state_dict(), model.half().state_dict())
