@@ -35,7 +35,9 @@ def walk(root: object, seen: dict[int, object]) -> list[Any]:
             found.append(obj)
             children = []
         elif cls in _MAPPINGS or cls in _SEQUENCES:
-            if not obj:
+            # `vars` would make a dict for each of the many empty ordered ones in a module.
+            has_attributes = cls is collections.OrderedDict and (obj or any(gc.get_referents(obj)))
+            if not (obj or has_attributes):
                 continue
             if cls not in _MAPPINGS:
                 children = [] if are_atoms(map(type, obj)) else list(obj)
@@ -43,6 +45,8 @@ def walk(root: object, seen: dict[int, object]) -> list[Any]:
                 children = [part for pair in list(obj.items()) for part in pair]
             else:
                 children = [] if are_atoms(map(type, obj.values())) else list(obj.values())
+            if has_attributes:
+                children += vars(obj).values()
         elif cls is types.FunctionType and "<" in obj.__qualname__:  # saved by value, if at all
             found.append(obj)
             children = [obj.__defaults__, *(obj.__closure__ or ())]

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..pickling.walk import walk
 from ..tensors.placement import Placement
 from ..tensors.table import Allocation, Table
 from ..tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View
 from ..transfer.engine import CPU, HOST, Pieces
 from ..transfer.spans import Read, Spans, read_all
-from .dtypes import objects_in
 
 
 class Stored(NamedTuple):
@@ -68,7 +68,7 @@ class Deferred(dict[torch.UntypedStorage, Stored]):
         holders: list[tuple[Any, torch.UntypedStorage]] = []
         batches: dict[Spans, dict[torch.UntypedStorage, str]] = {}
         for value, device in to_materialize:
-            for obj in [value] if type(value) is torch.Tensor else objects_in(value, {}):
+            for obj in [value] if type(value) is torch.Tensor else walk(value, {}):
                 if (storage := self.storage_of(obj)) is not None:
                     spans, _, location = self[storage]
                     if storage not in batches.setdefault(spans, {}):

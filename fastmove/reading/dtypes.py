@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 from collections.abc import Container
 from typing import Any
@@ -57,13 +56,6 @@ def retyped(
     return Table(sizes, table.locations, views, table.tensor_storages, numbers), old
 
 
-def objects_in(root: object, seen: dict[int, object]) -> list[Any]:
-    """Like `walk`, which passes over an OrderedDict's attributes, but with what those hold."""
-    found = walk(root, seen)
-    ordered = [value for value in seen.values() if type(value) is collections.OrderedDict]
-    return found + walk(list(map(vars, ordered)), seen)
-
-
 def convert_in_place(
     root: object, dtype: torch.dtype, allocated: Container[int] | None
 ) -> list[object]:
@@ -106,7 +98,7 @@ def convert_in_place(
 def tensors_and_optimizer_state(root: object) -> tuple[list[torch.Tensor], set[int]]:
     """All the tensors in an object, and the ids of those that are an optimizer's state."""
     seen: dict[int, Any] = {}
-    objects = objects_in(root, seen)
+    objects = walk(root, seen)
     dicts = [value for value in seen.values() if issubclass(type(value), dict)]
     tensors = []
     for obj in objects:
@@ -122,7 +114,7 @@ def tensors_and_optimizer_state(root: object) -> tuple[list[torch.Tensor], set[i
 
 
 def _tensors_in(root: object) -> list[torch.Tensor]:
-    return [obj for obj in objects_in(root, {}) if issubclass(type(obj), torch.Tensor)]
+    return [obj for obj in walk(root, {}) if issubclass(type(obj), torch.Tensor)]
 
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:

@@ -7,10 +7,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from ..pickling.walk import walk
 from ..reading import steps
 from ..reading.contents import LoadOptions
 from ..reading.deferred import Deferred, view_of
-from ..reading.dtypes import objects_in, tensors_and_optimizer_state
+from ..reading.dtypes import tensors_and_optimizer_state
 from ..reading.renaming import Renaming
 from ..transfer.spans import Spans, counting_from
 from .holes import Hole, contents_for
@@ -46,7 +47,7 @@ def load_renamed(
 
 def _holes_in(root: Any, deferred: Deferred) -> dict[Spans, list[Hole]]:
     files: dict[Spans, list[Hole]] = {}
-    for standin in objects_in(root, {}):
+    for standin in walk(root, {}):
         if (storage := deferred.storage_of(standin)) is not None:
             spans, number, location = deferred[storage]
             view = view_of(standin) if deferred.behind(standin) else None

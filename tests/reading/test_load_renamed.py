@@ -1,6 +1,7 @@
 """`select` by prefix and `rename`, in `load` and `load_into`, over all formats."""
 
 import argparse
+import collections
 import io
 import json
 import pickle
@@ -198,3 +199,11 @@ def test_a_file_that_torch_reads_is_renamed_and_converted(weights_only):
     file = io.BytesIO(rezip(saved({"a": torch.zeros(2)}), edit=swapped.get))
     state = fastmove.load(file, weights_only=weights_only, rename={"a": "b"}, dtype=torch.half)
     assert_same(state, {"b": torch.tensor([1, 2], dtype=torch.half)})
+
+
+def test_a_tensor_among_the_attributes_of_ordered_dicts_is_read():
+    outer = collections.OrderedDict()
+    outer.inner = collections.OrderedDict()
+    outer.inner.note = torch.ones(2)
+    found = loaded("torch", {"a": outer, "b": torch.ones(1)}, rename={"b": "c"})
+    assert found["a"].inner.note.tolist() == [1, 1]
