@@ -18,7 +18,8 @@ from .files.saving import StorageOptions
 from .formats.pickles import PickleReader
 from .formats.reader import Reader
 from .formats.sniff import reader_for
-from .into.filling import IncomingState, Keys, fill
+from .into.filling import IncomingState, fill
+from .into.plan import Keys
 from .pickling.pickler import unpickling_module
 from .reading.contents import LoadOptions
 from .reading.deferred import Deferred

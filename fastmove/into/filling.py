@@ -29,6 +29,7 @@ from .plan import Arrangers, Keys, Moves, Plan, Trial
 from .sharing import plan_renewals, renewed
 from .straight import fill_straight
 from .targets import check_target
+from .text_keys import with_integer_keys
 from .ties import check_ties
 from .writes import Write, changing, choose_writes, halved, overwriting, verify_all, write_all
 
@@ -68,6 +69,7 @@ def fill(
         incoming.is_renamed = True
     if is_run and not (isinstance(target, dict) and RUN_KEY in target):
         incoming.take_extras()
+    incoming.saved = with_integer_keys(incoming.saved, target)
     warning = reader.warning()
     with (
         remarking(f"Note that {warning}", RuntimeError if warning else ()),
@@ -118,7 +120,7 @@ class IncomingState:
         def planned(fresh: set[torch.Tensor]) -> Plan:
             plan = Plan(self.deferred, strict, is_exact, fresh, moves, arrangers or {})
             plan.select, plan.is_renamed = self.options.select, self.is_renamed
-            plan.keywords = self.keywords
+            plan.keywords, plan.target = self.keywords, target
             # Steps and trials refer to the plan, a cycle that would keep state and target alive.
             stack.callback(plan.steps.clear)
             stack.callback(plan.trials.clear)

@@ -86,6 +86,7 @@ class Plan:
     fresh: set[torch.Tensor] = field(default_factory=set)  # were on the meta device until now
     moves: Moves | None = None  # if it is given, each module adds to it when it is loaded
     arrangers: Arrangers = field(default_factory=dict)
+    target: Any = None
     keywords: tuple[str, ...] = ()  # which of `select` and `rename` an error may suggest
     select: tuple[Any, ...] = ()  # the caller's, which advice has to add to
     is_renamed: bool = False  # whether the caller passed `rename`

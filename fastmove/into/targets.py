@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..tensors.containers import Search, without_data
+from ..tensors.containers import Search, instances_in, without_data
 from .modules import plan_module
 from .numpy_values import is_array, is_generator
 from .plan import Pair, Plan, Slot, Stage
+from .text_keys import fitted_to
 from .training import check_scheduler_or_scaler, loads_in_torchs_way, plan_optimizer
 
 
@@ -62,6 +63,15 @@ def plan_object(plan: Plan, target: Any, given: Any, path: str) -> None:
     is_training = isinstance(target, (LRScheduler, torch.amp.GradScaler))
     is_optimizer = isinstance(target, torch.optim.Optimizer) and loads_in_torchs_way(target)
     is_module = isinstance(target, torch.nn.Module)
+    is_foreign = isinstance(given, Mapping) and id(target) not in plan.arrangers  # not a run's
+    if isinstance(target, torch.optim.Optimizer) and is_foreign:
+        modules = instances_in(plan.target, torch.nn.Module, target_items)
+        if (given := fitted_to(target, given, modules)) is None:
+            plan.errors.append(
+                f"The parameter groups of {path[:-1]} hold other parameters than in the "
+                "checkpoint. Group them as they were, or leave the optimizer out."
+            )
+            return
     if isinstance(target, torch.Generator):
         _plan_generator(plan, target, given, path[:-1] or "the generator")
     elif (is_module or is_optimizer or is_training) and not isinstance(given, Mapping):

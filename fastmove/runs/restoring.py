@@ -13,7 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from ..errors import CorruptDataError, listed, remarking, warn
 from ..files.names import shown
 from ..files.places import Place
-from ..into.filling import IncomingState, Keys
+from ..into.filling import IncomingState
+from ..into.plan import Keys
 from ..into.training import is_optimizers_state
 from ..loading import filling_from
 from ..reading.casts import has_overflowed

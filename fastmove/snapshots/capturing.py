@@ -22,7 +22,8 @@ from ..files.saving import StorageOptions
 from ..formats.safetensors_writer import SafetensorsFile
 from ..formats.snapshot import SnapshotReader
 from ..formats.torchzip.splitters import splitter_for
-from ..into.filling import Keys, fill
+from ..into.filling import fill
+from ..into.plan import Keys
 from ..pickling.graph import Graph
 from ..pickling.pickler import chosen_module, unpickling_module
 from ..reading.contents import LoadOptions
