@@ -82,6 +82,7 @@ def test_in_place_only_what_is_dropped_is_lost(convert):
         ("_orig_mod.a a", "", "_orig_mod.a a", "one name"),
         ("module.a", "--rename module.=module.", "module.a", ""),
         ("a", "--rename =_orig_mod.", "_orig_mod.a", ""),
+        ("module.a.w module.b.w", "--rename module.a.=module.c.", "c.w b.w", "dropped"),
     ],
 )
 def test_an_export_drops_the_prefixes_of_wrappers(convert, names, flags, expected, said):

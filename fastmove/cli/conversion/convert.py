@@ -32,7 +32,7 @@ from .in_place import is_same_file, losses
 from .plans import SafetensorsPlan, ZipPlan
 from .prefixes import Prefixes, renamed
 from .tree import ConversionError, Leaf, Omissions, TreeBuilder
-from .wrappers import names_a_wrapper
+from .wrappers import asks_for_wrapper
 
 _COPY_BYTES = 4 << 20
 _ZIP_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".zip")
@@ -81,7 +81,7 @@ def convert(
             tree = renamed(tree, prefixes, builder, omissions)
         plan: SafetensorsPlan | ZipPlan
         if format_for(output) == "safetensors":
-            unwraps = not any(new and names_a_wrapper(new) for new in prefixes.values())
+            unwraps = not any(asks_for_wrapper(old, new) for old, new in prefixes.items() if new)
             plan = SafetensorsPlan(tree, metadata, omissions, unwraps)
         else:
             if metadata.items() - {("format", "pt")}:
@@ -94,7 +94,7 @@ def convert(
             is_cut = selected is not survey.root or bool(prefixes)
             for loss in losses(survey, format_for(output), is_cut, builder, omissions):
                 raise ConversionError(f"{loss}. Write to another path.")
-        if any(is_same_file(shard.name, output) for shard in survey.shards()):
+        if any(is_same_file(name, output) for name in survey.other_files()):
             raise ConversionError("the output is one of its shards. Write to another path.")
         total = sum(block.size for block in plan.blocks)
         # A few bytes can describe an expanded tensor that would fill any disk.

@@ -15,8 +15,11 @@ _COMPILED, _PARALLEL = "_orig_mod", "module"
 _COUNTER = "n_averaged"  # all that an AveragedModel has beside its `module`
 
 
-def names_a_wrapper(prefix: str) -> bool:
-    return not {_COMPILED, _PARALLEL}.isdisjoint(prefix.split("."))
+def asks_for_wrapper(old: str, new: str) -> bool:
+    """Whether `--rename OLD=NEW` wants a wrapper's name in the result: NEW ends in one, or adds it.
+    One that is only on the way to a layer, as in `module.fc.=module.head.`, does not count."""
+    names = new.rstrip(".").split(".")
+    return not {_COMPILED, _PARALLEL}.isdisjoint({names[-1], *set(names) - set(old.split("."))})
 
 
 def plain_names(dicts: Mapping[str, list[str]]) -> tuple[dict[str, str], list[str]]:

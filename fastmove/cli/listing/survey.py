@@ -11,7 +11,7 @@ from typing import Any
 from ...errors import CorruptDataError, damaged
 from ...files.names import is_url, path_of
 from ...files.reading import opened
-from ...formats.dcp.reader import METADATA
+from ...formats.dcp.reader import MARK, METADATA, DcpReader
 from ...formats.legacy import LegacyReader
 from ...formats.pickles import PickleReader
 from ...formats.reader import Reader
@@ -42,6 +42,12 @@ class Survey:
     def shards(self) -> list[Reader]:
         reader = self.readers[0]
         return list(reader.shards().values()) if isinstance(reader, ShardedReader) else []
+
+    def other_files(self) -> list[str]:
+        """The names of the files beside the first that belong to it, apart from DCP's shards."""
+        if isinstance(reader := self.readers[0], DcpReader):
+            return [MARK.join(reader.name.rsplit(METADATA, 1))] if reader.ranks else []
+        return [shard.name for shard in self.shards()]
 
     def metadata(self) -> dict[str, str]:
         """The metadata of a safetensors file, or of all such shards."""
