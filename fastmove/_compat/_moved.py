@@ -8,6 +8,7 @@ import types
 import torch
 
 from .._wire.errors import explained
+from ..distributed.ranks import Ranks
 from ..loading import load
 from ..pickling.rules.schedulers import rebind
 from ..tensors.placement import map_location
@@ -18,6 +19,7 @@ _MODULES: dict[str, dict[str, object]] = {
     "graph.explain": {"explained": explained},
     "graph.rules": {},
     "graph.rules.schedulers": {"rebind": rebind},
+    "runs.ranks": {"Ranks": Ranks},
     "transfer.placement": {"map_location": map_location},
 }
 

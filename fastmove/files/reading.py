@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._compat import _system
-from ..errors import damaged, listed
+from ..errors import CorruptDataError, damaged, listed
 from ..formats.dcp.reader import MARK, METADATA
 from ..transfer.media import Source, name_of, open_source
 from ..transfer.spans import FILES_PER_JOB
@@ -130,6 +130,11 @@ def _checkpoint_in(folder: str, names: list[str]) -> str:
     except IsADirectoryError:
         if not is_distributed_folder(names):
             raise
+    if METADATA not in names and f"__0{METADATA}" in names:
+        raise CorruptDataError(
+            f"{shown(folder)} was saved with use_collectives=False, so each rank has a checkpoint "
+            "of its own. Read it with dcp.load on as many ranks, and save it without that option."
+        )
     if METADATA not in names:
         cause = f"{METADATA} is missing, which a distributed save writes last"
         raise damaged(shown(folder), cause)

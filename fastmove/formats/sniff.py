@@ -54,6 +54,9 @@ def reader_for(source: Source) -> Reader:
     source.seek(0)
     if source.beside and (re.split(r"[/\\]", source.name)[-1] == METADATA or _DCP.match(head)):
         return DcpReader(source)
+    if source.beside and source.name.endswith(".distcp"):  # many zips, of which one would be read
+        shard = "one shard of a distributed checkpoint. Name its folder."
+        raise not_checkpoints.not_a_checkpoint(source.name, shard)
     if not head:
         raise not_checkpoints.empty(source.name)
     if (reader := format_of(head)) is RecordReader:

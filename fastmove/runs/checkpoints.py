@@ -284,6 +284,14 @@ class Checkpoints:
         """Whether a signal has come inside the `with` block, to this or any other rank."""
         return self._ranks.meet("preempted", bool(self._signalled))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has only the settings. Pending saves and the claim on the folder stay here."""
+        return _settings(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """fastmove 0.2.0 pickled all the attributes."""
+        Checkpoints.__init__(self, **(_settings(state) if "_place" in state else state))
+
     def __enter__(self) -> Checkpoints:
         self._handlers.append(Preemption(self._signals, self._signalled))
         return self
@@ -300,6 +308,13 @@ class Checkpoints:
         self._rotation.release()
         self._ranks.close()
         self._writers.close()
+
+
+def _settings(attributes: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that a `Checkpoints` with these attributes was made with."""
+    (folder, options), rotation = attributes["_place"], attributes["_rotation"]
+    kept = {"keep": rotation._keep, "keep_best": rotation._keep_best}
+    return {"folder": folder, **kept, "signals": attributes["_signals"], "storage_options": options}
 
 
 def _warn_of_divergence(restored: Entry, older: list[Entry]) -> None:

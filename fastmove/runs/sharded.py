@@ -15,6 +15,7 @@ The header is in `fastmove.pt`, which is written first as unfinished, and last w
   from version 2 on `views`, for tensors that share a storage.
 - `_fastmove.copies.R`, from version 2 on: JSON that leads from a key of this rank to the key under
   which the same bytes were written.
+- `_fastmove.stamp.TEXT`, from version 3 on: that random text, which ties R's shard to the metadata.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ import contextlib
 import hashlib
 import io
 import json
+import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -39,7 +41,7 @@ from ..files.names import shown
 from ..files.places import Place
 from ..files.reading import opened
 from ..formats.dcp.metadata import Region, SavedTensor
-from ..formats.dcp.reader import COPIES, METADATA, OUTLINE, DcpReader
+from ..formats.dcp.reader import COPIES, METADATA, OUTLINE, STAMP, DcpReader
 from ..into.renames import unwrapped
 from ..into.ties import STOCK_TYPES, is_plain
 from ..loading import load
@@ -149,6 +151,8 @@ def write(snapshot: Snapshot, place: Place, ranks: Ranks) -> int | None:
             copies[prefix + name] = _prefix(owner) + name
     tensors = {copies.get(key, key): tensor for key, tensor in tensors.items()}
     tensors[f"{COPIES}{ranks.rank}"] = _as_tensor(json.dumps(copies).encode())
+    stamp = uuid.uuid4().hex
+    tensors[STAMP + stamp] = _as_tensor(stamp.encode())
     local = (t.to_local() if isinstance(t, DTensor) else t for t in tensors.values())
     files = Files(place, sum(tensor.nbytes for tensor in local))
     try:

@@ -238,6 +238,25 @@ def test_any_flip_in_an_item_like_an_earlier_one_is_refused_or_harmless(tmp_path
     assert refused > saved["c"].nbytes
 
 
+def test_a_shard_is_not_taken_for_the_checkpoint(folder, capsys):
+    shard = folder / "__0_0.distcp"
+    with pytest.raises(fastmove.CorruptDataError, match=r"one shard .* Name its folder"):
+        fastmove.load(shard)
+    assert main(["verify", str(shard)]) == 1
+
+
+def test_a_folder_that_the_ranks_wrote_apart_is_not_called_damaged(folder):
+    (folder / ".metadata").rename(folder / "__0.metadata")
+    with pytest.raises(fastmove.CorruptDataError, match="saved with use_collectives=False"):
+        fastmove.load(folder)
+
+
+def test_convert_spares_a_steps_header(tmp_path):
+    shutil.copytree(SAMPLES / "run-v3" / "step-00000002", step := tmp_path / "step")
+    assert main(["convert", str(step), str(step / "fastmove.pt"), "--select", "model"]) == 1
+    assert main(["verify", str(step)]) == 0
+
+
 class Running:
     def __init__(self, path):
         self.path = path

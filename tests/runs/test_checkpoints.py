@@ -1,5 +1,6 @@
 import errno
 import os
+import pickle
 import random
 import shutil
 import struct
@@ -313,3 +314,31 @@ def test_a_cut_before_hsdps_all_reduce_resumes_exactly(tmp_path, join):
     expected = gradient(model, True)
     Checkpoints(tmp_path).restore(model := made())
     assert gradient(model, True).equal(expected)
+
+
+def test_a_shard_of_another_step_is_damage(tmp_path, join):
+    join()
+    with Checkpoints(tmp_path) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save({"weight": torch.full((4,), step)}, step)
+    first, second = (checkpoints.path(step) / "__0_0.distcp" for step in (1, 2))
+    assert first.stat().st_size == second.stat().st_size
+    second.write_bytes(first.read_bytes())
+    with pytest.raises(fastmove.CorruptDataError, match=r"__0_0.distcp .* may be another step's"):
+        fastmove.load(second.parent)
+    with pytest.warns(UserWarning, match="goes on from step 1"):
+        assert Checkpoints(tmp_path).restore({"weight": torch.zeros(4).long()}) == 1
+
+
+def test_it_is_pickled_as_its_settings(tmp_path):
+    with Checkpoints(tmp_path, keep=1) as checkpoints:
+        checkpoints.save(state := {"weight": torch.ones(1)}, 1)
+    with pickle.loads(pickle.dumps(checkpoints)) as copied:
+        copied.save(state, copied.restore(state) + 1)
+    assert copied.steps() == [2]
+
+
+def test_one_that_an_earlier_release_has_pickled():
+    """As `Checkpoints("memory://run", keep=5, keep_best=2)`, after a restore."""
+    old = pickle.loads((SAMPLES / "checkpoints-0.2.pkl").read_bytes())
+    assert pickle.dumps(old) == pickle.dumps(Checkpoints("memory://run", keep=5, keep_best=2))

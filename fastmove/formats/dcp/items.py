@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ...errors import CorruptDataError, cut_short, damaged
@@ -31,8 +31,11 @@ class Elements(NamedTuple):
 
 
 class Items:
-    def __init__(self, metadata: Source) -> None:
+    def __init__(self, metadata: Source, stamps: Mapping[str, list[Item]]) -> None:
+        """`stamps` has the items that hold each text. A shard of another step has the same layout
+        and sound checksums, so only its stamp shows that it does not belong here."""
         self._metadata = metadata
+        self._stamps = {item.file: (item, text) for text, own in stamps.items() for item in own}
         self._shards: dict[str, Source] = {}
         self.elements: dict[Item, Elements | None] = {}  # None if they have to be loaded to be read
         # By an item's length: where the elements of one such began, and all that was before them.
@@ -42,9 +45,13 @@ class Items:
     def shard(self, file: str) -> Source:
         if file not in self._shards:
             try:
-                self._shards[file] = shard_beside(self._metadata, file)
+                shard = shard_beside(self._metadata, file)
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
                 raise damaged(self._metadata.name, f"its shard {file} is missing") from None
+            item, text = self._stamps.get(file, (None, ""))
+            if item and text.encode() not in read_at(shard, item.offset, item.length):
+                raise damaged(shard.name, "it lacks this step's stamp, and may be another step's")
+            self._shards[file] = shard
         return self._shards[file]
 
     def reader(self, item: Item) -> ZipReader:

@@ -37,6 +37,7 @@ from .spans import GatheredSpans
 METADATA = ".metadata"
 MARK = "fastmove.pt"  # holds a run's header
 OUTLINE, COPIES = f"{RUN_KEY}.outline.", f"{RUN_KEY}.copies."  # each followed by a rank
+STAMP = f"{RUN_KEY}.stamp."  # followed by a random text, which is also its value
 
 _MOST_GAPS = 1 << 16  # in lists. DCP leaves out an empty dict, so some are to be expected.
 
@@ -52,7 +53,8 @@ class DcpReader(Reader):
         super().__init__(source)
         data = bytes(source.read(source.measure()))
         self.entries, self._paths, self.unused = parse(data, self.name)
-        self.items = Items(source)
+        stamps = {k: entry for k, entry in self.entries.items() if k.startswith(STAMP)}
+        self.items = Items(source, {k.removeprefix(STAMP): items_of(e) for k, e in stamps.items()})
         self.spans = GatheredSpans(source, self.items)
         # Only `Checkpoints` writes outlines, so this is zero for any other folder.
         self.ranks = sum(key.startswith(OUTLINE) for key in self.entries)
