@@ -12,7 +12,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
+import pickle
 import select
 import socket
 import stat
@@ -86,46 +88,71 @@ _channels: weakref.WeakValueDictionary[tuple[int, int], _Channel] = weakref.Weak
 _unread: dict[int, _Channel] = {}  # by the key under which multiprocessing keeps the duplicate
 
 
-def _current_channel() -> _Channel | None:
-    """Where the message that this thread is pickling will go."""
+def _pickling_frame() -> FrameType | None:
+    """That of multiprocessing's `dumps`, if this thread is inside it."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals is not vars(reduction):
         frame = frame.f_back
-    if not (sender := frame and frame.f_back):
-        return None
+    return frame
+
+
+def _local(frame: FrameType, find: Callable[[Any], Any]) -> Any:
+    names = frame.f_locals
+    try:
+        return find(names)
+    finally:
+        if type(names) is dict:  # up to Python 3.12 a copy, which would keep the message alive
+            names.clear()
+
+
+def _channel_of(sender: FrameType) -> _Channel | None:
+    """Where the message that this frame is sending will go."""
     if not (find := _SENDERS.get((sender.f_globals.get("__name__", ""), sender.f_code.co_name))):
         return None
-    names = sender.f_locals
     try:
-        status = os.fstat(descriptor := find(names).fileno())
+        status = os.fstat(descriptor := _local(sender, find).fileno())
         key = status.st_dev, status.st_ino
         return _channels.get(key) or _channels.setdefault(key, _Channel(descriptor))
     except (OSError, LookupError, AttributeError):
         return None
-    finally:
-        if type(names) is dict:  # up to Python 3.12 a copy, which would keep the message alive
-            names.clear()
 
 
 def attach(descriptor: int) -> Any:
     """For multiprocessing's pickler: what the receiver's `detach()` gets a duplicate from."""
     release_unreadable()
     handle: Any = reduction.DupFd(descriptor)  # which Windows does not have
-    if hasattr(handle, "_id") and (channel := _current_channel()):
-        _unread[handle._id[1]] = channel
+    if hasattr(handle, "_id") and (frame := _pickling_frame()):
+        if channel := frame.f_back and _channel_of(frame.f_back):
+            _unread[handle._id[1]] = channel
+        if output := _local(frame, lambda names: names.get("buf")):
+            # The pickler's memo has the handle, which so goes when the pickler has finished.
+            weakref.finalize(handle, _release_if_unfinished, handle._id[1], output).atexit = False
     return handle
 
 
+def _release_if_unfinished(key: int, output: io.BytesIO) -> None:
+    """A message whose pickling has failed further on is never sent."""
+    if bytes(output.getbuffer()[-1:]) != pickle.STOP:
+        _release(key)
+
+
+def _release(key: int) -> None:
+    with contextlib.suppress(KeyError):  # it has been read
+        _, close = _duplicates().pop(key)
+        close()
+
+
+def _duplicates() -> dict[int, Any]:
+    return resource_sharer._resource_sharer._cache  # type: ignore[attr-defined]
+
+
 def release_unreadable() -> None:
-    duplicates = resource_sharer._resource_sharer._cache  # type: ignore[attr-defined]
     unread = _unread.copy()
     dead = {channel for channel in set(unread.values()) if channel.is_dead()}
     for key, channel in unread.items():
         if channel in dead:
-            with contextlib.suppress(KeyError):  # it has been read
-                _, close = duplicates.pop(key)
-                close()
-        if key not in duplicates:
+            _release(key)
+        if key not in _duplicates():
             _unread.pop(key, None)
 
 

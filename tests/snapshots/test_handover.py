@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
@@ -272,6 +273,21 @@ def test_messages_that_nobody_can_read_keep_no_segment(kind):
     assert len(set(segments()) - before) <= 2
     fastmove.empty_cache()
     assert set(segments()) <= before
+
+
+@needs_segments
+@pytest.mark.parametrize("between", [b"", bytes(1 << 20)], ids=["short", "long"])
+def test_nor_does_one_that_fails_to_pickle_further_on(between):
+    before = set(segments())
+    theirs, ours = fork.Pipe()
+    with theirs, ours:
+        ours.send(shared(torch.ones(9)))
+        for _ in range(5):
+            with pytest.raises(TypeError, match="lock"):
+                ours.send([shared(torch.ones(9)), between, threading.Lock()])
+        assert theirs.recv().restore().sum() == 9
+        gc.collect(), fastmove.empty_cache()
+        assert set(segments()) <= before
 
 
 @needs_segments
