@@ -13,6 +13,8 @@ RUN_KEY = "_fastmove"  # of a run's checkpoint, with pending gradients and more 
 _ENTRIES = ("state", "param_groups")
 # The state that torch's optimizers keep for a parameter includes one of these.
 _TELLTALES = (".step", ".exp_avg", ".momentum_buffer")
+# Of one parameter's state that is saved without the groups. A model's buffer may be called `step`.
+_MOMENTS = ("exp_avg", "momentum_buffer", "square_avg")
 
 
 def optimizer_keys(keys: Collection[Any]) -> set[str]:
@@ -22,6 +24,8 @@ def optimizer_keys(keys: Collection[Any]) -> set[str]:
     model's weights there. A flattened state, as in safetensors, has names like `state.0.exp_avg`.
     """
     names = [key for key in keys if type(key) is str]
+    if ("step" in names or len(names) == 1) and any(each in names for each in _MOMENTS):
+        return {*names}
     found = {*_ENTRIES} if all(entry in names for entry in _ENTRIES) else set()
     if RUN_KEY in names:
         found.add(RUN_KEY)
@@ -32,4 +36,4 @@ def optimizer_keys(keys: Collection[Any]) -> set[str]:
 
 def may_hold_optimizer(graph: bytes) -> bool:
     """False if a pickle's text rules out an optimizer's state, which spares most the search."""
-    return any(word.encode() in graph for word in ("param_groups", "state.", RUN_KEY))
+    return any(word.encode() in graph for word in ("param_groups", "state.", RUN_KEY, *_MOMENTS))

@@ -143,3 +143,14 @@ def test_a_graph_too_long_to_outline_gives_the_same():
     found = fastmove.load(io.BytesIO(WRITERS["torch"](state)), weights_only=False, dtype=torch.half)
     assert_same(found["optimizer"].state[found["model"].weight], optimizer.state[model.weight])
     assert_same(found["model"].state_dict(), model.half().state_dict())
+
+
+@every_format
+@either_graph
+def test_moments_that_are_saved_without_their_groups(kind, extra, tmp_path):
+    optimizers = trained()[1], trained(torch.optim.SGD, momentum=0.9)[1]
+    moments = [optimizer.state_dict()["state"] for optimizer in optimizers]
+    state = {"model": {"step": torch.ones(2)}, "moments": moments, "extra": extra}
+    for found in loaded(kind, state, dtype=torch.half), converted(WRITERS[kind](state), tmp_path):
+        assert_same(found["moments"], moments)
+        assert found["model"]["step"].dtype == torch.half
