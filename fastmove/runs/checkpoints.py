@@ -237,6 +237,9 @@ class Checkpoints:
         """
         self._await_pending()
         entries = self._folder.entries()
+        for entry in entries:
+            if not (entry.header or entry.is_foreign):
+                warn(f"{entry.problem} So best() cannot take step {entry.step} into account.")
         if best := best_first(entries):
             return best[0].step
         if by_step(entries):

@@ -19,9 +19,11 @@ from ..files.names import is_url, shown
 from ..files.places import Place
 from ..files.reading import opened
 from ..formats.dcp.reader import MARK, METADATA, OUTLINE
-from ..formats.sniff import format_of
+from ..formats.pickles import PickleReader
+from ..formats.sniff import HEAD_BYTES, format_of
 from ..formats.torchzip.reader import ZipReader
 from ..reading.optimizer_state import RUN_KEY
+from ..unpickling.opcodes.decoding import decode
 from .header import RunHeader, read_header
 
 _NAME = re.compile(r"step-(\d{8,})(?:-\d+)?(\.pt)?")
@@ -163,6 +165,8 @@ class Folder:
         except (OSError, MemoryError):  # these say nothing about the file
             raise
         except Exception:  # it has been read, and lacks a header or is no checkpoint of ours
+            if _is_broken_pickle(file):
+                return entry._replace(problem=str(damaged(title, "its first bytes are wrong")))
             return foreign
         if header.step != entry.step:  # a copy that somebody made
             return foreign
@@ -213,6 +217,18 @@ def _has_our_keys(folder: Place) -> bool:
     with contextlib.suppress(OSError), opened((folder / METADATA).path, folder.options) as source:
         return OUTLINE.encode() in bytes(source.read(source.measure()))
     return False
+
+
+def _is_broken_pickle(file: Place) -> bool:
+    """Whether the file only begins as a pickle, as almost any garbage may. Nothing in it is run."""
+    with opened(file.path, file.options) as source:
+        if format_of(source.read_at(0, HEAD_BYTES)) not in (None, PickleReader):
+            return False
+        size = source.measure()
+        source.file.seek(0)
+        with contextlib.suppress(EOFError, ValueError):
+            return max(end for *_, end in decode(source.file, size)) != size
+    return True
 
 
 def _began_as_a_zip(file: Place) -> bool:

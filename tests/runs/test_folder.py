@@ -1,7 +1,9 @@
 """What a run's folder looks like after damage or a kill, and to a reader beside the run."""
 
+import itertools
 import os
 import pickle
+import random
 import signal
 import sys
 import threading
@@ -37,6 +39,23 @@ def test_damage_to_the_first_bytes_is_never_a_reason_to_start_again(tmp_path, jo
             assert start not in STARTS  # a flip may hit padding, or a field that nobody reads
         except fastmove.CorruptDataError as error:
             assert "step-00000500" in str(error)
+
+
+def test_nor_is_damage_to_both_ends(tmp_path):
+    rest = (path := saving(tmp_path, 5).path(5)).read_bytes()[64:-100]
+    for first, then in itertools.product(range(256), (b".", b"\2", b"\2N.")):
+        path.write_bytes(bytes([first]) + then + random.Random(first).randbytes(60) + rest)
+        with pytest.raises(fastmove.CorruptDataError, match="move these away"):
+            Checkpoints(tmp_path).restore(tiny())
+
+
+def test_best_names_a_step_that_it_cannot_judge(tmp_path):
+    with Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(tiny(), 1, loss=1)
+        checkpoints.save(tiny(), 2, loss=2)
+        checkpoints.path(1).write_bytes(bytes(99))
+    with pytest.warns(UserWarning, match="cannot take step 1 into account"):
+        assert Checkpoints(tmp_path).best() == 2
 
 
 def test_a_file_that_cannot_be_read_is_damaged_and_stays(tmp_path):
