@@ -59,7 +59,7 @@ def given(tmp_path, monkeypatch):
     fastmove.save({**{key: x.state_dict() for key, x in training.items()}, "step": 1}, "run.pt")
     modules = {module.__name__: module for module in (fastmove, pickle, threading, torch, warnings)}
     others = {"batch": batch, "train": train, "steps": 100, "rank": 0, "queue": queue.Queue()}
-    others["make_scheduler"] = lambda: torch.optim.lr_scheduler.StepLR(optimizer, 20)
+    others["make_scheduler"] = lambda: torch.optim.lr_scheduler.StepLR(optimizer, 10)
     return {"__name__": __name__, **modules, **training, **others}
 
 

@@ -97,7 +97,7 @@ ATTRIBUTES = {
     "optimizer": "_opt_called _optimizer_step_pre_hooks _optimizer_load_state_dict_pre_hooks",
     "scheduled step": "_wrapped_by_lr_sched",
     "scheduler": "_last_lr _scale_fn_custom",
-    "chained scheduler": "_schedulers",
+    "sequential scheduler": "_schedulers _milestones",
     "scaler": "_device _enabled _scale _per_optimizer_states",
 }
 

@@ -21,6 +21,7 @@ _EVERY_RANK = (
     "Every rank has to call it, so do not put it under `if rank == 0`. Checkpoints decides by "
     "itself what each rank writes."
 )
+_STALLED = "has stalled for longer than the group's timeout, or ended."
 
 
 def is_distributed() -> bool:
@@ -99,9 +100,7 @@ class Ranks:
         if not self.group:
             self._connect(call)
         counts = torch.tensor([flag, *(call == each for each in _CALLS)], device="cpu").int()
-        with self._closing_on_failure(
-            f"did not come to {call} in time, or has ended. {_EVERY_RANK}"
-        ):
+        with self.communicating(f"did not come to {call} in time, or has ended. {_EVERY_RANK}"):
             dist.all_reduce(counts, group=self.group)
         flags, *callers = counts.tolist()
         if self.count not in callers:
@@ -125,18 +124,16 @@ class Ranks:
         return results[0]
 
     def _gathered(self, value: Any) -> list[Any]:
-        with self._closing_on_failure("has stalled for longer than the group's timeout, or ended."):
-            return gathered(self.connected_group(), value)
-
-    def connected_group(self) -> Any:
-        if not self.group:  # to torch, None would mean the group that training uses
-            raise RuntimeError("the ranks have lost their connection")
-        return self.group
+        with self.communicating() as group:
+            return gathered(group, value)
 
     @contextlib.contextmanager
-    def _closing_on_failure(self, problem: str) -> Iterator[None]:
+    def communicating(self, problem: str = _STALLED) -> Iterator[Any]:
+        """Yields the group. If the block fails, closes it and says what another rank has done."""
         try:
-            yield
+            if not self.group:  # to torch, None would mean the group that training uses
+                raise RuntimeError("the ranks have lost their connection")
+            yield self.group
         except RuntimeError as error:
             self.close()
             raise RuntimeError(f"another rank {problem}") from error

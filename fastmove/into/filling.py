@@ -23,6 +23,7 @@ from ..transfer.engine import CPU, Progress
 from ..transfer.spans import counting_from
 from . import numpy_values
 from .meta import allocated, check_meta
+from .modules import live_state_dict
 from .nested import plan_any
 from .overflows import narrowed_slots, overflowing, suspect_slots
 from .plan import Arrangers, Keys, Moves, Plan, Trial
@@ -188,7 +189,7 @@ def _loading_on_trial(trials: list[Trial], fresh: set[torch.Tensor]) -> Iterator
     # Extra state and packed weights can only be put back by the module itself.
     uncopied = {id(tensor): tensor for tensor in tensors}  # as deepcopy's memo
     parts = [part for trial in trials for part in trial.custom]
-    states = copy.deepcopy([part.state_dict(keep_vars=True) for part in parts], dict(uncopied))
+    states = copy.deepcopy(list(map(live_state_dict, parts)), dict(uncopied))
     values = {
         tensor: tensor.detach().to("cpu", copy=True)
         for tensor in tensors - fresh

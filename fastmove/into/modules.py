@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -33,7 +34,7 @@ class _ModuleTensors:
         self.custom: dict[str, Module] = {}  # the outermost modules with loading code of their own
         self.vacant: set[str] = set()  # children that are None, whose keys torch passes over
         self._enter(root, "", _overrides(root, "load_state_dict"))
-        everything = root.state_dict(keep_vars=True) if self.custom else {}
+        everything = live_state_dict(root) if self.custom else {}
         self.others = {key: value for key, value in everything.items() if self.is_custom(key)}
 
     def _enter(self, module: Module, prefix: str, is_custom: bool) -> None:
@@ -53,6 +54,15 @@ class _ModuleTensors:
 
     def is_custom(self, key: str) -> bool:
         return bool(self.custom) and not self.custom.keys().isdisjoint(prefixes(key))
+
+
+def live_state_dict(module: Module) -> dict[str, Any]:
+    """With the parameters themselves, unless an override of the method cannot be asked for them."""
+    try:
+        inspect.signature(module.state_dict).bind(keep_vars=True)
+    except TypeError:
+        return module.state_dict()
+    return module.state_dict(keep_vars=True)
 
 
 def _overrides(module: Module, method: str, *bases: type) -> bool:

@@ -16,6 +16,7 @@ import torch
 from torch.nn import Module
 
 from .plan import Moves
+from .renames import unwrapped
 from .ties import is_plain, memory_of
 
 
@@ -52,10 +53,7 @@ def noting_moves(
             hooks.enter_context(Module._register_load_state_dict_pre_hook(module, hook))
         yield
 
-    own_keys: dict[Hashable, list[str]] = {}
-    for key, tensor in wanted.items():
-        if isinstance(tensor, torch.Tensor):
-            own_keys.setdefault(memory_of(tensor), []).append(key)
+    own_keys = _keys_by_memory(wanted)
 
     def has_moved(parameter: torch.Tensor) -> bool:
         return set(own_keys.get(memory_of(parameter), ())).isdisjoint(sources[parameter])
@@ -72,6 +70,35 @@ def noting_moves(
             keys = _equal_to(parameter, state, list(state))
             sources[parameter] = keys if len({memory_of(state[k]) for k in keys}) == 1 else []
     moves |= {p: [path + key for key in keys] for p, keys in sources.items() if has_moved(p)}
+
+
+def may_change_keys(module: Module) -> bool:
+    """Whether code of the module's own decides under which keys its parameters are saved."""
+    return any(
+        each._state_dict_hooks
+        or type(each).state_dict is not Module.state_dict
+        or type(each)._save_to_state_dict is not Module._save_to_state_dict
+        for each in module.modules()
+    )
+
+
+def changed_keys(module: Module, weights: Any, path: str) -> Moves:
+    """The parameters that `weights`, the module's state dict, has only under other names."""
+    own_keys = _keys_by_memory(weights) if isinstance(weights, Mapping) else {}
+    found = {p: (name, own_keys.get(memory_of(p))) for name, p in module.named_parameters()}
+    return {
+        parameter: [path + key for key in keys]
+        for parameter, (name, keys) in found.items()
+        if keys and unwrapped(name) not in map(unwrapped, keys)
+    }
+
+
+def _keys_by_memory(weights: Mapping[Any, Any]) -> dict[Hashable, list[str]]:
+    found: dict[Hashable, list[str]] = {}
+    for key, tensor in weights.items():
+        if isinstance(key, str) and isinstance(tensor, torch.Tensor):
+            found.setdefault(memory_of(tensor), []).append(key)
+    return found
 
 
 def _equal_to(parameter: torch.Tensor, state: Mapping[str, Any], keys: list[str]) -> list[str]:

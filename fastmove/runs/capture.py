@@ -17,16 +17,14 @@ from . import gradients, loaders, optimizers, randomness
 from .state import State, StateParts
 
 
-def state_dicts(value: Any, parameters: list[Any] | None = None) -> Any:
+def state_dicts(value: Any, taken: dict[int, Any] | None = None) -> Any:
     """The value with each object replaced by its state dict, whose tensors are the live ones. Adds
-    to `parameters` those that are hidden inside the objects."""
-    taken: dict[int, Any] = {}
+    each to `taken`, by its object's id."""
+    taken = {} if taken is None else taken
 
     def state_of(_: Path, target: Any) -> Any:
         if id(target) not in taken:
             taken[id(target)] = _state_of(target)
-            if parameters is not None and is_stateful(target):
-                parameters.extend(_parameters_behind(target, taken[id(target)]))
         return taken[id(target)]
 
     search = Search(value, lambda _, x: is_target(x) or isinstance(x, DataLoader), target_items)
@@ -43,14 +41,15 @@ def _state_of(target: Any) -> Any:
     return target.get_state() if isinstance(target, torch.Generator) else target
 
 
-def _parameters_behind(target: Any, saved: Any) -> Iterator[Any]:
-    """The tensors to check for divergence that `StateParts` cannot see: the copies that a module
-    saves of its parameters, and the parameters of another object's modules."""
-    if not isinstance(target, Module):
-        for value in getattr(target, "__dict__", {}).values():
-            yield from value.parameters() if isinstance(value, Module) else ()
-    elif isinstance(saved, dict):
-        yield from (saved.get(name) for name, _ in target.named_parameters())
+def _checked_parameters(parts: StateParts, taken: dict[int, Any]) -> Iterator[Any]:
+    """The tensors to check for divergence. A module may save copies of its parameters."""
+    leaves = parts.distinct_parameters().values()
+    yield from (p for p in leaves if p.requires_grad or isinstance(p, torch.nn.Parameter))
+    for each in parts.wrapped.values():
+        yield from each.parameters() if isinstance(each, Module) else ()
+    for module in parts.modules.values():
+        if isinstance(saved := taken[id(module)], dict):
+            yield from (saved.get(name) for name, _ in module.named_parameters())
 
 
 def captured(state: State, first: dict[str, Any]) -> tuple[dict[Any, Any], list[torch.Tensor]]:
@@ -58,7 +57,7 @@ def captured(state: State, first: dict[str, Any]) -> tuple[dict[Any, Any], list[
 
     `first` goes at the very start, where a reader finds it without going through the rest.
     """
-    dicts = state_dicts(state, parameters := list[torch.Tensor]())
+    dicts = state_dicts(state, taken := dict[int, Any]())
     dicts = dicts if type(dicts) is dict and dicts is not state else dict(dicts)
     for path, _ in Search(dicts, lambda _, each: isinstance(each, torch.Tensor) and each.is_meta):
         raise ValueError(
@@ -67,7 +66,7 @@ def captured(state: State, first: dict[str, Any]) -> tuple[dict[Any, Any], list[
         )
     dicts, origins = numpy_values.encoded(dicts)
     # Only now, because FSDP2 puts its shards back when it is asked for its state.
-    parts = StateParts(state)
+    parts = StateParts(state, lambda module: taken[id(module)])
     if parts.clashes:  # gradients and optimizer state find their parameters by name
         raise ValueError(f"two tensors of the state are called {parts.clashes[0]}. Rename one.")
     extras = {
@@ -76,12 +75,11 @@ def captured(state: State, first: dict[str, Any]) -> tuple[dict[Any, Any], list[
         **optimizers.captured(parts),
         "requires_grad": {name: p.requires_grad for name, p in parts.distinct_parameters().items()},
         "numpy": origins,
+        "named_by_key": True,
         **loaders.captured(parts),
         **randomness.captured(parts),
     }
     entries = {RUN_KEY: extras, **dicts}
     dicts.clear()  # it stays the same dict, because a value may lead back to it
     dicts.update(entries)
-    leaves = parts.distinct_parameters().values()
-    parameters += (p for p in leaves if p.requires_grad or isinstance(p, torch.nn.Parameter))
-    return dicts, parameters
+    return dicts, list(_checked_parameters(parts, taken))

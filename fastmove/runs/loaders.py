@@ -23,14 +23,18 @@ from .state import StateParts
 _FORGETFUL = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
-def state_of(loader: Any) -> Any:
-    """The loader's state. Its `state_dict` would make an iterator, too early for `set_epoch`."""
+def check_stateful(loader: Any) -> None:
     if not is_stateful(_inner_loader(loader)):
         raise TypeError(
             "the state has a plain DataLoader, which cannot say how far it has come. Use "
             "torchdata.stateful_dataloader.StatefulDataLoader (`pip install torchdata`; under "
             "Accelerate, use_stateful_dataloader=True), or leave the loader out of the state."
         )
+
+
+def state_of(loader: Any) -> Any:
+    """The loader's state. Its `state_dict` would make an iterator, too early for `set_epoch`."""
+    check_stateful(loader)
     if _is_torchdatas(loader) and loader._iterator is None:
         return loader.next_iter_state or {}
     if _is_at_last_batch(loader):

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from ..into.modules import may_move_entries
 from ..into.training import is_optimizers_state
 from ..reading.casts import may_overflow
-from ..tensors.containers import Path, dotted
+from ..tensors.containers import Path, Search, dotted, object_items
 from .state import StateParts, stepped_by
 
 # Settings that each belong to some algorithms. In version 1 nothing else shows the kind.
@@ -60,13 +60,17 @@ def _kind_of(optimizer: Optimizer) -> str:
 def captured(parts: StateParts) -> dict[str, Any]:
     described: dict[str, Any] = {}
     uncast: dict[str, dict[Any, torch.Tensor]] = {}
-    for path, optimizer in parts.optimizers.items():
+    for path, optimizer in (parts.optimizers | parts.wrapped_optimizers).items():
         parameters = stepped_by(optimizer)
         described[dotted(path)] = {
             "kind": _kind_of(optimizer),
             "parameters": [parts.names[id(parameter)] for parameter in parameters],
-            "shard": _shard_of(optimizer) if is_zero(optimizer) else None,
+            "shard": None,
         }
+        if path not in parts.optimizers:
+            continue
+        if is_zero(optimizer):
+            described[dotted(path)]["shard"] = _shard_of(optimizer)
         # `load_state_dict` will round these to their parameter's dtype, as it does float32 moments
         # of bfloat16 weights. They are the very tensors of the state dict, and so are written once.
         for number, parameter in enumerate(parameters):
@@ -89,7 +93,8 @@ class Match:
     """
 
     def __init__(self, parts: StateParts, path: Path, extras: Mapping[str, Any]) -> None:
-        self.path, self.optimizer, self._parts = path, parts.optimizers[path], parts
+        self.path, self._parts = path, parts
+        self.optimizer = (parts.wrapped_optimizers | parts.optimizers)[path]
         self._record = extras.get("optimizers", {}).get(dotted(path))
         self._uncast = extras.get("uncast", {})
         self._parameters = stepped_by(self.optimizer)
@@ -218,6 +223,30 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 def matches(parts: StateParts, extras: Mapping[str, Any]) -> dict[Path, Match]:
     return {path: Match(parts, path, extras) for path in parts.optimizers}
+
+
+def unmatched_in_wrappers(parts: StateParts, extras: Mapping[str, Any], saved: Any) -> list[str]:
+    """Checks the optimizers that another object loads, and whose state so cannot be rearranged.
+    State that is saved by name, as DCP's `get_state_dict` gives it, needs no check."""
+
+    def is_by_position(_: Any, value: Any) -> bool:
+        groups = value["param_groups"] if is_optimizers_state(value) else ()
+        return any(type(key) is int for group in groups for key in group.get("params", ()))
+
+    unmatched = []
+    found = Search(saved, is_by_position, object_items) if parts.wrapped_optimizers else ()
+    owners = {path[:depth] for path, _ in found for depth in range(len(path) + 1)} & {*parts.all}
+    for path in parts.wrapped_optimizers:
+        if any(path[: len(owner)] == owner for owner in owners):
+            match = Match(parts, path, extras)
+            if any(now != old for now, old in match.sources.items()):
+                raise RuntimeError(
+                    f"{dotted(path)} has its parameters in another order than they were saved in, "
+                    "and its owner loads their state by position. Give it the old order. An "
+                    "optimizer that is an item of the state itself can change its order."
+                )
+            unmatched += match.unmatched
+    return unmatched
 
 
 def behind_hooks(parts: StateParts) -> set[Path]:

@@ -29,7 +29,11 @@ from .state import RestoreCall, StateParts
 _UNCHANGED = "restore() has changed nothing."
 _CHANGED = "restore() has overwritten part of the state: restore again before you use it."
 _TOO_LARGE = "The values of {} are too large for their parameter's dtype. Build it in a wider one"
-_HORIZONS = ("T_max", "total_steps", "total_iters")
+# The settings of torch's schedulers that say how long a schedule, or a phase of it, lasts.
+_HORIZONS = {
+    *("T_max", "total_steps", "total_iters", "total_size", "T_0", "T_mult"),
+    *("step_size", "milestones", "_milestones", "gamma"),
+}
 
 
 class _PassedOverError(Exception):
@@ -82,13 +86,17 @@ class _Pairing:
     each stage of the load.
     """
 
-    def __init__(self, parts: StateParts, extras: Mapping[str, Any], strict: bool) -> None:
+    def __init__(
+        self, parts: StateParts, extras: Mapping[str, Any], strict: bool, saved: Any
+    ) -> None:
         self._parts, self._extras, self._strict = parts, extras, strict
+        self._in_wrappers = optimizers.unmatched_in_wrappers(parts, extras, saved)
         self._pair()
 
     def _pair(self) -> None:
         self.matches = optimizers.matches(self._parts, self._extras)
         self.unmatched = [name for match in self.matches.values() for name in match.unmatched]
+        self.unmatched += self._in_wrappers
         self.put_back_gradients = gradients.plan(self._parts, self._extras, self.unmatched)
 
     def check(self) -> None:
@@ -106,8 +114,10 @@ def _prepare(
 ) -> Callable[[], None]:
     """Checks that the checkpoint fits and is whole. Returns what carries the restore out."""
     state, strict = call.state, call.strict
-    extras, parts = incoming.take_extras(), StateParts(state)
-    pairing, late = _Pairing(parts, extras, strict), optimizers.behind_hooks(parts)
+    parts = StateParts.for_restoring(state, extras := incoming.take_extras())
+    for loader in parts.loaders.values():
+        loaders.check_stateful(loader)
+    pairing, late = _Pairing(parts, extras, strict, incoming.saved), optimizers.behind_hooks(parts)
 
     def arranged(path: Path, saved: Any) -> Any:
         return pairing.matches[path].arranged(saved, incoming.read)
@@ -141,7 +151,8 @@ def _prepare(
         pairing.check()
         for match in pairing.matches.values():
             match.undo_casts()
-        now = StateParts(state, parts.moves)  # the load may have replaced tensors
+        now = StateParts(state)  # the load may have replaced tensors
+        now.moves = parts.moves
         pairing.put_back_gradients(now)
         loaders.put_back(now, extras)
         randomness.put_back(now, extras)
@@ -176,11 +187,11 @@ def _horizons(parts: StateParts) -> dict[str, Any]:
         (dotted(path), getattr(p, "__dict__", {}).get("scheduler", p))
         for path, p in parts.all.items()
     ]
-    found: dict[str, int] = {}
+    found: dict[str, Any] = {}
     for name, part in pending:
         if isinstance(part, LRScheduler):
             own = vars(part)
-            found |= {f"{name}.{key}": own[key] for key in _HORIZONS if type(own.get(key)) is int}
+            found |= {f"{name}.{key}": value for key, value in own.items() if key in _HORIZONS}
             pending += [(f"{name}.{n}", each) for n, each in enumerate(own.get("_schedulers", ()))]
     return found
 

@@ -156,7 +156,8 @@ def write(snapshot: Snapshot, place: Place, ranks: Ranks) -> int | None:
     local = (t.to_local() if isinstance(t, DTensor) else t for t in tensors.values())
     files = Files(place, sum(tensor.nbytes for tensor in local))
     try:
-        save_with_dcp(tensors, storage_writer=files.writer(), process_group=ranks.connected_group())
+        with ranks.communicating() as group:
+            save_with_dcp(tensors, storage_writer=files.writer(), process_group=group)
     except CheckpointException as error:  # which is no Exception, and holds every rank's
         rank, (failure, _) = min(error.failures.items())
         raise failure from RuntimeError(f"this happened on rank {rank}")
@@ -302,8 +303,9 @@ def _like_finder(state: State, extras: Mapping[str, Any]) -> Callable[[Path], to
         # A loader would start its workers, and an optimizer's positions may have changed.
         if not isinstance(part, (torch.utils.data.DataLoader, torch.optim.Optimizer)):
             found |= {(*path, *inner): tensor for inner, tensor in _tensors_in(state_dicts(part))}
-    parts = StateParts(state)
-    found |= {(RUN_KEY, "gradients", name): p for name, p in parts.parameters.items()}
+    parts = StateParts.for_restoring(state, extras)
+    owners = parts.parameters | parts.find(extras["gradients"])
+    found |= {(RUN_KEY, "gradients", name): parameter for name, parameter in owners.items()}
     for match in optimizers.matches(parts, extras).values():
         parameters = stepped_by(match.optimizer)
         for number, source in match.sources.items():

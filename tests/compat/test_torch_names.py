@@ -61,7 +61,7 @@ def owners():
         "optimizer": optimizer,
         "scheduled step": optimizer.step,
         "scheduler": scheduler,
-        "chained scheduler": torch.optim.lr_scheduler.ChainedScheduler([scheduler]),
+        "sequential scheduler": torch.optim.lr_scheduler.SequentialLR(optimizer, [scheduler], []),
         "scaler": torch.amp.GradScaler("cpu"),
     }
 

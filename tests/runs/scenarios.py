@@ -293,7 +293,7 @@ def a_stalled_write_costs_only_its_own_save(folder, rank, nth):
         _system.sync, state = stalling, {"w": torch.full((9,), dist.get_rank())}
         with fastmove.Checkpoints(folder) as checkpoints:
             checkpoints.save(state, 1)
-            with pytest.raises(RuntimeError):  # the first's error: this one is saved
+            with pytest.raises(RuntimeError, match="another rank"):  # the first save's error
                 checkpoints.save(state, 2)
             checkpoints.save(state, 3).result()
             assert checkpoints.restore(state, 2) == 2 and state["w"][0] == dist.get_rank()

@@ -98,6 +98,13 @@ class Wrapper:
         self.model.load_state_dict(saved["weights"])
 
 
+class Holder(Wrapper):
+    def __init__(self, model):
+        self.networks = {"generator": [Wrapper(model)]}
+
+    model = property(lambda self: self.networks["generator"][0].model)
+
+
 def saving_copies(model):
     model.register_state_dict_post_hook(
         lambda _, saved, *__: saved.update({key: t.bfloat16() for key, t in saved.items()})
@@ -105,7 +112,7 @@ def saving_copies(model):
     return model
 
 
-@pytest.mark.parametrize("wrap", [Wrapper, saving_copies])
+@pytest.mark.parametrize("wrap", [Wrapper, Holder, saving_copies])
 def test_parameters_count_however_their_owner_saves_them(tmp_path, wrap):
     with Checkpoints(tmp_path, keep=1) as checkpoints:
         for step, value in enumerate([0, 0, math.nan, math.nan]):

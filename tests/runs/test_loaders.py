@@ -133,3 +133,7 @@ def test_a_return_to_the_start_forgets_the_position_of_an_earlier_restore(tmp_pa
 def test_a_plain_loader_is_answered_with_the_one_that_works(tmp_path):
     with pytest.raises(TypeError, match="StatefulDataLoader"):
         Checkpoints(tmp_path).save({"data": [DataLoader(DATA)]}, 1)
+    Checkpoints(tmp_path).save({"data": {"epoch": 1}}, 1).result()
+    with pytest.raises(TypeError, match="StatefulDataLoader"):
+        Checkpoints(tmp_path).restore(state := {"data": DataLoader(DATA)})
+    assert type(state["data"]) is DataLoader

@@ -1,9 +1,12 @@
 """Optimizer state follows the weights wherever a module's own code puts them, or is refused."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 
 def layers(names, kind=nn.ModuleDict):
@@ -106,3 +109,100 @@ def test_an_optimizers_state_dict_is_not_the_optimizer(run):
     saved, fresh = (training(layers("a"), steps)["optimizer"].state_dict() for steps in (1, 0))
     with pytest.warns(UserWarning, match=r"all\.0 is an optimizer's .* itself is untouched"):
         run({"all": [saved]}, {"all": [fresh]})
+
+
+def saving_as(model, names):
+    model.register_state_dict_post_hook(moving(names))
+    return model
+
+
+def mirrored(model):
+    """It has "a" and "b" under each other's keys, when it saves and when it loads."""
+    model.register_load_state_dict_pre_hook(moving({"a": "b", "b": "a"}))
+    return saving_as(model, {"a": "b", "b": "a"})
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (lambda: saving_as(layers("bc"), {"b": "a", "c": "b"}), lambda: layers("ab")),
+        (lambda: mirrored(layers("ab")), lambda: layers("ab")),
+        (lambda: mirrored(layers("ab")), lambda: mirrored(layers("ab"))),
+        (lambda: layers("ab"), lambda: mirrored(layers("ab"))),
+        (lambda: layers("ab"), lambda: saving_as(layers("ab"), {"a": "b", "b": "a"})),
+    ],
+    ids=["renumbered", "saved", "both", "loaded", "only for later saves"],
+)
+def test_they_follow_the_keys_of_a_save_hook(run, old, new):
+    saved = training(old())
+    assert by_weight(run(saved, training(new(), 0))) == by_weight(saved)
+
+
+class Settings(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Trainer:
+    def __init__(self, names, steps=1):
+        self.parts = training(layers(names), steps)
+        self.not_to_be_asked = [Settings(), weakref.proxy(set()), self]
+
+    def state_dict(self):
+        return {key: part.state_dict() for key, part in self.parts.items()}
+
+    def load_state_dict(self, saved):
+        for key, part in self.parts.items():
+            part.load_state_dict(saved[key])
+
+
+class ModelOnly(Trainer):
+    def state_dict(self):
+        return self.parts["model"].state_dict()
+
+    def load_state_dict(self, saved):
+        self.parts["model"].load_state_dict(saved)
+
+
+class Agent(nn.Module):
+    def __init__(self, names, steps=1):
+        super().__init__()
+        self.parts = training(layers(names), steps)
+        self.model = self.parts["model"]
+
+    state_dict, load_state_dict = Trainer.state_dict, Trainer.load_state_dict
+
+
+class ByName(Trainer):
+    def state_dict(self):
+        return dict(enumerate(get_state_dict(*self.parts.values())))
+
+    def load_state_dict(self, saved):
+        set_state_dict(*self.parts.values(), model_state_dict=saved[0], optim_state_dict=saved[1])
+
+
+@pytest.mark.parametrize("kind", [Trainer, Agent])
+def test_a_trainer_resumes_with_its_moments_and_gradients(run, kind):
+    saved = kind("ab")
+    assert by_weight(run({"it": saved}, {"it": kind("ab", 0)})["it"].parts) == by_weight(
+        saved.parts
+    )
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("kind", [Trainer, Agent])
+def test_an_optimizer_inside_a_trainer_cannot_change_its_order(run, kind, strict):
+    fresh = kind("ba", 0)
+    with pytest.raises(RuntimeError, match=r"it\.parts\.optimizer has .* another order"):
+        run({"it": kind("ab")}, {"it": fresh}, strict=strict)
+    assert not fresh.parts["optimizer"].state
+
+
+def test_a_trainer_that_saves_by_name_can(run):
+    saved, fresh = ByName("ab"), ByName("ba")
+    assert by_weight(run({"it": saved}, {"it": fresh})["it"].parts) == by_weight(saved.parts)
+
+
+def test_a_model_inside_another_object_names_the_parameters(run):
+    saved, fresh = ModelOnly("ab"), ModelOnly("ba", 0)
+    run(*({"it": each, "optimizer": each.parts["optimizer"]} for each in (saved, fresh)))
+    assert by_weight(fresh.parts) == by_weight(saved.parts)

@@ -54,14 +54,32 @@ def test_a_new_schedule_takes_over(tmp_path, kind, old_rate, old_steps, cut):
     assert rates(state, 18 - cut) == rates(start(1e-4, 20), 18)[cut:]
 
 
-@pytest.mark.parametrize("kind", SCHEDULES)
+PHASED = {
+    "step": lambda o, _, steps: schedules.StepLR(o, steps // 2),
+    "steps": lambda o, _, steps: schedules.MultiStepLR(o, [steps // 2, steps - 1]),
+    "exponential": lambda o, _, steps: schedules.ExponentialLR(o, 0.01 ** (1 / steps)),
+    "restarts": lambda o, _, steps: schedules.CosineAnnealingWarmRestarts(o, steps),
+    "cyclic": lambda o, rate, steps: schedules.CyclicLR(o, 0, rate, steps),
+    "switch": lambda o, _, steps: schedules.SequentialLR(
+        o, [schedules.ConstantLR(o), schedules.ExponentialLR(o, 0.9)], [steps]
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", SCHEDULES | PHASED)
 def test_a_longer_run_hears_that_the_old_schedule_is_back(tmp_path, kind):
     def start(steps):
         optimizer = torch.optim.Adam(nn.Linear(1, 1).parameters())
-        return {"optimizer": optimizer, "scheduler": SCHEDULES[kind](optimizer, 0.1, steps)}
+        return {
+            "optimizer": optimizer,
+            "scheduler": (SCHEDULES | PHASED)[kind](optimizer, 0.1, steps),
+        }
 
-    with pytest.warns(UserWarning, match="old schedule.*(T_max|total_steps)"):
-        resumed(tmp_path, start(8), start(20))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        resumed(tmp_path / "same", start(8), start(8))
+    with pytest.warns(UserWarning, match=r"old schedule, in which .?scheduler\."):
+        resumed(tmp_path / "longer", start(8), start(20))
 
 
 def test_an_adapter_resumes_with_the_statistics_of_frozen_layers(tmp_path):
