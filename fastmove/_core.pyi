@@ -86,6 +86,7 @@ class _Bare:
         has_mode: _Unary,
         known: dict[bytes, Any],
         shape_of: _Unary,
+        signs: _Unary,
         /,
     ) -> _Unary: ...
     def row_adder(

@@ -277,7 +277,7 @@ def test_ctrl_c_fork_and_exit():
             raise SystemExit("not interrupted")
         except KeyboardInterrupt:
             pass
-        medium = torch.empty(1 << 24)  # torch itself aborts if a daemon thread is in it at exit
+        medium = torch.empty(1 << 24)  # a daemon thread inside an operator would abort the exit
         def forever():
             while True:
                 fastmove.pickle.dumps(medium)
@@ -287,6 +287,36 @@ def test_ctrl_c_fork_and_exit():
             data = fastmove.pickle.dumps(torch.empty(1 << 22))
             os._exit(fastmove.pickle.loads(data).numel() != 1 << 22)
         assert os.wait()[1] == 0
+    """)
+
+
+@pytest.mark.parametrize("write", ["pickle.dumps", "fast.dumps", "in_module", "to_zip", "snapshot"])
+def test_describing_tensors_keeps_the_gil_as_stock_pickle_does(write):
+    """Or else a busy thread would slow every tensor, and a daemon thread could abort the exit."""
+    python(f"""
+        import io, threading, time
+        from fastmove import pickle as fast, snapshot
+        in_module = lambda obj: pickle.dumps(Holder(obj))
+        to_zip = lambda obj: fastmove.save(obj, io.BytesIO())
+        class Holder(fastmove.Module):
+            def __init__(self, value):
+                super().__init__()
+                self.value = value
+        turns, seen = [], []
+        class Mark:
+            def __reduce__(self):
+                seen.append(len(turns))
+                return int, ()
+        def take_turns():
+            while True:
+                turns.append(time.sleep(1e-5))
+        kinds = torch.ones(1), torch.ones(1, dtype=torch.complex64).conj()
+        tensors = [kind.detach() for kind in kinds for _ in range(3000)]
+        {write}(kinds)  # imports
+        sys.setswitchinterval(100)  # the other thread runs only if this one lets go
+        threading.Thread(target=take_turns, daemon=True).start()
+        {write}([kinds, Mark(), tensors, Mark()])
+        assert seen and seen[::2] == seen[1::2], seen
     """)
 
 

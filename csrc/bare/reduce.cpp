@@ -17,7 +17,7 @@ constexpr long kRequiresGrad = 1, kParameter = 8;
 struct Names {
   py::handle dtype = name("dtype"), dict = name("__dict__"), hooks = name("_backward_hooks"),
              accumulation_hooks = name("_post_accumulate_grad_hooks"), is_cpu = name("is_cpu"),
-             is_cuda = name("is_cuda"), is_neg = name("is_neg"), has_names = name("has_names"),
+             is_cuda = name("is_cuda"), has_names = name("has_names"),
              requires_grad = name("requires_grad"), storage = name("untyped_storage"),
              stride = name("stride"), offset = name("storage_offset"), nbytes = name("nbytes"),
              device = name("device"), tensor = name("tensor");
@@ -36,8 +36,9 @@ bool has_extras(py::handle tensor) {
          is_true(get(tensor, names->accumulation_hooks));
 }
 
-bool is_negated_or_named(py::handle tensor, py::handle has_names) {
-  return is_true(call_method(tensor, names->is_neg)) ||
+bool is_negated_or_named(py::handle state, py::handle tensor) {
+  py::handle has_names = item(state, 2), signs = item(state, 6);
+  return is_true(call(signs, tensor)) ||
          (is_true(has_names) && is_true(call_method(tensor, names->has_names)));
 }
 
@@ -48,12 +49,11 @@ long flags_of(py::handle tensor, py::handle plain_class) {
 
 // `describe_in_python` of pickling/rules/tensors.py. It asks the same getters in the same order.
 py::object describe_by_getters(py::handle state, py::handle tensor) {
-  py::handle plain_class = item(state, 0), dtypes = item(state, 1), has_names = item(state, 2),
-             shape_of = item(state, 5);
+  py::handle plain_class = item(state, 0), dtypes = item(state, 1), shape_of = item(state, 5);
   py::object dtype = get(tensor, names->dtype);
   if (!checked(PySet_Contains(dtypes.ptr(), dtype.ptr())) || has_extras(tensor) ||
       !(is_true(get(tensor, names->is_cpu)) || is_true(get(tensor, names->is_cuda))) ||
-      is_negated_or_named(tensor, has_names)) {
+      is_negated_or_named(state, tensor)) {
     return py::none();
   }
   long flags = flags_of(tensor, plain_class);
@@ -94,13 +94,12 @@ py::object key_of(py::handle tensor, py::handle plain_class) {
 // The same result, with the description of an earlier tensor if that had the same key.
 py::object describe(py::handle state, py::handle tensor) {
   constexpr Py_ssize_t kMostKnown = 1024;
-  py::handle plain_class = item(state, 0), has_names = item(state, 2), has_mode = item(state, 3),
-             known = item(state, 4);
+  py::handle plain_class = item(state, 0), has_mode = item(state, 3), known = item(state, 4);
   // A torch function mode has to see the getters, and may change their answers.
   bool may_recall = shim() && !is_true(call(has_mode, tensor));
   py::object key = may_recall ? key_of(tensor, plain_class) : py::object();
   if (py::object description = key ? find(known, key) : py::object()) {
-    if (has_extras(tensor) || is_negated_or_named(tensor, has_names)) return py::none();
+    if (has_extras(tensor) || is_negated_or_named(state, tensor)) return py::none();
     try {
       return tuple_of(call_method(tensor, names->storage), description);
     } catch (py::error_already_set& error) {
@@ -109,7 +108,8 @@ py::object describe(py::handle state, py::handle tensor) {
     }
   }
   py::object described = describe_by_getters(state, tensor);
-  // The getters let other threads run, and one may have changed the tensor since its key was made.
+  // A getter in Python lets other threads run, and one may have changed the tensor since its key
+  // was made.
   if (py::object now = key && !described.is_none() ? key_of(tensor, plain_class) : py::object();
       now && now.equal(key)) {
     if (PyDict_Size(known.ptr()) >= kMostKnown) PyDict_Clear(known.ptr());
@@ -200,7 +200,7 @@ void bind_reducing(py::module_& module) {
   using Dict = py::dict;
   using List = py::list;
   names = new Names;
-  module.def("describer", &closure<describe, Any, py::frozenset, Any, Any, Dict, Any>);
+  module.def("describer", &closure<describe, Any, py::frozenset, Any, Any, Dict, Any, Any>);
   module.def("row_adder", &closure<add_row, Dict, Dict, List, List, Any>);
   module.def("key_adder", &closure<add_key, Dict, Dict, List, Dict, Any, Any, Any>);
   module.def("reducer", &closure<reduce, Any, Dict, py::tuple, Any, Any, Any>);

@@ -26,6 +26,7 @@ NAMES: dict[str, dict[str, str]] = {
         **{f"rebuild_{n}": f"_utils._rebuild_{n}" for n in f"{_REBUILT} {_SPECIAL}".split()},
         "rebuild_from_type_v2": "_tensor._rebuild_from_type_v2",
         "reduce_ex_internal": "Tensor._reduce_ex_internal",
+        "signs": "_C._get_tensor_metadata",
         "set_obj_state": "_utils._set_obj_state",
         "without_subclasses": "_C.DisableTorchFunctionSubclass",
     },

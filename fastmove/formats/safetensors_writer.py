@@ -15,7 +15,7 @@ from .._compat import _torch
 from ..pickling.rules.tensors import describe
 from ..pickling.walk import walk
 from ..tensors.compact import box_of
-from ..tensors.views import CONJUGATE, NEGATIVE, View, shape_of
+from ..tensors.views import CONJUGATE, NEGATIVE, View, shape_of, signs_of
 from ..transfer import boxes, buffers, engine
 from ..transfer.media import Sink
 from ..transfer.spans import counting_from
@@ -70,9 +70,8 @@ def resolve_signs(data: memoryview, dtype: torch.dtype, flags: int) -> None:
 
 
 def _view_of(tensor: torch.Tensor) -> View:
-    flags = CONJUGATE * tensor.is_conj() | NEGATIVE * tensor.is_neg()
     offset = int(tensor.storage_offset())
-    return View(tensor.dtype, tuple(shape_of(tensor)), tensor.stride(), offset, flags)
+    return View(tensor.dtype, tuple(shape_of(tensor)), tensor.stride(), offset, signs_of(tensor))
 
 
 def _obstacle(value: Any) -> str:

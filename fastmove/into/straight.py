@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..reading.contents import Contents, LoadOptions
-from ..tensors.views import CONJUGATE, NEGATIVE, View
+from ..tensors.views import CONJUGATE, NEGATIVE, View, signs_of
 from ..transfer import engine
 from ..transfer.engine import Pieces
 from ..transfer.spans import Tally, counting_from
@@ -62,7 +62,7 @@ def _places(
             return None
         if (device := tensor.device) not in ordinals:
             ordinals[device] = engine.ordinal(device)
-        if ordinals[device] is None or tensor.is_inference() or tensor.is_conj() or tensor.is_neg():
+        if ordinals[device] is None or tensor.is_inference() or signs_of(tensor):
             return None
         place = tensor.data_ptr(), ordinals[device]
         if places.setdefault(storage, place) != place:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..reading.deferred import Deferred, Stored, view_of
-from ..tensors.views import View
+from ..tensors.views import View, signs_of
 from .plan import Plan, Slot
 
 Extent = tuple[str, int, int]  # a device, an address and a size in bytes
@@ -65,8 +65,7 @@ def memory_of(tensor: torch.Tensor) -> Hashable:
     place = (
         (tensor.untyped_storage(), tensor.storage_offset()) if tensor.is_meta else tensor.data_ptr()
     )
-    signs = tensor.is_conj(), tensor.is_neg()
-    return tensor.device, place, tensor.dtype, tensor.shape, tensor.stride(), signs
+    return tensor.device, place, tensor.dtype, tensor.shape, tensor.stride(), signs_of(tensor)
 
 
 def tied_entries(wanted: Mapping[Any, Any], state: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -12,7 +12,7 @@ import torch
 from ..errors import CorruptDataError, remarking
 from ..reading.casts import Cast, ConvertingRead, read_converting
 from ..reading.deferred import Stored, view_of
-from ..tensors.views import CONJUGATE, NEGATIVE, View
+from ..tensors.views import CONJUGATE, NEGATIVE, View, signs_of
 from ..transfer import engine, hold_storages
 from ..transfer.engine import CPU, Pieces, Progress
 from ..transfer.spans import Spans, read_all
@@ -97,7 +97,7 @@ def _can_write(tensor: torch.Tensor, entry: torch.Tensor) -> bool:
     return (
         _copies_in_torchs_way(type(tensor))
         and tensor.shape == entry.shape
-        and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and not (tensor.is_quantized or signs_of(tensor))
         and (torch.is_inference_mode_enabled() or not tensor.is_inference())
         and engine.ordinal(tensor.device) is not None
         and (tensor.is_contiguous() or _is_dense(tensor))

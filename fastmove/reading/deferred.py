@@ -14,7 +14,7 @@ import torch
 from ..pickling.walk import walk
 from ..tensors.placement import Placement
 from ..tensors.table import Allocation, Table
-from ..tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View
+from ..tensors.views import PARAMETER, REQUIRES_GRAD, View, signs_of
 from ..transfer.engine import CPU, HOST, Pieces
 from ..transfer.spans import Read, Spans, read_all
 
@@ -36,9 +36,8 @@ class Stored(NamedTuple):
 
 def view_of(tensor: torch.Tensor) -> View:
     flags = REQUIRES_GRAD * tensor.requires_grad | PARAMETER * (type(tensor) is not torch.Tensor)
-    flags |= CONJUGATE * tensor.is_conj() | NEGATIVE * tensor.is_neg()
     shape = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-    return View(tensor.dtype, *shape, flags)
+    return View(tensor.dtype, *shape, flags | signs_of(tensor))
 
 
 class Deferred(dict[torch.UntypedStorage, Stored]):

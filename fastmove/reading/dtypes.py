@@ -11,7 +11,7 @@ import torch
 from .._compat import _torch
 from ..pickling.walk import walk
 from ..tensors.table import Table
-from ..tensors.views import NEGATIVE, View
+from ..tensors.views import View, signs_of
 from .casts import copy_overflows, has_overflowed
 from .optimizer_state import optimizer_keys
 
@@ -91,7 +91,7 @@ def convert_in_place(
             overflowed += [storage] if copy_overflows(old, new) else []
             for tensor in views:
                 shape = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-                tensor.data = View(dtype, *shape, NEGATIVE * tensor.is_neg()).over(storage)
+                tensor.data = View(dtype, *shape, signs_of(tensor)).over(storage)
     return overflowed
 
 

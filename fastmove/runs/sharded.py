@@ -49,6 +49,7 @@ from ..reading.optimizer_state import RUN_KEY
 from ..snapshots import Snapshot
 from ..tensors.containers import Path, Search, dotted
 from ..tensors.placement import Placement
+from ..tensors.views import signs_of
 from ..transfer import engine
 from ..transfer.buffers import memory_at
 from ..transfer.engine import Pieces
@@ -123,7 +124,7 @@ def _views_among(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[Any, ..
     the storage's size, and the tensor's offset and strides."""
     users = collections.defaultdict(list)
     for key, tensor in tensors.items():
-        is_signed = tensor.is_conj() or tensor.is_neg()  # its values are not those in the storage
+        is_signed = signs_of(tensor)  # its values are not those in the storage
         if _is_ordinary(tensor) and tensor.numel() and 0 not in tensor.stride() and not is_signed:
             users[tensor.untyped_storage()].append(key)
     return {

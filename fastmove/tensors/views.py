@@ -93,6 +93,16 @@ def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
     return tensor.shape
 
 
+def signs_of(tensor: torch.Tensor) -> int:
+    """The flags that torch has set on a tensor in place of conjugating or negating its elements.
+
+    It asks as stock pickle does, because `is_conj` and `is_neg` give up the GIL. A busy thread then
+    keeps it for milliseconds, and a daemon thread that wants it back at exit aborts the process.
+    """
+    signs = _torch.signs(tensor)
+    return CONJUGATE * ("conj" in signs) | NEGATIVE * ("neg" in signs)
+
+
 def dtype_named(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):

@@ -15,7 +15,7 @@ from torch.overrides import has_torch_function_unary
 
 from ..._compat import _torch
 from ..._wire import tensors as wire
-from ...tensors.views import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD, View, shape_of
+from ...tensors.views import PARAMETER, REQUIRES_GRAD, View, shape_of, signs_of
 from ...transfer import engine
 from .context import SESSION, Context, Described, Description, Reduced
 from .objects import amend, overrides, state_of
@@ -66,7 +66,7 @@ def describe_in_python(tensor: Any) -> Described | None:
         or tensor._backward_hooks
         or tensor._post_accumulate_grad_hooks
         or not (tensor.is_cpu or tensor.is_cuda)
-        or tensor.is_neg()
+        or _torch.signs(tensor)
         or (_HAS_NAMES and tensor.has_names())
     ):
         return None
@@ -81,7 +81,7 @@ def describe_in_python(tensor: Any) -> Described | None:
 describe: Callable[[Any], Described | None] = describe_in_python
 if engine.bare:
     describe = engine.bare.describer(
-        Tensor, _REAL_DTYPES, _HAS_NAMES, has_torch_function_unary, {}, shape_of
+        Tensor, _REAL_DTYPES, _HAS_NAMES, has_torch_function_unary, {}, shape_of, _torch.signs
     )
 
 
@@ -136,10 +136,7 @@ def _is_view(tensor: Any) -> bool:
 
 
 def _reduce_view(tensor: Any, flags: int, context: Context) -> Reduced:
-    if tensor.is_conj():
-        flags |= CONJUGATE
-    if tensor.is_neg():
-        flags |= NEGATIVE
+    flags |= signs_of(tensor)
     description = tensor.dtype, shape_of(tensor), tensor.stride(), tensor.storage_offset(), flags
     return context.tensor(tensor.untyped_storage(), description)
 
@@ -260,7 +257,7 @@ def _torch_can_rebuild(cls: type[Tensor], state: Any, requires_grad: bool) -> bo
     parts = state if type(state) is tuple else [state]
     if any(inspect.isdatadescriptor(getattr(cls, str(name), None)) for name in parts[0] or ()):
         return False  # a property would get the value, or refuse it
-    if cls is Parameter or not overrides(cls, Tensor, "__setattr__", "__torch_function__"):
+    if cls is Parameter or (cls is Tensor and state is None):
         return True
     try:
         trial = _torch.make_subclass(cls, torch.empty(0, device="cpu"))
